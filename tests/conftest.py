@@ -24,6 +24,14 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
+def shared_gpu_memory():
+    """The workers share one GPU, so none may keep what a large test took."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def store(tmp_path, monkeypatch):
     """Each test has an empty user store, and remembers nothing of the test before. The build cache is shared."""
     monkeypatch.setenv("OPENGEMM_CONFIGS", str(tmp_path / "configs"))
