@@ -97,6 +97,11 @@ VARIANTS = [
     row("layer_norm", "bf16", "3x4104", "bias=f32", "row_threads=1024"),
     row("layer_norm", "f32", "35x776", "bias=true", LONG),
     row("rms_norm_backward", "bf16", "75x264", "accumulate=true weight=f32", "row_threads=16 teams=35"),
+    *(  # rows are loaded ahead
+        row(name, "bf16", "7x8200", "", "row_threads=512 ctas=2 teams=2")
+        for name in ("rms_norm_backward", "layer_norm_backward")
+    ),
+    row("cross_entropy", "bf16", "2x20008", "with_grad=true", "row_threads=256 ctas=8"),  # more warps than lanes
     row("rms_norm_backward", "f16", "7x776", "", f"{LONG} teams=3"),
     row("layer_norm_backward", "bf16", "7x1288", "accumulate=true", f"{WIDE} teams=3"),
     row("layer_norm_backward", "f32", "7x777", "", f"{LONG} teams=2"),

@@ -38,7 +38,7 @@ TRANSPOSE = moving(
     sizes={"rows": 72, "cols": 136, "batch": 2},
     run_time={"rows": BUCKETED, "cols": BUCKETED, "batch": lambda v: 1},
     vector_along=("rows", "cols"),
-    kernels=[PlainKernel("layout/transpose.cuh.j2", configs=((128, 1), (256, 1)), threads=(128, 256), slots=(1,))],
+    kernels=[PlainKernel("layout/transpose.cuh.j2", configs=((256, 1), (128, 1)), threads=(128, 256), slots=(1,))],
     formula=lambda v: v.x.mT.contiguous(),
 )
 

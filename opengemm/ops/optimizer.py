@@ -26,7 +26,7 @@ from opengemm.ops.declared import (
 from opengemm.ops.declared.signature import ELEMENTWISE
 
 _TEMPLATE = "training/optimizer.cuh.j2"
-_stepping = functools.partial(MapKernel, _TEMPLATE, configs=((256, 2), (128, 1), (256, 1), (128, 4)))
+_stepping = functools.partial(MapKernel, _TEMPLATE, configs=((256, 1), (128, 1), (256, 2), (128, 4)))
 
 
 def _tensors(*states: str) -> list[Input]:

@@ -120,7 +120,7 @@ class PlainKernel(Skeleton):
 
     config_type = BlockConfig
 
-    configs: Sequence[tuple[int, int]] = ((256, 4), (128, 2), (256, 1), (128, 8))  # for a full GPU, the best first
+    configs: Sequence[tuple[int, int]] = ((128, 2), (256, 1), (256, 4), (128, 8))  # for a full GPU, the best first
     threads: Sequence[int] = _POWERS_OF_TWO[5:]
     slots: Sequence[int] = _POWERS_OF_TWO[:5]
 
@@ -196,6 +196,9 @@ class RowKernel(Skeleton):
 
         def cost(config: RowConfig) -> float:
             misfit = abs(math.log2(vectors / (config.row_threads * config.ctas) / share))
+            if config.ctas > 1 and problem.rows > gpu.sms:
+                # Several small CTAs on an SM overlap loads and stores. Those that sum rows do so by themselves.
+                misfit += 0.1 * config.ctas if self.sums_rows else 1.1 * math.log2(config.row_threads / 256)
             return misfit + 1.5 * (config.ctas > 1) + 0.6 * (config.row_threads == 1024) + 3 * rereads(config)
 
         def rereads(config: RowConfig) -> bool:
@@ -230,11 +233,22 @@ class RowKernel(Skeleton):
         return None
 
     def context(self, problem: Any, config: RowConfig) -> dict[str, Any]:
-        # Left to itself, ptxas spills a word of such a row to fit one more CTA than the teams are counted for.
-        needs_room = self.sums_rows and self._keeps_row(problem, config) and self._row_registers(problem, config) > 64
+        is_narrow = TYPES[problem.dtype].dtype.itemsize == 2 and problem.vector > 1
+        stays_packed = is_narrow and config.ctas > 1 and self._keeps_row(problem, config) and not self.sums_rows
+        bounds = "kBlockThreads"
+        if stays_packed and config.row_threads == 256:
+            bounds += ", 3"
+        elif self.sums_rows and self._keeps_row(problem, config) and self._row_registers(problem, config) > 64:
+            # Left to itself, ptxas spills a word of such a row to fit one more CTA than the teams are counted for.
+            bounds += ", ceil_div(512, kBlockThreads)"
         return {
             **super().context(problem, config),
-            "bounds": "kBlockThreads, ceil_div(512, kBlockThreads)" if needs_room else "kBlockThreads",
+            "bounds": bounds,
+            "stays_packed": stays_packed,
+            "loads_ahead": is_narrow
+            and config.ctas > 1
+            and config.row_threads == 512
+            and self._keeps_row(problem, config),
             "keeps_row": self._keeps_row(problem, config),
             "in_warp": config.row_threads <= 32,
             "in_cluster": config.ctas > 1,
