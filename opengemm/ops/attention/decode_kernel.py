@@ -10,6 +10,8 @@ from opengemm.ops.attention.flash_kernels import tensor_core_values
 from opengemm.ops.declared.kernels import Skeleton
 
 _SM_WARPS = 12  # that registers leave room for
+# Keys a step, stages and rounds of CTAs, the best first. The first leaves too few CTAs for MLA's wide rows.
+_SETTINGS = ((32, 3, 1), (32, 2, 1), (16, 3, 1), (16, 2, 1), (16, 4, 1), (16, 3, 3))
 
 
 @dataclass(frozen=True)
@@ -39,15 +41,7 @@ class DecodeKernel(Skeleton):
 
     def candidates(self, problem: Any, gpu: Gpu) -> list[DecodeConfig]:
         configs = []
-        for step, stages, rounds in (
-            (16, 3, 1),
-            (32, 2, 1),
-            (16, 2, 1),
-            (16, 4, 1),
-            (32, 3, 1),
-            (16, 3, 3),
-            (16, 2, 3),
-        ):
+        for step, stages, rounds in _SETTINGS[self.latent :]:
             # An SM has 1 KiB more than a CTA can, and takes that much for each CTA.
             resident = (SHARED_KIB[problem.arch] + 1) * 1024 // (self._shared_bytes(problem, step, stages) + 1024)
             if resident:
