@@ -117,7 +117,7 @@ def norms():
     sums = {"grad_weight_fp32": noise(COLS, dtype=F32), "grad_bias_fp32": noise(COLS, dtype=F32)}
     for name, function, inputs in (("rms_norm", rms, (x, w)), ("layer_norm", layer, (x, w, bias))):
         dx, *terms = gradients(function, dy, *inputs)
-        totals = {key: sums[key] + term for key, term in zip(sums, terms, strict=False)}
+        totals = dict(zip(sums, terms, strict=False))  # as in the original, they replace what the buffers held
         arguments = {"grad_input": noise(), **{key: sums[key] for key in totals}, "grad_out": dy, **given}
         yield Use(f"norm.{name}_backward", arguments, told, {"grad_input": dx, **totals})
 

@@ -86,7 +86,7 @@ def rms_norm_backward(
     call = Invocation("rms_norm_backward", (), **results, grad_out=grad_out, input=input, weight=weight)
     x, dy, dx, w, dw = _views(call, rows, cols, dtype, "input grad_out grad_input", "weight grad_weight_fp32")
     with call.running_on(stream):
-        native.rms_norm_backward(dy, x, w, eps, accumulate=True, grad_x=dx, grad_weight=dw)
+        native.rms_norm_backward(dy, x, w, eps, grad_x=dx, grad_weight=dw)
     return grad_input, grad_weight_fp32
 
 
@@ -108,5 +108,5 @@ def layer_norm_backward(
     vectors = "weight grad_weight_fp32 grad_bias_fp32"
     x, dy, dx, w, dw, db = _views(call, rows, cols, dtype, "input grad_out grad_input", vectors)
     with call.running_on(stream):
-        native.layer_norm_backward(dy, x, w, eps, accumulate=True, grad_x=dx, grad_weight=dw, grad_bias=db)
+        native.layer_norm_backward(dy, x, w, eps, grad_x=dx, grad_weight=dw, grad_bias=db)
     return grad_input, grad_weight_fp32, grad_bias_fp32
