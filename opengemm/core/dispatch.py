@@ -1,6 +1,7 @@
 """The eager call. A warm one is a dictionary lookup, an allocation and one C call."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from opengemm.core.arguments import OverlapCheck, common_device, layouts_of, named_tensors, require_gpu
 from opengemm.core.gpu import Gpu
 from opengemm.core.layout import ALIGNMENT
-from opengemm.core.op import Call, Config, Op, Problem, as_result
+from opengemm.core.op import Call, Config, Op, Problem
 from opengemm.core.plan import Plan, build_plan
 from opengemm.core.selection import tuned_config, untuned_config
 from opengemm.core.simulation import gpu_behind
@@ -26,14 +27,16 @@ class Diversion(NamedTuple):
     config: Any
 
 
-class _Output(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Output:
     place: int  # among the operator's tensors
     position: int  # among the entry's pointers
     allocate: Callable[[], torch.Tensor]
     is_updated: bool
 
 
-class _Recipe(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Recipe:
     """What is left to do for arguments that were validated before."""
 
     plan: Plan | None  # None if there is nothing to compute
@@ -67,7 +70,8 @@ def run(op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ...], config: A
                     tensor.shape,
                     tensor.stride(),
                     tensor.dtype,
-                    tensor.device,
+                    tensor.is_cuda,  # with the index, quicker to compare than a device
+                    tensor.get_device(),
                     tensor.is_neg(),
                     address % ALIGNMENT,
                 )
@@ -79,28 +83,25 @@ def run(op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ...], config: A
         recipe = _prepare(op, tensors, options, config, key)
         addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
 
-    plan, device, gpu_index, scalars, outputs, check_overlap = recipe
-    if gpu_index is not None and gpu_index != current_device():
-        with torch.cuda.device(gpu_index):
+    if recipe.gpu_index is not None and recipe.gpu_index != current_device():
+        with torch.cuda.device(recipe.gpu_index):
             return run(op, tensors, options, config)
-    if check_overlap:
-        check_overlap(addresses)
+    if recipe.check_overlap is not None:
+        recipe.check_overlap(addresses)
     results = []
-    for place, position, allocate, _ in outputs:
-        out = tensors[place]
+    for output in recipe.outputs:
+        out = tensors[output.place]
         if out is None:
-            out = allocate()
-            addresses.insert(position, out.data_ptr())
+            out = output.allocate()
+            addresses.insert(output.position, out.data_ptr())
         else:
             torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved `out`
+        if recipe.plan is None and out.numel() and not output.is_updated:
+            out.detach().zero_()  # empty sums
         results.append(out)
-    if plan is None:
-        for out, output in zip(results, outputs, strict=True):
-            if out.numel() and not output.is_updated:
-                out.detach().zero_()  # empty sums
-    else:
-        plan.launch(device, addresses, scalars)
-    return as_result(results)
+    if recipe.plan is not None:
+        recipe.plan.launch(recipe.device, addresses, recipe.scalars)
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def forget() -> None:

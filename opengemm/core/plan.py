@@ -1,5 +1,6 @@
 """A function pointer and how to call it. Shared by call, tune, bench and check."""
 
+import contextlib
 import ctypes
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +15,7 @@ from opengemm.core.layout import Layout
 from opengemm.core.op import Call, Config, Op, Tensors
 from opengemm.core.render import JIT_ENTRY, jit_source
 from opengemm.core.simulation import active_simulation
-from opengemm.core.torch_cuda import current_device, current_stream
+from opengemm.core.torch_cuda import current_stream
 
 _WORKSPACE_ALIGNMENT = 256
 _MOST_SIMULATED_LIBRARIES = 16
@@ -35,11 +36,8 @@ class Plan:
     takes_scalars: bool  # a fixed-shape entry has them built in
 
     def launch(self, device: torch.device, addresses: Sequence[int], scalars: Sequence[Any]) -> None:
-        """Enqueues the kernel on `device`'s current stream."""
+        """Enqueues the kernel on the current stream of `device`, which must be the current device."""
         index = device.index
-        if index != current_device():
-            with torch.cuda.device(index):
-                return self.launch(device, addresses, scalars)
         if self.workspace_bytes is None:
             status = self.entry(*addresses, *scalars, current_stream(index))
         else:
@@ -53,7 +51,8 @@ class Plan:
         """`tensors` are those of `Op.layouts`, in that order."""
         device = next(iter(tensors.values())).device
         scalars = list(call.scalars.values()) if self.takes_scalars else []
-        self.launch(device, [tensor.data_ptr() for tensor in tensors.values()], scalars)
+        with torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext():
+            self.launch(device, [tensor.data_ptr() for tensor in tensors.values()], scalars)
 
     def _workspace_size(self, scalars: Sequence[Any]) -> int:
         return int(self.workspace_bytes(*scalars[: len(self.workspace_bytes.argtypes)]))

@@ -22,8 +22,9 @@ from opengemm.pytorch.diversion import through_autograd, through_dispatcher
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_USUAL = frozenset({Tensor, torch.nn.Parameter, QuantizedWeight, NoneType, bool, int, float, str, dict, torch.dtype})
-_are_usual = _USUAL.issuperset
+_PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
+_PLAIN_VALUES = frozenset({QuantizedWeight, NoneType, bool, int, float, str, dict, torch.dtype})
+_are_plain = (_PLAIN_TENSORS | _PLAIN_VALUES).issuperset
 
 
 def _public(function: Function, diverted: Callable[..., Any] | None = None) -> Function:
@@ -37,7 +38,13 @@ def _public(function: Function, diverted: Callable[..., Any] | None = None) -> F
             values = (*arguments, *named.values()) if named else arguments
             if forward_ad._current_level >= 0 and any(map(_has_tangent, values)):
                 raise RuntimeError(f"og.{function.__name__} has no forward-mode derivative")
-            if _are_usual(map(type, values)) or not any(map(_needs_dispatcher, values)):
+            for value in values:  # the usual call, for which a loop is quicker than the general tests below
+                kind = type(value)
+                if value.requires_grad if kind in _PLAIN_TENSORS else kind not in _PLAIN_VALUES:
+                    break
+            else:
+                return function(*arguments, **named)
+            if _are_plain(map(type, values)) or not any(map(_needs_dispatcher, values)):
                 if not (is_grad_enabled() and _any_requires_grad(*values)):
                     return function(*arguments, **named)
                 route = through_autograd
@@ -58,7 +65,7 @@ def _has_tangent(value: object) -> bool:
 def _needs_dispatcher(value: object) -> bool:
     """A tensor subclass does. So may the tensors of a list, and those of an iterator, which can be read only once."""
     if isinstance(value, Tensor):
-        return type(value) not in _USUAL or (value.requires_grad and is_grad_enabled())
+        return type(value) not in _PLAIN_TENSORS or (value.requires_grad and is_grad_enabled())
     return any(map(_needs_dispatcher, value)) if isinstance(value, list | tuple) else isinstance(value, Iterator)
 
 

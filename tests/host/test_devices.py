@@ -23,8 +23,7 @@ def cuda(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "device", device)
     monkeypatch.setattr(plan, "current_stream", lambda index: f"stream of {index}")
-    for module in (plan, dispatch):
-        monkeypatch.setattr(module, "current_device", lambda: state.device)
+    monkeypatch.setattr(dispatch, "current_device", lambda: state.device)
     return state
 
 
@@ -36,7 +35,8 @@ def test_allocation_and_launch_happen_on_the_tensors_device(cuda, monkeypatch):
     monkeypatch.setattr(dispatch, "_prepare", lambda *_: recipe)
 
     dispatch.run(GEMM, (tensor, tensor, *[None] * 7), (), None)
-    recording.launch(torch.device("cuda", 2), [], [])
+    elsewhere = SimpleNamespace(device=torch.device("cuda", 2), data_ptr=lambda: 0)
+    recording.run(SimpleNamespace(scalars={}), {"x": elsewhere})
     assert events == [(1, "allocate"), (1, "stream of 1"), (2, "stream of 2")] and cuda.device == 0
 
 

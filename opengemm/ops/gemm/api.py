@@ -58,7 +58,9 @@ def gemm(
     if type(b) is QuantizedWeight:
         b, sfb, scale_b, atype = unwrap_weight(a, b, sfb, scale_b, atype)
     options = (atype, btype, out_dtype, alpha, beta, activation, fast_accum, batch_invariant, portable)
-    return dispatch.run(GEMM, (a, b, sfa, sfb, c_if_read(c, beta), bias, scale_a, scale_b, out), options, config)
+    if c is not None:
+        c = c_if_read(c, beta)
+    return dispatch.run(GEMM, (a, b, sfa, sfb, c, bias, scale_a, scale_b, out), options, config)
 
 
 def linear(
