@@ -93,6 +93,8 @@ HOPPER_FEATURES = [
     gemm("bf16xint4", 392, 1096, f"block_m=16 block_n=256 stages=3 multipliers=4 split_k=3 {FUSED}", bias=True),
     gemm("f16xint4z_g32", 200, 520, f"block_m=8 block_n=64 stages=2 multipliers=1 stream_b=true {FUSED}"),
     gemm("bf16xnvfp4", 200, 600, f"block_m=64 block_n=128 stages=3 {FUSED}", activation="swiglu"),
+    gemm("bf16xmxfp4", 200, 2336, f"block_m=16 block_n=64 stages=4 multipliers=4 split_k=2 alternate=true {FUSED}"),
+    gemm("f16xint4", 200, 1288, f"block_m=8 block_n=128 stages=2 split_k=3 alternate=true {FUSED}"),
     gemm("f16xmxfp4", 200, 512, f"block_m=32 block_n=128 stages=2 {FUSED}"),
     gemm("bf16xe4m3", 72, 296, f"block_m=16 block_n=64 stages=3 multipliers=1 {FUSED}"),
     gemm("nvfp4", 200, 592, f"block_m=16 block_n=64 stages=3 multipliers=1 split_k=2 {FUSED}"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,8 @@ _MIDDLE_CODE = 8
 _EXPONENT_BIAS = {"bf16": 127, "f16": 15}
 _TOP_STEP = 256.0  # with zero points, a scale need not be huge; this keeps its products clear of subnormals
 _NVFP4_TOP = 256.0  # the greatest power of two that its scales reach
+# Where the 16 bits of four fp4 codes go, so that a shift and a mask make most of them a bf16.
+_SPREAD = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 14, 10, 11, 13)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +105,8 @@ def prepare_weight(
 def decode_weight(entry: Format, data: torch.Tensor, scales: torch.Tensor | None, k: int) -> torch.Tensor:
     """The values in float64, less `QuantizedWeight.factors`."""
     stored = data.view(torch.uint8)
+    if has_spread_bits(entry):
+        stored = _moved_bits(stored, [_SPREAD.index(bit) for bit in range(16)])
     codes = _transposed_chunks(_nibbles(stored) if entry.b.is_packed else stored, (4, 2, 4), (3, 1, 2))
     if entry.scale is None or scales is None:
         return decode(codes, entry.b)[:, :k]
@@ -118,6 +123,10 @@ def decode_weight(entry: Format, data: torch.Tensor, scales: torch.Tensor | None
     if entry.b.name == "int4":
         return (tiny * steps + offsets).to(wide).double()
     return ((tiny * 2.0 ** _EXPONENT_BIAS[entry.a.name] + offsets).to(wide).double() * steps).to(wide).double()
+
+
+def has_spread_bits(entry: Format) -> bool:
+    return entry.is_weight_only and (entry.a.name, entry.b.name) == ("bf16", "e2m1")
 
 
 def prescaled_bits(entry: Format) -> tuple[int, int]:
@@ -273,13 +282,22 @@ def _assembled(
     that pair for values 8i + 2t and the next, so this is where those values go."""
     entry, (rows, k) = format_named(name), codes.shape
     shuffled = _transposed_chunks(pad(codes, (0, -k % CHUNK)), (4, 4, 2), (2, 3, 1))
-    data = (_bytes(shuffled) if entry.b.is_packed else shuffled).contiguous().view(torch.int8)
+    packed = _bytes(shuffled) if entry.b.is_packed else shuffled
+    data = (_moved_bits(packed, _SPREAD) if has_spread_bits(entry) else packed).contiguous().view(torch.int8)
     blocked = None if scales is None or entry.scale is None else to_blocked(scales).view(entry.scale.dtype)
     return QuantizedWeight(name, (rows, k), data, blocked, factors)
 
 
 def _transposed_chunks(codes: torch.Tensor, shape: tuple[int, ...], order: tuple[int, ...]) -> torch.Tensor:
     return codes.reshape(codes.numel() // CHUNK, *shape).permute(0, *order).reshape(codes.shape)
+
+
+def _moved_bits(data: torch.Tensor, places: Sequence[int]) -> torch.Tensor:
+    """Bit i of each two bytes goes to `places[i]`."""
+    pairs, moved = (data[:, 0::2], data[:, 1::2]), torch.zeros_like(data)
+    for bit, place in enumerate(places):
+        moved[:, place // 8 :: 2] |= (pairs[bit // 8] >> bit % 8 & 1) << place % 8
+    return moved
 
 
 def _nibbles(data: torch.Tensor) -> torch.Tensor:

@@ -49,6 +49,15 @@ def test_existing_fp4_codes_keep_their_exact_values(name, dtype):
     assert torch.equal(prepared.dequantize().double(), values * options.get("tensor_scale", 1))
 
 
+def test_the_bits_of_an_fp4_code_lie_where_a_shift_makes_them_a_bf16():
+    """Values 0, 8, 16 and 24 of a chunk share its first two bytes."""
+    scales = torch.full((4, 1), 127, dtype=torch.uint8)
+    codes = torch.zeros(4, 16, dtype=torch.uint8)
+    codes[range(4), range(0, 16, 4)] = 0b1101
+    data = og.prepare_weight(codes, "mxfp4", scales=scales).data.view(torch.uint16)
+    assert data[:, 0].tolist() == [0x8140, 0x8140 >> 3, 0x8140 >> 6, 0x6800] and not data[:, 1:].int().any()
+
+
 def test_int4_known_answer():
     codes = torch.tensor([[0x10, 0xF8]], dtype=torch.uint8)
     scales = torch.tensor([[0.5, 2.0]], dtype=torch.float16)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opengemm.formats.weights import prescaled_bits
+from opengemm.formats.weights import has_spread_bits, prescaled_bits
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.tiling import ATOM_BYTES, ATOM_ROWS, STEP_BYTES, TiledConfig
 
@@ -30,7 +30,7 @@ def instructions_per_value(problem: GemmProblem) -> float:
     """Roughly what decoding B takes, for the cost models."""
     entry = problem.format
     if entry.is_weight_only and entry.b.bits == 4:
-        return {"int4": 1.8, "int4z": 2.3, "e2m1": 3.0}[entry.b.name]
+        return {"int4": 1.8, "int4z": 2.3, "e2m1": 2.5 if has_spread_bits(entry) else 3.0}[entry.b.name]
     return 4.0 + (entry.scale is not None) + (entry.b.bits > 4)
 
 
@@ -66,4 +66,5 @@ def decode_values(problem: GemmProblem) -> dict[str, Any]:
         "prescaled_bits": prescaled_bits(entry),
         "block": entry.block,
         "shuffled": entry.is_weight_only,
+        "spread": has_spread_bits(entry),
     }

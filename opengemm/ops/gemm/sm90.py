@@ -60,6 +60,8 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
         return {
             **values,
             "shares": shares,
+            "needs_no_cluster": not shares and config.split_k == 1,
+            "alternates_tiles": config.alternate and not config.fused_decode,
             "basic_parts": [part for part, needed in basics.items() if needed],
             "main_loop": f"gemm/sum{loop}.sm90.cuh.j2",
             "step_k": sm90_config.step_k(problem, config),

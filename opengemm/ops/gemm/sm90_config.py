@@ -28,7 +28,7 @@ _DECODING_REGISTERS = 68
 @dataclass(frozen=True)
 class HopperConfig(ClusterConfig):
     multipliers: int = 2  # warpgroups that issue wgmma
-    alternate: bool = False  # they take whole tiles in turn, instead of half of each
+    alternate: bool = False  # they take whole tiles in turn, instead of half of each; with fused_decode, steps of K
     stream_b: bool = False  # B is read once, so L2 may evict it first
     fused_decode: bool = False  # B's codes are decoded in registers, not in a pass of their own
 
@@ -109,7 +109,7 @@ def _tile_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
         return "multipliers must be 1, 2 or 3; with fused_decode, 1, 2 or 4"
     if config.multipliers == 3 and (tiling.cols > 128 or config.swap_ab or config.split_k > 1):
         return "multipliers=3 needs block_n up to 128, swap_ab=false and split_k=1"
-    if config.alternate and (config.multipliers != 2 or config.split_k != 1):
+    if config.alternate and not config.fused_decode and (config.multipliers != 2 or config.split_k != 1):
         return "alternate needs multipliers=2 and split_k=1"
     if not 0 < tiling.rows <= 256 or tiling.rows % (16 * tile_warps(config)):
         return f"{rows} must be a multiple of {16 * tile_warps(config)} (64 per warpgroup on a tile), up to 256"
@@ -129,9 +129,11 @@ def _tile_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
 
 
 def _fusion_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
-    if problem.batch or config.alternate or config.cluster_m * config.cluster_n > 1:
-        return "fused_decode takes no batch or groups, and no alternate, cluster_m or cluster_n"
-    if config.block_n > 128 * config.multipliers or (config.multipliers == 4 and config.block_m > 16):
+    if problem.batch or config.cluster_m * config.cluster_n > 1:
+        return "fused_decode takes no batch or groups, and no cluster_m or cluster_n"
+    if config.alternate and (min(config.multipliers, config.split_k) == 1 or config.stages % config.multipliers):
+        return "with fused_decode, alternate needs multipliers and split_k above 1, and stages that the first divides"
+    if config.block_n > 32 * tile_warps(config) or (config.multipliers == 4 and config.block_m > 16):
         return "fused_decode needs a block_n of at most 128 per multiplier, and for 4 of them a block_m of at most 16"
     if config.multipliers > 1 and sum_registers(config) > 32:
         return "with fused_decode and several multipliers, more than 32 accumulators spill"
@@ -154,7 +156,8 @@ def _room_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
         return f"{ring_bytes} bytes of stages leave too little of the {SHARED_BYTES} bytes of shared memory"
     if config.split_k > 1:
         warps = tile_warps(config)
-        partial_bytes = -(-warps // config.split_k) * config.split_k * tiling.rows * tiling.cols * 4 // warps
+        parts = config.split_k * 4 * config.multipliers // warps
+        partial_bytes = -(-warps // config.split_k) * parts * tiling.rows * tiling.cols * 4 // warps
         if partial_bytes > config.stages * (config.block_m + config.block_n) * STEP_BYTES:
             return f"split_k's {partial_bytes} bytes of partial sums do not fit in the stages"
     return None

@@ -87,7 +87,7 @@ def estimated_cycles(problem: GemmProblem, config: HopperConfig, sms: int, rates
         epilogue += rows * cols * (_INPUT_CYCLES + _ACTIVATION_CYCLES * (problem.activation not in ("none", "relu")))
     if config.split_k > 1:
         epilogue += rates.reduction + rows * cols * 4 / rates.reduction_bytes
-    tile = max(main_loop, epilogue) if config.alternate else main_loop + epilogue
+    tile = max(main_loop, epilogue) if config.alternate and config.split_k == 1 else main_loop + epilogue
     dram = input_bytes(problem, as_stored=config.fused_decode) / rates.dram_bytes
     body = _overlapped(rates.dram_sharpness, (rounds - 1) * tile + main_loop, dram)
     if together > 1 and patches * cluster <= sms:

@@ -19,7 +19,10 @@ _TEAMS = (
     (64, 2, True),
     (128, 2, True),
 )  # rows, multipliers, alternate
-_FUSED_TEAMS = ((64, 1), (128, 1), (128, 2), (256, 2), (256, 4))  # rows, multipliers
+_FUSED_TEAMS = (
+    *((rows, multipliers, False) for rows, multipliers in ((64, 1), (128, 1), (128, 2), (256, 2), (256, 4))),
+    *((rows, multipliers, True) for rows in (64, 128) for multipliers in (2, 4)),
+)
 _MULTICASTS = ((2, 1), (1, 2), (2, 2))
 _SPLITS = (2, 3, 4, 8)
 _TILES_KEPT = 24  # only the likeliest tiles are tried with multicast and with fewer stages
@@ -41,12 +44,13 @@ def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
 def _tiles(problem: GemmProblem, sms: int) -> Iterator[HopperConfig]:
     for tile in (*_plain_tiles(problem), *_fused_tiles(problem)):
         tiles = patch_count(problem, tile.block_m, tile.block_n)
-        if tile.alternate and tiles <= sms:
+        if tile.alternate and not tile.fused_decode and tiles <= sms:
             continue
         tile = replace(tile, stages=most_stages(problem, tile), stream_b=problem.m <= tile.block_m)
         # Decoding gains from CTAs that share an SM.
         for ctas in (1, 2, 3) if tile.fused_decode else (1,):
-            shallow = replace(tile, stages=tile.stages // ctas)
+            turns = tile.multipliers if tile.alternate and tile.fused_decode else 1
+            shallow = replace(tile, stages=tile.stages // ctas // turns * turns)
             if ctas == 1 or shallow.stages >= 3:
                 splits = range(2, 9) if tile.fused_decode else _SPLITS
                 yield shallow
@@ -77,9 +81,9 @@ def _widths(problem: GemmProblem, swap_ab: bool) -> list[int]:
 
 def _fused_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
     if "b" in problem.decoded:
-        for block_m, (block_n, multipliers) in itertools.product((8, 16, 32, MOST_FUSED_ROWS), _FUSED_TEAMS):
+        for block_m, (block_n, count, alternate) in itertools.product((8, 16, 32, MOST_FUSED_ROWS), _FUSED_TEAMS):
             if block_m < 2 * problem.m:
-                yield HopperConfig(block_m, block_n, 0, True, multipliers=multipliers, fused_decode=True)
+                yield HopperConfig(block_m, block_n, 0, True, multipliers=count, alternate=alternate, fused_decode=True)
 
 
 def _variants(problem: GemmProblem, tile: HopperConfig) -> Iterator[HopperConfig]:

@@ -311,6 +311,12 @@ CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* out) { return driver(cudaDriverGetVersion(out)); }
 CUresult cuDeviceGet(CUdevice* out, int) { return driver(cudaGetDevice(out)); }
 CUresult cuCtxGetDevice(CUdevice* out) { return driver(cudaGetDevice(out)); }
+// A library may outlive its simulated device, so nothing that it remembers of a context can be relied on.
+CUresult cuCtxGetId(CUcontext, unsigned long long* out) {
+  static unsigned long long calls;
+  *out = __atomic_add_fetch(&calls, 1, __ATOMIC_RELAXED);
+  return CUDA_SUCCESS;
+}
 CUresult cuDeviceGetAttribute(int* out, CUdevice_attribute attribute, CUdevice device) {
   return driver(cudaDeviceGetAttribute(out, cudaDeviceAttr(attribute), device));
 }
@@ -356,7 +362,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** out, unsig
   } entries[] = {ENTRY(cuTensorMapEncodeTiled), ENTRY(cuDriverGetVersion), ENTRY(cuDeviceGetAttribute),
                  ENTRY(cuCtxGetDevice),         ENTRY(cuGetErrorString),   ENTRY(cuModuleLoadData),
                  ENTRY(cuModuleGetFunction),    ENTRY(cuFuncSetAttribute), ENTRY(cuLaunchKernel),
-                 ENTRY(cuLaunchKernelEx)};
+                 ENTRY(cuLaunchKernelEx),       ENTRY(cuCtxGetId)};
   *out = nullptr;
   for (const auto& entry : entries)
     if (!strcmp(entry.name, name)) *out = entry.function;
