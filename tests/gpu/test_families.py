@@ -67,6 +67,18 @@ def test_a_reduction_and_a_scan_past_two_to_the_31():
     assert (og.l2_norm(x).item(), og.prefix_sum(x)[-3:].tolist()) == (5, [3, 7, 7])
 
 
+def test_chunked_operators_past_two_to_the_31():
+    q, k, v = (
+        torch.empty_strided((3, 70, 1, 64), (2**30 + 256, 64, 64, 1), dtype=torch.bfloat16, device=DEVICE).normal_(
+            std=0.1
+        )
+        for _ in range(3)
+    )
+    g, beta = -torch.rand(3, 70, 1, device=DEVICE), torch.rand(3, 70, 1, device=DEVICE).bfloat16()
+    close_together = og.gated_delta_rule(q.contiguous(), k.contiguous(), v.contiguous(), g, beta)
+    torch.testing.assert_close(og.gated_delta_rule(q, k, v, g, beta), close_together, rtol=0, atol=0)
+
+
 def test_a_graph_draws_afresh_on_each_replay():
     logits, state = torch.zeros(1, 64, device=DEVICE), torch.tensor([7, 0], device=DEVICE)
     for sample in (lambda: og.sample(logits, state=state), lambda: og.sample(logits)):
