@@ -1,11 +1,13 @@
 """A JIT kernel generator and autotuner that emits standalone CUDA."""
 
+from opengemm.build.cache import FrozenError
 from opengemm.core.simulation import simulator
 from opengemm.formats.packing import pack, pack_e2m1, unpack, unpack_e2m1
 from opengemm.formats.quantization import quantize
 from opengemm.formats.scales import to_blocked
 from opengemm.formats.table import DTYPES, dtype_name
 from opengemm.formats.weights import QuantizedWeight, prepare_weight
+from opengemm.messages import OpenGemmWarning
 from opengemm.ops.activation import (
     geglu,
     geglu_backward,
@@ -79,6 +81,8 @@ globals().update(_PUBLIC)
 
 __all__ = [
     "DTYPES",
+    "FrozenError",
+    "OpenGemmWarning",
     "QuantizedWeight",
     "abs",
     "adamw_",

@@ -8,7 +8,7 @@ import pytest
 from opengemm.cli import main
 from tests.conftest import ROOT
 
-_DOCUMENTED = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "json.md").read_text()))
+DOCUMENTED_FIELDS = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "json.md").read_text()))
 
 
 def fields_of(value):
@@ -20,7 +20,7 @@ def parse_answer(stdout, exit_code):
     """All of stdout must be one object of strict JSON, with only documented fields."""
     answer = json.loads(stdout, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
     assert (answer["exit_code"], answer["ok"]) == (exit_code, exit_code == 0)
-    assert fields_of(answer) <= _DOCUMENTED
+    assert fields_of(answer) <= DOCUMENTED_FIELDS
     return answer
 
 

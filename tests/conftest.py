@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import HealthCheck, Phase, settings
 
 from opengemm import messages
 from opengemm.core import dispatch, selection
@@ -11,6 +12,12 @@ ROOT = Path(__file__).parent.parent
 
 # Most of the tests' time is nvcc reading headers, and a quarter of that is <cmath>'s Bessel functions and their kin.
 os.environ.setdefault("NVCC_APPEND_FLAGS", "-D_GLIBCXX_BITS_SPECFUN_H")
+
+# The same examples on every run. A failure is shown as it was found, since each step of shrinking may compile.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -16,14 +16,17 @@ from pathlib import Path
 
 import platformdirs
 
+from opengemm.build import trust
 from opengemm.build.compiler import compile_library
 from opengemm.build.source import Source
 from opengemm.build.toolchain import Toolchain, ToolchainError, find_toolchain
+from opengemm.environment import switch
 from opengemm.files import locked, write_atomically
 from opengemm.messages import warn_once
 
 LOCK_NAME = ".lock"
 _BYTES_PER_COMPILER = 2**30
+_FOLDER_MODE, _FILE_MODE = 0o755, 0o644  # at most, so that a lax umask does not make the cache untrusted
 
 
 class FrozenError(RuntimeError):
@@ -31,7 +34,7 @@ class FrozenError(RuntimeError):
 
 
 def is_frozen() -> bool:
-    return os.environ.get("OPENGEMM_FROZEN", "").strip().lower() not in ("", "0", "false", "off", "no")
+    return switch("OPENGEMM_FROZEN", default=False)
 
 
 def refuse_if_frozen(work: str) -> None:
@@ -55,38 +58,40 @@ def build_library(source: Source) -> Path:
 
 def has_library(source: Source) -> bool:
     """From any compiler."""
-    return _find(cache_folder() / source.digest, "*", ".so") is not None
+    return _find(cache_folder(), source.digest, "*", ".so") is not None
 
 
 def cached(source: Source, suffix: str, make: Callable[[Source, Toolchain], bytes]) -> Path:
     """The file that `make` gives for `source`. `suffix` tells the products of one source apart."""
+    digest = source.digest
     if is_frozen():
-        if hit := _find(cache_folder() / source.digest, "*", suffix):
+        if hit := _find(cache_folder(), digest, "*", suffix):
             return hit
+        if reason := trust.why_untrusted(cache_folder(), digest):
+            raise FrozenError(f"{reason}, so no code is loaded from it. {trust.CURE}")
         raise FrozenError(
-            f"the build cache {cache_folder()} lacks {source.name} for {source.arch} ({source.digest}), and "
+            f"the build cache {cache_folder()} lacks {source.name} for {source.arch} ({digest}), and "
             "OPENGEMM_FROZEN forbids compiling it. Add it with `opengemm warm`, or run once without that variable."
         )
     try:
         toolchain = find_toolchain(source.arch)
     except ToolchainError:
-        if hit := _find(cache_folder() / source.digest, "*", suffix):  # no compiler here, so any compiler's will do
+        if hit := _find(cache_folder(), digest, "*", suffix):  # no compiler here, so any compiler's will do
             return hit
         raise
-    if hit := _find(cache_folder() / source.digest, toolchain.identity, suffix):
+    if hit := _find(cache_folder(), digest, toolchain.identity, suffix):
         return hit
-    folder = _writable_folder(source.digest)
+    folder = _writable_folder(digest)
     with locked(folder / LOCK_NAME):
-        if hit := _find(folder, toolchain.identity, suffix):
+        if hit := _find(folder.parent, digest, toolchain.identity, suffix):
             return hit
         product = make(source, toolchain)
         name = f"{toolchain.identity}-{checksum(product)}{suffix}"
         try:
-            folder.mkdir(exist_ok=True)  # it may have been pruned meanwhile
-            write_atomically(folder / name, product)
+            _publish(folder / name, product)
         except OSError as error:
-            folder = _fallback_folder(source.digest, error)
-            write_atomically(folder / name, product)
+            folder = _fallback_folder(digest, error)
+            _publish(folder / name, product)
     return folder / name
 
 
@@ -105,25 +110,41 @@ def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _find(folder: Path, compiler: str, suffix: str) -> Path | None:
+def _find(root: Path, digest: str, compiler: str, suffix: str) -> Path | None:
     """Loading a truncated library kills the process with SIGBUS, hence the checksum."""
     with contextlib.suppress(OSError):
-        for path in sorted(folder.glob(f"{compiler}-{'?' * 16}{suffix}")):
+        for path in sorted((root / digest).glob(f"{compiler}-{'?' * 16}{suffix}")):
             with contextlib.suppress(OSError):
-                if path.name.endswith(f"-{checksum(path.read_bytes())}{suffix}"):
+                if _is_trusted(root, digest, path.name) and path.name.endswith(
+                    f"-{checksum(path.read_bytes())}{suffix}"
+                ):
                     return path
     return None
 
 
+def _is_trusted(root: Path, *names: str) -> bool:
+    if trust.why_untrusted(root, *names) is None:
+        return True
+    warn_once(f"other users can write to the build cache {root}, or part of it, so that is not used. {trust.CURE}")
+    return False
+
+
+def _publish(path: Path, product: bytes) -> None:
+    path.parent.mkdir(_FOLDER_MODE, exist_ok=True)  # it may have been pruned meanwhile
+    write_atomically(path, product, _FILE_MODE)
+
+
 def _writable_folder(digest: str) -> Path:
-    folder = cache_folder() / digest
+    root = cache_folder()
     try:
-        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_trusted(root, digest):
+            return _private_folder(digest)
+        (root / digest).mkdir(_FOLDER_MODE, exist_ok=True)
+        tempfile.TemporaryFile(dir=root / digest).close()
     except OSError as error:
         return _fallback_folder(digest, error)
-    return folder
+    return root / digest
 
 
 def _fallback_folder(digest: str, cause: OSError) -> Path:
@@ -131,13 +152,17 @@ def _fallback_folder(digest: str, cause: OSError) -> Path:
         f"cannot write to the build cache {cache_folder()} ({cause.strerror}), so kernels will be built again by "
         "the next process. Set OPENGEMM_CACHE to a writable folder."
     )
-    folder = _private_folder() / digest
+    return _private_folder(digest)
+
+
+def _private_folder(digest: str) -> Path:
+    folder = _private_root() / digest
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 @functools.cache
-def _private_folder() -> Path:
+def _private_root() -> Path:
     folder = Path(tempfile.mkdtemp(prefix="opengemm-cache-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder

@@ -1,11 +1,14 @@
 """The text that emit writes and that build takes."""
 
 import hashlib
+import io
 import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from opengemm.files import read_limited
 
 _LOCAL_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.MULTILINE)
 _PLAIN_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
@@ -18,7 +21,7 @@ def compile_flags(arch: str) -> tuple[str, ...]:
 
 def read_text(path: Path) -> str:
     """Reads source as an editor may have saved it: with a byte-order mark, CRLF or stray bytes in comments."""
-    return path.read_text(encoding="utf-8-sig", errors="replace")
+    return io.TextIOWrapper(io.BytesIO(read_limited(path)), "utf-8-sig", errors="replace").read()
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,13 @@ from opengemm.cli.isolated import KERNEL_ERRORS, as_fault, isolated
 from opengemm.core.emit import target_gpu
 from opengemm.core.emitted import EmittedKernel
 from opengemm.core.faults import Fault
-from opengemm.core.launches import DryRun, Launch
+from opengemm.core.launches import DryRun
 from opengemm.core.op import Call, Config, Op
 from opengemm.core.render import JIT_ENTRY, jit_source
 from opengemm.core.selection import untuned_config
 from opengemm.ops.registry import find_op
 from opengemm.sim import ARCHITECTURES, UnsupportedError
+from opengemm.sim.host.dry_runtime import Launch
 
 _TIMEOUT_SECONDS = 60
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from opengemm.build import upkeep
+from opengemm.build import trust, upkeep
 from opengemm.build.cache import cache_folder, is_frozen
 from opengemm.build.compiler import BuildError, compile_library
 from opengemm.build.source import Source
@@ -117,7 +117,10 @@ def _compiler(arch: str, driver: tuple[int, int] | None) -> Iterator[Finding]:
 def _build_cache() -> Iterator[Finding]:
     folder, files = cache_folder(), upkeep.cached_files()
     detail = f"{folder} holds {cache.in_words(files)}"
-    if is_frozen() and not files:
+    parts = [(), *(file.path.parts[-2:] for file in files)]
+    if reason := next(filter(None, (trust.why_untrusted(folder, *names) for names in parts)), None):
+        yield Finding("cache", "problem", f"{detail}; {reason}, so no code is loaded from that", trust.CURE)
+    elif is_frozen() and not files:
         cure = "Point OPENGEMM_CACHE at a folder that `opengemm warm` filled, and that this user may read"
         yield Finding("cache", "problem", f"{detail}, and OPENGEMM_FROZEN forbids compiling", cure)
     elif not is_frozen() and (obstacle := _obstacle_to_writing(folder)):

@@ -14,7 +14,7 @@ from opengemm.build.toolchain import find_toolchain
 from opengemm.core.bench import Measurement
 from opengemm.core.gpu import Gpu
 from opengemm.core.op import Call, Op
-from opengemm.files import write_atomically
+from opengemm.files import read_limited, write_atomically
 from opengemm.version import VERSION
 
 Row = dict[str, Any]
@@ -79,10 +79,11 @@ def default_path(kind: str, gpu: Gpu) -> Path:
 
 def read_results(path: Path) -> tuple[str, dict[str, Row]]:
     """The GPU's name, and the rows by their problems."""
+    data = read_limited(path)
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(data)
         return document["env"]["gpu"], {row["problem"]: row for row in document["rows"]}
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise ValueError(f"{path} is not a results file of opengemm") from None
 
 

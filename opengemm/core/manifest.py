@@ -93,7 +93,9 @@ def _parse(text: str, ops: Mapping[str, Op[Any]]) -> Manifest:
             for name, example in examples.items()
         }
 
-    return Manifest(op, Call(problem, like(typical.sizes), like(typical.others)), about["entry"])
+    call = Call(problem, like(typical.sizes), like(typical.others))
+    op.bind(problem.arch, op.layouts(call), **op.options_of(call))  # it must be one that a caller could have made
+    return Manifest(op, call, about["entry"])
 
 
 def _line(text: str, label: str) -> str | None:

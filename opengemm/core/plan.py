@@ -128,7 +128,7 @@ _simulated_libraries: dict[tuple[str, str, object], Any] = {}
 
 
 def _simulated_library(source: Source) -> Any:
-    from opengemm import sim
+    from opengemm.sim.host.library import load_source
 
     simulation = active_simulation()
     if simulation is None:
@@ -138,5 +138,5 @@ def _simulated_library(source: Source) -> Any:
     if library is None:
         if len(_simulated_libraries) >= _MOST_SIMULATED_LIBRARIES:
             _simulated_libraries.clear()
-        library = _simulated_libraries[key] = sim.load_source(source, simulation.settings)
+        library = _simulated_libraries[key] = load_source(source, simulation.settings)
     return library

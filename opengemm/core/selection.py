@@ -1,6 +1,5 @@
 """Which config serves a problem: a stored one, else the tuner's, else the cost model's favourite."""
 
-import os
 import threading
 from typing import Any
 
@@ -13,6 +12,7 @@ from opengemm.core.op import Config, Op, Problem
 from opengemm.core.render import jit_source
 from opengemm.core.store import store_config, stored_config, user_store
 from opengemm.core.tuner import compilers, pick_winner, start_builds
+from opengemm.environment import switch
 from opengemm.messages import warn_once
 
 # A first call waits for about two rounds of compilers, whatever the number of cores.
@@ -55,7 +55,7 @@ def tuned_config(op: Op[Any], problem: Problem, device: torch.device) -> Config 
         return built_config(op, problem, gpu)
     if config := stored_config(op, problem, gpu):
         return config
-    if os.environ.get("OPENGEMM_AUTOTUNE", "").strip().lower() in ("0", "false", "off", "no"):
+    if not switch("OPENGEMM_AUTOTUNE", default=True):
         return untuned_config(op, problem, gpu)
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():

@@ -15,7 +15,7 @@ import platformdirs
 from opengemm.core.fields import from_fields, to_fields
 from opengemm.core.gpu import Gpu, typical_gpu
 from opengemm.core.op import Config, Op, Problem
-from opengemm.files import locked, write_atomically
+from opengemm.files import FileTooLarge, locked, read_limited, require_readable_size, write_atomically
 from opengemm.messages import note, warn_once
 
 VERSION = 1
@@ -100,7 +100,8 @@ def rewriting(path: Path) -> Iterator[list[Any]]:
             entries = []
         yield entries
         lines = ",\n".join(json.dumps(each) for each in entries)
-        write_atomically(path, f'{{"version": {VERSION}, "entries": [\n{lines}\n]}}\n'.encode())
+        data = f'{{"version": {VERSION}, "entries": [\n{lines}\n]}}\n'.encode()
+        write_atomically(path, require_readable_size(path, data))
 
 
 def read_entries(path: Path) -> list[Any]:
@@ -141,9 +142,10 @@ def _key(entry: Any) -> str | None:
 
 
 def _read(path: Path) -> list[Any]:
+    data = read_limited(path)
     try:
         # Given bytes, json copes with a byte-order mark and UTF-16.
-        document = json.loads(path.read_bytes(), parse_float=_number)
+        document = json.loads(data, parse_float=_number)
     except json.JSONDecodeError as error:
         raise _Unreadable(f"line {error.lineno} is not JSON ({error.msg})") from None
     except (ValueError, RecursionError):
@@ -173,7 +175,7 @@ def _index(path: Path) -> Mapping[str | None, list[Any]]:
             f"the config store {path} is unreadable: {error}. Correct it to use its entries; "
             "otherwise it is set aside, whole, when the next config is stored."
         )
-    except (_TooNew, OSError) as error:
+    except (_TooNew, FileTooLarge, OSError) as error:
         warn_once(f"cannot use the config store {path}: {error}. Set OPENGEMM_CONFIGS to another folder.")
     return {}
 

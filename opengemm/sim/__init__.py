@@ -7,18 +7,15 @@ machine/       the state that they act on, the scheduler, and the checks of orde
 """
 
 from opengemm.sim.errors import SimulationError, UnsupportedError, WorkLimitError
-from opengemm.sim.host.device import DEVICES
-from opengemm.sim.host.library import Library, load, load_source
+from opengemm.sim.host.library import Library, load
 from opengemm.sim.settings import ARCHITECTURES, Settings
 
 __all__ = [
     "ARCHITECTURES",
-    "DEVICES",
     "Library",
     "Settings",
     "SimulationError",
     "UnsupportedError",
     "WorkLimitError",
     "load",
-    "load_source",
 ]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from opengemm.core.fields import whole_number
+from opengemm.files import read_limited
 from opengemm.ops.gemm.problem import LARGEST_SIZE
 
 
@@ -19,8 +20,9 @@ class ModelConfig:
 
     @classmethod
     def read(cls, path: Path) -> "ModelConfig":
+        data = read_limited(path)
         try:
-            fields = json.loads(path.read_bytes())  # given bytes, json copes with a byte-order mark and UTF-16
+            fields = json.loads(data)  # given bytes, json copes with a byte-order mark and UTF-16
         except json.JSONDecodeError as error:
             raise ValueError(f"{path}, line {error.lineno}, is not JSON: {error.msg}") from None
         except (ValueError, RecursionError):

@@ -7,6 +7,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from opengemm.files import read_limited
+
 Shape = tuple[int, ...]
 
 _LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
@@ -101,7 +103,7 @@ def read_weight_shapes(name: str) -> list[Shape]:
 
 def _lines(name: str) -> list[str]:
     """Less their comments."""
-    data = Path(name).read_bytes()
+    data = read_limited(Path(name))
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     return [_COMMENT.split(line)[0] for line in text.splitlines()]

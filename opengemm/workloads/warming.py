@@ -118,7 +118,7 @@ def build_all(wanted: Sequence[Wanted]) -> list[WarmKernel]:
 def _build_in_cache(source: Source) -> Path:
     library = build_library(source)
     if not library.is_relative_to(cache_folder()):
-        raise OSError(f"cannot write to the build cache {cache_folder()}; set OPENGEMM_CACHE to a writable folder")
+        raise OSError(f"cannot use the build cache {cache_folder()}; set OPENGEMM_CACHE to a writable folder of yours")
     return library
 
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm import sim
 from opengemm.build.cache import build_library
 from opengemm.build.source import Source
+from opengemm.sim.host.library import load_source
 from tests.probes.formats import aligned, operand
 from tests.probes.table import PROBES, SOURCE, simulate
 from tests.sim import test_hopper_faults as small_gemm
@@ -33,7 +33,7 @@ def libraries():
     sources = {"probes": SOURCE, "small": small_gemm.KERNEL.source, **{name: emitted(name) for name in SHIPPED}}
     with ThreadPoolExecutor(2 * len(sources)) as pool:
         builds = {
-            name: (pool.submit(build_library, one), pool.submit(sim.load_source, one)) for name, one in sources.items()
+            name: (pool.submit(build_library, one), pool.submit(load_source, one)) for name, one in sources.items()
         }
         return {
             name: (ctypes.CDLL(str(real.result())), simulated.result()) for name, (real, simulated) in builds.items()

@@ -8,7 +8,7 @@ import sys
 from tests.conftest import ROOT
 
 PACKAGE = ROOT / "opengemm"
-LAYERS = ["version", "messages", "files", "build", "sim", "formats", "core", "ops"]
+LAYERS = ["version", "messages", "environment", "files", "build", "sim", "formats", "core", "ops"]
 LAYERS += ["pytorch", "nn", "compat", "workloads", "cli"]
 # Call, Problem, Config, Source, library, Plan, launch; then what is made of those.
 CORE = [

@@ -107,7 +107,7 @@ def test_warming_a_cache_that_cannot_be_written_is_an_error(tmp_path, monkeypatc
     (tmp_path / "file").touch()
     monkeypatch.setenv("OPENGEMM_CACHE", str(tmp_path / "file" / "cache"))
     monkeypatch.setattr("opengemm.build.cache.compile_library", lambda *_: b"a library")
-    with pytest.raises(OSError, match="cannot write to the build cache"), pytest.warns(UserWarning):
+    with pytest.raises(OSError, match="cannot use the build cache"), pytest.warns(UserWarning):
         og.warm([(8, 8)], arch="sm_80", out_dtype="f16", max_m=1)
 
 

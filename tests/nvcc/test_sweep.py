@@ -1,6 +1,8 @@
 """Sweeps, with a judge that misbehaves as kernels do but needs no GPU."""
 
 import os
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -78,3 +80,29 @@ def test_an_interrupted_sweep_resumes_and_a_finished_one_starts_afresh(examined,
     assert examined() == sorted(f"{count} {flaw}" for count in (8, 16, 32) for flaw in ("slow", "none"))
     run(op, 8, 16, 32)
     assert len(examined()) == 12
+
+
+KILLED_SWEEP = """
+import os, signal
+from opengemm.core import sweep
+from tests.nvcc.test_sweep import Add, run
+record = sweep.Journal.record_verdict
+def record_or_die(journal, *verdict):
+    record(journal, *verdict)
+    if len(journal.verdicts) == 3:
+        with open(journal.path, "a") as file:
+            file.write('\\n{"a line that is cut sh')
+        os.kill(os.getpid(), signal.SIGKILL)
+sweep.Journal.record_verdict = record_or_die
+run(Add("slow", "none"), 8, 16)
+"""
+
+
+def test_a_killed_sweep_leaves_no_worker_and_resumes(examined):
+    # The worker shares stderr, so this would not return while it lived.
+    killed = subprocess.run([sys.executable, "-c", KILLED_SWEEP], stderr=subprocess.PIPE, timeout=300)
+    op = Add("slow", "none")
+    assert killed.returncode == -9 and stored_config(op, *problems(op, 16), GPU) is None
+    run(op, 8, 16)
+    assert [stored_config(op, problem, GPU) for problem in problems(op, 8, 16)] == [AddConfig("none")] * 2
+    assert examined() == ["16 none", "16 slow", "8 none", "8 slow"]

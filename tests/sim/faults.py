@@ -6,6 +6,7 @@ from pathlib import Path
 
 from opengemm import sim
 from opengemm.build.source import Source
+from opengemm.sim.host.library import load_source
 
 _FOLDER = Path(__file__).with_name("kernels")
 _HELPERS = Path(__file__).parent.parent / "probes" / "ptx.cuh"
@@ -20,7 +21,7 @@ class Kernel:
 
     @functools.cache  # noqa: B019 (there are only a few kernels, and they live as long as the tests)
     def load(self, **settings):
-        return sim.load_source(self.source, sim.Settings(**settings))
+        return load_source(self.source, sim.Settings(**settings))
 
     def check_place(self, error, fault):
         """The report must name a statement that is marked with this fault, if any is; else any line of the kernel."""

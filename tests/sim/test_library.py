@@ -13,6 +13,7 @@ from opengemm import sim
 from opengemm.build.compiler import BuildError
 from opengemm.build.toolchain import find_toolchain
 from opengemm.sim.host import build
+from opengemm.sim.host.library import load_source
 from tests.probes.formats import aligned
 from tests.sim.faults import Kernel
 
@@ -21,7 +22,7 @@ GIVEN = np.arange(200, dtype=np.float32)
 
 
 def fresh(**settings):
-    return sim.load_source(KERNEL.source, sim.Settings(**settings))
+    return load_source(KERNEL.source, sim.Settings(**settings))
 
 
 def address_of(array):

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from opengemm import sim
+from opengemm.sim.host.library import load_source
 from tests.probes import registers
 from tests.probes.table import PROBES, SOURCE, simulate
 
 
 @pytest.fixture(scope="module")
 def library():
-    return sim.load_source(SOURCE)
+    return load_source(SOURCE)
 
 
 @pytest.mark.parametrize("name", PROBES)

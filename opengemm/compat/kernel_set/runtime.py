@@ -70,9 +70,9 @@ class DeviceProperties:
 def get_device_properties(device: int) -> DeviceProperties:
     _require_device("get_device_properties", device)
     if simulation := active_simulation():
-        from opengemm import sim
+        from opengemm.sim.host.device import DEVICES
 
-        model = sim.DEVICES[simulation.gpu.arch]
+        model = DEVICES[simulation.gpu.arch]
         name, capability, sms, memory = (
             f"simulated {model.arch}",
             (model.major, model.minor),

@@ -43,12 +43,14 @@ def load(
         if not folder.is_dir():
             raise ValueError(f"the include folder {folder} does not exist")
     _check_arch(arch)
-    return Library(build(Source.from_file(Path(path), arch), flags, folders), arch, chosen)
+    built = build(Source.from_file(Path(path), arch), flags, folders)
+    return Library(built, Runtime(built, arch, chosen))
 
 
 def load_source(source: Source, settings: Settings | None = None) -> "Library":
     _check_arch(source.arch)
-    return Library(build(source), source.arch, settings or Settings())
+    built = build(source)
+    return Library(built, Runtime(built, source.arch, settings or Settings()))
 
 
 def _check_arch(arch: str) -> None:
@@ -59,10 +61,10 @@ def _check_arch(arch: str) -> None:
 class Library:
     """`library.name` and `library["name"]` give a function that the file exports."""
 
-    def __init__(self, built: Build, arch: str, settings: Settings) -> None:
+    def __init__(self, built: Build, runtime: Runtime) -> None:
         self._functions: dict[str, Function] = {}
         self._named = threading.local()
-        self._runtime = Runtime(built, arch, settings)
+        self._runtime = runtime
         # A private copy: launchers keep the SM count and the like in statics, and those depend on the settings.
         with tempfile.NamedTemporaryFile(prefix="opengemm-", suffix=".so") as file:
             file.write(built.library)

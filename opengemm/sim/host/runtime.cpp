@@ -311,12 +311,7 @@ CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* out) { return driver(cudaDriverGetVersion(out)); }
 CUresult cuDeviceGet(CUdevice* out, int) { return driver(cudaGetDevice(out)); }
 CUresult cuCtxGetDevice(CUdevice* out) { return driver(cudaGetDevice(out)); }
-// A library may outlive its simulated device, so nothing that it remembers of a context can be relied on.
-CUresult cuCtxGetId(CUcontext, unsigned long long* out) {
-  static unsigned long long calls;
-  *out = __atomic_add_fetch(&calls, 1, __ATOMIC_RELAXED);
-  return CUDA_SUCCESS;
-}
+CUresult cuCtxGetId(CUcontext, unsigned long long* out) { return *out = 1, CUDA_SUCCESS; }  // a library has only one
 CUresult cuDeviceGetAttribute(int* out, CUdevice_attribute attribute, CUdevice device) {
   return driver(cudaDeviceGetAttribute(out, cudaDeviceAttr(attribute), device));
 }

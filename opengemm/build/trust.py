@@ -1,0 +1,46 @@
+"""Loading a library runs it, so whoever can write to the build cache could run code as whoever uses it."""
+
+import grp
+import os
+import pwd
+import stat
+from pathlib import Path
+
+from opengemm.environment import switch
+
+CURE = (
+    "Run `chmod -R go-w` on it as its owner, set OPENGEMM_CACHE to a folder of your own, or, if you trust all who can "
+    "write there, set OPENGEMM_TRUST_CACHE=1."
+)
+
+
+def why_untrusted(root: Path, *names: str) -> str | None:
+    """Looks at `root`, and then down through `names`, as far as they exist."""
+    if switch("OPENGEMM_TRUST_CACHE", default=False):
+        return None
+    is_reachable = True
+    for path in (root.joinpath(*names[:count]) for count in range(len(names) + 1)):
+        try:
+            status = path.stat()
+        except OSError:
+            return None
+        if status.st_uid not in (os.geteuid(), 0):
+            return f"{path} belongs to another user"
+        if is_reachable and _others_may(status, stat.S_IWGRP, stat.S_IWOTH):
+            return f"other users can write to {path}"
+        is_reachable = is_reachable and _others_may(status, stat.S_IXGRP, stat.S_IXOTH)
+    return None
+
+
+def _others_may(status: os.stat_result, group_bit: int, other_bit: int) -> bool:
+    return bool(status.st_mode & other_bit or (status.st_mode & group_bit and not _is_own_group(status.st_gid)))
+
+
+def _is_own_group(group_id: int) -> bool:
+    """Many systems give each user a group of the same name, and make new files writable by it."""
+    try:
+        group, user = grp.getgrgid(group_id), pwd.getpwuid(os.geteuid())
+    except KeyError:
+        return False
+    # OpenShift and its kin put every container's user into root's group.
+    return group_id != 0 and group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
