@@ -1,0 +1,77 @@
+"""The README and the docs: their examples run, their commands parse and their links lead somewhere."""
+
+import argparse
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+import opengemm as og
+from opengemm import cli
+from opengemm.pytorch import PUBLIC
+from tests.commands import ask
+from tests.conftest import ROOT
+
+PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "architecture.md"])
+def test_a_pages_examples_run_in_order(page, quick_device):
+    program = "\n".join(blocks(page, "python")).replace('"cuda"', f'"{quick_device.type}"')
+    exec(compile(program, page, "exec"), names := {})
+    assert names["og"] is og
+
+
+def test_an_operator_can_be_added_as_the_docs_say(tmp_path):
+    (module,), (template,) = blocks("architecture.md", "python"), blocks("architecture.md", "cpp")
+    (tmp_path / "softsign.cuh.j2").write_text(template)
+    program = f"""{module.replace("pointwise/softsign", str(tmp_path / "softsign"))}
+import opengemm as og, torch
+with og.simulator("sm_80"):
+    print(softsign(torch.tensor([-3.0, 0, 1])).tolist())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[-0.75, 0.0, 0.5]\n"
+
+
+def test_the_command_lines_example_runs(capfd):
+    (example,) = (block for block in blocks("emitting.md", "sh") if block.startswith("opengemm"))
+    answers = [ask(capfd, line.removeprefix("opengemm ")) for line in example.splitlines()]
+    assert [answer["exit_code"] for answer in answers] == [0] * len(answers)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_command_parses(page):
+    parser = cli._parser(argparse.ArgumentParser)
+    for line in re.findall(r"(?:^|[ `])opengemm ([a-z]+ +-[^`\n]*)", PAGES[page].read_text(), re.M):
+        assert parser.parse_args(shlex.split(line, comments=True)).command == line.split()[0]
+
+
+def anchors(path):
+    prose = re.sub(r"```.*?```", "", path.read_text(), flags=re.S)
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", prose, re.M)]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_to_one_place(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", PAGES[page].read_text()):
+        path = PAGES[page].parent / (target or page)
+        assert path.exists() and (not anchor or anchors(path).count(anchor) == 1), f"{target}#{anchor}"
+
+
+def test_the_list_of_operators_is_whole_and_current():
+    page = PAGES["operators.md"].read_text()
+    script = runpy.run_path(str(ROOT / "scripts" / "write_operators_page.py"))
+    assert script["regenerated"](page) == page, "run scripts/write_operators_page.py"
+    assert PUBLIC.keys() - set(re.findall(r"^- `og\.(\w+)", page, re.M)) == {"gemm", "grouped_gemm", "linear"}
