@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 4096] * B[4096, 4096]^T), bf16 in, bf16 out, for sm_80.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_80,code=sm_80 -shared -Xcompiler -fPIC sm80_bias_gelu.cu -o libsm80_bias_gelu.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu checksum=9a412487
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu checksum=c7ed6360
 // problem: arch=sm_80 dtype=bf16 out=bf16 m=4096 n=4096 k=4096 bias=bf16 activation=gelu
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=2
@@ -358,7 +358,10 @@ __device__ __forceinline__ void multiply(Strip (&d)[kStrips], const Operands& op
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) {
 #pragma unroll
-    for (int j = 0; j < kWarpCols / 8; ++j) mma(&d[strip][4 * j], operands.x[strip], &operands.y[j / 2][j % 2 * 2]);
+    for (int i = 0; i < kWarpCols / 8; ++i) {
+      const int j = strip % 2 == 0 ? i : kWarpCols / 8 - 1 - i;  // to and fro, so that each MMA reuses an operand
+      mma(&d[strip][4 * j], operands.x[strip], &operands.y[j / 2][j % 2 * 2]);
+    }
   }
 }
 
@@ -413,7 +416,6 @@ cudaError_t launch(const void* a, const void* b, const void* bias, void* out, in
                    int64_t b_row_stride, int64_t out_row_stride, cudaStream_t stream) {
   if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
-  // The opt-in to large shared memory is per device. It also gives a new thread the context that the driver needs.
   RETURN_IF_FAILED(cudaFuncSetAttribute(gemm_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
 
   const Matrix a_matrix = {a, m, kK, a_row_stride * 2};

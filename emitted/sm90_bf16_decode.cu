@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_decode.cu -o libsm90_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 checksum=809e683e
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 checksum=6214ae2b
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=10 swap_ab=true split_k=2 multipliers=1 stream_b=true
@@ -438,15 +438,18 @@ __device__ __forceinline__ bool sum_across_cluster(Strip (&d)[kSlabs], const Wor
   using Quad = float4;
   constexpr int kStripQuads = kStripRegisters / 4;
   using Partial = Quad[kSlabs * kStripQuads][32];  // one warp's accumulators
-  static_assert(ceil_div(kTileWarps, kSplitK) * kSplitK * sizeof(Partial) <= sizeof(shared.stages), "too few stages");
-  Partial* const partials = reinterpret_cast<Partial*>(shared.stages) + warp / kSplitK * kSplitK;
-  Barrier& arrived = shared.partials_arrived[warp];
-  const int summing_rank = warp % kSplitK * kPatchTiles + work.place;
+  constexpr int kTeams = 4 * kMultipliers / kTileWarps;  // of warps that each have the whole tile
+  constexpr int kParts = kSplitK * kTeams;
+  static_assert(ceil_div(kTileWarps, kSplitK) * kParts * sizeof(Partial) <= sizeof(shared.stages), "too few stages");
+  const int team = kTeams == 1 ? 0 : warp / kTileWarps, in_team = warp - team * kTileWarps;
+  const int part = work.split * kTeams + team, summing_rank = in_team % kSplitK * kPatchTiles + work.place;
+  Partial* const partials = reinterpret_cast<Partial*>(shared.stages) + in_team / kSplitK * kParts;
+  Barrier& arrived = shared.partials_arrived[in_team];
 
   __syncwarp();
   cluster_sync();  // every CTA has finished reading its stages
-  if (summing_rank != work.rank) {
-    const uint32_t to = address_in_cta(&partials[work.split][0][lane], summing_rank);
+  if (summing_rank != work.rank || team > 0) {
+    const uint32_t to = address_in_cta(&partials[part][0][lane], summing_rank);
     const uint32_t barrier = address_in_cta(&arrived, summing_rank);
 #pragma unroll
     for (int quad = 0; quad < kSlabs * kStripQuads; ++quad) {
@@ -459,11 +462,11 @@ __device__ __forceinline__ bool sum_across_cluster(Strip (&d)[kSlabs], const Wor
     return false;
   }
 
-  if (lane == 0) arrived.arrive_expecting((kSplitK - 1) * sizeof(Partial));
+  if (lane == 0) arrived.arrive_expecting((kParts - 1) * sizeof(Partial));
   arrived.wait(0);
 #pragma unroll
-  for (int distance = 1; distance < kSplitK; ++distance) {
-    const Partial& partial = partials[(work.split + distance) % kSplitK];
+  for (int distance = 1; distance < kParts; ++distance) {
+    const Partial& partial = partials[(part + distance) % kParts];
 #pragma unroll
     for (int quad = 0; quad < kSlabs * kStripQuads; ++quad) {
       Accumulator* sums = &d[quad / kStripQuads][quad % kStripQuads * 4];
@@ -553,12 +556,29 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 // ---- Launch ----
 
+// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
+// slow beside a launch, so a thread does it only when it finds itself in another context.
+template <typename Kernel>
+cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
+  static const auto context_id = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuCtxGetId)>(function);
+  }();
+  thread_local unsigned long long allowed_in = ~0ull;
+  unsigned long long id;
+  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
+  if (has_context && id == allowed_in) return cudaSuccess;
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  if (has_context) allowed_in = id;
+  return cudaSuccess;
+}
+
 cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a_row_stride, int64_t b_row_stride,
                    int64_t out_row_stride, cudaStream_t stream) {
   if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
-  // The opt-in to large shared memory is per device. It also gives a new thread the context that the driver needs.
-  RETURN_IF_FAILED(cudaFuncSetAttribute(gemm_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+  RETURN_IF_FAILED(allow_shared_memory(gemm_kernel, sizeof(Shared)));
 
   const Matrix a_matrix = {a, m, kK, a_row_stride * 2};
   const Matrix b_matrix = {b, kN, kK, b_row_stride * 2};
@@ -570,10 +590,10 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
 
   const int patches = arguments.schedule.patches();
   cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeClusterDimension;
-  attributes[0].val.clusterDim = {kClusterSize, 1, 1};
-  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[1].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {kClusterSize, 1, 1};
   cudaLaunchConfig_t config = {patches * kClusterSize, kThreads, sizeof(Shared), stream, attributes, 2};
   return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
 }

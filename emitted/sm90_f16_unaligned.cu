@@ -1,7 +1,7 @@
 // C[M, 4097] = A[M, 4093] * B[4097, 4093]^T, f16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_f16_unaligned.cu -o libsm90_f16_unaligned.so
 //
-// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 checksum=04ff0ede
+// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 checksum=b0234769
 // problem: arch=sm_90a dtype=f16 out=f32 m=4096 n=4097 k=4093 repack_a=true repack_b=true out_order=any
 // call: m=4095 a_row_stride=4093 a_col_stride=1 b_row_stride=4093 b_col_stride=1 out_row_stride=4097 out_col_stride=1
 // config: block_m=128 block_n=128 stages=7 swap_ab=true cluster_m=2 alternate=true
@@ -575,6 +575,24 @@ size_t workspace_bytes(int64_t m) {
 
 // ---- Launch ----
 
+// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
+// slow beside a launch, so a thread does it only when it finds itself in another context.
+template <typename Kernel>
+cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
+  static const auto context_id = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuCtxGetId)>(function);
+  }();
+  thread_local unsigned long long allowed_in = ~0ull;
+  unsigned long long id;
+  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
+  if (has_context && id == allowed_in) return cudaSuccess;
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  if (has_context) allowed_in = id;
+  return cudaSuccess;
+}
+
 // How many clusters of this launch the current device runs at once. The query is slow, hence the memo.
 template <typename Kernel>
 cudaError_t resident_clusters(Kernel kernel, const cudaLaunchConfig_t& launch, int* clusters) {
@@ -594,8 +612,7 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
                    void* workspace, cudaStream_t stream) {
   if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
-  // The opt-in to large shared memory is per device. It also gives a new thread the context that the driver needs.
-  RETURN_IF_FAILED(cudaFuncSetAttribute(gemm_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+  RETURN_IF_FAILED(allow_shared_memory(gemm_kernel, sizeof(Shared)));
 
   uint8_t* const a_repacked = static_cast<uint8_t*>(workspace);
   constexpr auto repack_a = repack<uint16_t, kK, kPitchA>;
@@ -613,10 +630,10 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
 
   const int patches = arguments.schedule.patches();
   cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeClusterDimension;
-  attributes[0].val.clusterDim = {kClusterSize, 1, 1};
-  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[1].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {kClusterSize, 1, 1};
   cudaLaunchConfig_t config = {patches * kClusterSize, kThreads, sizeof(Shared), stream, attributes, 2};
 
   // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.

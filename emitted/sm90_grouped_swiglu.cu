@@ -1,10 +1,10 @@
 // C[M, 768] = epilogue(A[M, 2048] * B[1536, 2048]^T), by groups of rows, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_grouped_swiglu.cu -o libsm90_grouped_swiglu.so
 //
-// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu checksum=c02d4f32
+// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu checksum=3f30b670
 // problem: arch=sm_90a dtype=bf16 out=f32 m=32 n=1536 k=2048 batch=128 shared_a=true grouped=true activation=swiglu
 // call: m=4096 batch=128 a_row_stride=2048 b_batch_stride=3145728 b_row_stride=2048 out_row_stride=768
-// config: block_m=64 block_n=64 stages=13 alternate=true stream_b=true
+// config: block_m=64 block_n=192 stages=6 alternate=true stream_b=true
 
 #include "sm90_grouped_swiglu.cuh"
 
@@ -35,7 +35,7 @@ using Accumulator = float;
 using Output = float;
 
 constexpr int kTileRows = 64;
-constexpr int kTileCols = 64;
+constexpr int kTileCols = 192;
 constexpr int kStripRows = 16;  // a warp holds sums in strips of this many rows
 
 // A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
@@ -49,7 +49,7 @@ constexpr int kStepBytes = 128;  // of each row, per stage: the width of TMA's w
 constexpr int kInputBytes = 2;
 constexpr int kStepK = kStepBytes / kInputBytes;
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
-constexpr int kStages = 13;
+constexpr int kStages = 6;
 
 constexpr int kMultipliers = 2;
 constexpr int kLoaderWarps = 4;
@@ -243,16 +243,29 @@ __device__ __forceinline__ uint64_t describe(const void* rows) {
 // d = x * y^T, plus d if `accumulate`. It runs asynchronously.
 __device__ __forceinline__ void mma(Strip& d, uint64_t x, uint64_t y, bool accumulate) {
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %34, 0;"
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {"
+      "{ .reg .pred p; setp.ne.u32 p, %98, 0;"
+      "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 {"
       "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-      "}, %32, %33, p, 1, 1, 0, 0; }"
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
+      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
+      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+      "}, %96, %97, p, 1, 1, 0, 0; }"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
         "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
         "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
         "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]),
-        "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31])
+        "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]), "+f"(d[32]), "+f"(d[33]), "+f"(d[34]),
+        "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]), "+f"(d[40]), "+f"(d[41]),
+        "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]), "+f"(d[48]),
+        "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
+        "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]),
+        "+f"(d[63]), "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]),
+        "+f"(d[70]), "+f"(d[71]), "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]),
+        "+f"(d[77]), "+f"(d[78]), "+f"(d[79]), "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]),
+        "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87]), "+f"(d[88]), "+f"(d[89]), "+f"(d[90]),
+        "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95])
       : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
 }
 
@@ -379,7 +392,7 @@ struct StridedOutput {
 // and the last pieces of a tile are still on their way while the next tile is multiplied.
 constexpr int kPieceBytes = 128;  // per row
 constexpr int kPieceCols = kPieceBytes / sizeof(Output);
-constexpr int kPieceBuffers = 1;  // as many as fit beside the stages
+constexpr int kPieceBuffers = 2;  // as many as fit beside the stages
 static_assert(kTileCols % kPieceCols == 0, "a tile is a whole number of pieces wide");
 
 struct alignas(8 * kPieceBytes) Piece {
@@ -674,8 +687,11 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   wait_for_previous_kernel();
 
   if (warp < kLoaderWarps) {
+    // The loader gives up registers that the accumulators need: 40 + 2 * 232 = 3 * 168, what we were launched with.
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp == 0 && elect_one()) load_tiles(arguments, work, shared);
   } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     multiply_tiles(arguments, work, shared, warp - kLoaderWarps);
   }
 }
@@ -685,6 +701,24 @@ size_t workspace_bytes(int64_t /* m */, int64_t batch) {
 }
 
 // ---- Launch ----
+
+// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
+// slow beside a launch, so a thread does it only when it finds itself in another context.
+template <typename Kernel>
+cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
+  static const auto context_id = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuCtxGetId)>(function);
+  }();
+  thread_local unsigned long long allowed_in = ~0ull;
+  unsigned long long id;
+  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
+  if (has_context && id == allowed_in) return cudaSuccess;
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  if (has_context) allowed_in = id;
+  return cudaSuccess;
+}
 
 // How many clusters of this launch the current device runs at once. The query is slow, hence the memo.
 template <typename Kernel>
@@ -705,8 +739,7 @@ cudaError_t launch(const void* a, const void* b, const void* offsets, void* out,
                    void* workspace, cudaStream_t stream) {
   if (m < 0 || m > kLargestM || batch < 0 || batch > 1 << 24) return cudaErrorInvalidValue;
   if (m == 0 || batch == 0) return cudaSuccess;
-  // The opt-in to large shared memory is per device. It also gives a new thread the context that the driver needs.
-  RETURN_IF_FAILED(cudaFuncSetAttribute(gemm_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+  RETURN_IF_FAILED(allow_shared_memory(gemm_kernel, sizeof(Shared)));
 
   const Matrix a_matrix = {a, m, kK, a_row_stride * 2, 1, 0};
   const Matrix b_matrix = {b, kN, kK, b_row_stride * 2, batch, b_batch_stride * 2};
@@ -724,16 +757,17 @@ cudaError_t launch(const void* a, const void* b, const void* offsets, void* out,
 
   const int patches = arguments.schedule.most_patches();
   cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeClusterDimension;
-  attributes[0].val.clusterDim = {kClusterSize, 1, 1};
-  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[1].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {kClusterSize, 1, 1};
   cudaLaunchConfig_t config = {patches * kClusterSize, kThreads, sizeof(Shared), stream, attributes, 2};
 
   // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
   int resident;
   RETURN_IF_FAILED(resident_clusters(gemm_kernel, config, &resident));
   config.gridDim = min(patches, resident) * kClusterSize;  // `patches` is only a bound
+  config.numAttrs = 1;  // plain CTAs start sooner than clusters of one
   return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
 }
 

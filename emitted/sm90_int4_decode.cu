@@ -1,10 +1,10 @@
 // C[M, 4096] = epilogue(A[M, 14336] * B[4096, 14336]^T), bf16xint4_g128 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_int4_decode.cu -o libsm90_int4_decode.so
 //
-// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 checksum=854a094e
+// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 checksum=ea0b25bb
 // problem: arch=sm_90a dtype=bf16xint4_g128 out=bf16 m=16 n=4096 k=14336 scale_b=row
 // call: m=16 a_row_stride=14336 b_row_stride=7168 out_row_stride=4096
-// config: block_m=16 block_n=64 stages=4 swap_ab=true split_k=5 multipliers=1 stream_b=true fused_decode=true
+// config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 alternate=true stream_b=true fused_decode=true
 
 #include "sm90_int4_decode.cuh"
 
@@ -18,6 +18,7 @@ namespace {
 // Warp 0 is the loader: one of its threads fills a ring of stages by TMA, each with one step of K.
 // The other warps, in groups of four, decode rows of B into registers, multiply them, and then store their sums.
 // They use mma.sync: a wgmma that reads registers keeps its scheduler from decoding meanwhile.
+// The groups take steps in turn, which gives each scheduler several warps although the tile has few rows.
 //
 //   barrier              arrivals                                  waited on by
 //   stage_full[s]        the loader, plus TMA's bytes              multipliers
@@ -44,7 +45,7 @@ constexpr int kStripRows = 16;  // a warp holds sums in strips of this many rows
 constexpr int kPatchRows = 1;  // in tiles
 constexpr int kPatchCols = 1;
 constexpr int kPatchTiles = kPatchRows * kPatchCols;
-constexpr int kSplitK = 5;  // CTAs that share a tile, each taking a range of K
+constexpr int kSplitK = 2;  // CTAs that share a tile, each taking a range of K
 constexpr int kClusterSize = kPatchTiles * kSplitK;
 constexpr int kBandPatches = 32;  // see Schedule
 
@@ -52,12 +53,12 @@ constexpr int kStepBytes = 128;  // of each row, per stage: the width of TMA's w
 constexpr int kInputBytes = 2;
 constexpr int kStepK = 256;  // the codes of X that they hold
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
-constexpr int kStages = 4;
+constexpr int kStages = 12;
 
-constexpr int kMultipliers = 1;
+constexpr int kMultipliers = 2;
 constexpr int kLoaderWarps = 1;
 constexpr int kThreads = 32 * kLoaderWarps + 128 * kMultipliers;
-constexpr int kTileWarps = 4 * kMultipliers;  // warps that work on one tile
+constexpr int kTileWarps = 4;  // warps that work on one tile
 constexpr int kSlabRows = 64;
 constexpr int kSlabs = kTileRows / (kStripRows * kTileWarps);  // per warpgroup
 static_assert(kSlabs * kStripRows * kTileWarps == kTileRows, "a warpgroup takes whole slabs");
@@ -603,15 +604,18 @@ __device__ __forceinline__ bool sum_across_cluster(Strip (&d)[kSlabs], const Wor
   using Quad = float4;
   constexpr int kStripQuads = kStripRegisters / 4;
   using Partial = Quad[kSlabs * kStripQuads][32];  // one warp's accumulators
-  static_assert(ceil_div(kTileWarps, kSplitK) * kSplitK * sizeof(Partial) <= sizeof(shared.stages), "too few stages");
-  Partial* const partials = reinterpret_cast<Partial*>(shared.stages) + warp / kSplitK * kSplitK;
-  Barrier& arrived = shared.partials_arrived[warp];
-  const int summing_rank = warp % kSplitK * kPatchTiles + work.place;
+  constexpr int kTeams = 4 * kMultipliers / kTileWarps;  // of warps that each have the whole tile
+  constexpr int kParts = kSplitK * kTeams;
+  static_assert(ceil_div(kTileWarps, kSplitK) * kParts * sizeof(Partial) <= sizeof(shared.stages), "too few stages");
+  const int team = kTeams == 1 ? 0 : warp / kTileWarps, in_team = warp - team * kTileWarps;
+  const int part = work.split * kTeams + team, summing_rank = in_team % kSplitK * kPatchTiles + work.place;
+  Partial* const partials = reinterpret_cast<Partial*>(shared.stages) + in_team / kSplitK * kParts;
+  Barrier& arrived = shared.partials_arrived[in_team];
 
   __syncwarp();
   cluster_sync();  // every CTA has finished reading its stages
-  if (summing_rank != work.rank) {
-    const uint32_t to = address_in_cta(&partials[work.split][0][lane], summing_rank);
+  if (summing_rank != work.rank || team > 0) {
+    const uint32_t to = address_in_cta(&partials[part][0][lane], summing_rank);
     const uint32_t barrier = address_in_cta(&arrived, summing_rank);
 #pragma unroll
     for (int quad = 0; quad < kSlabs * kStripQuads; ++quad) {
@@ -624,11 +628,11 @@ __device__ __forceinline__ bool sum_across_cluster(Strip (&d)[kSlabs], const Wor
     return false;
   }
 
-  if (lane == 0) arrived.arrive_expecting((kSplitK - 1) * sizeof(Partial));
+  if (lane == 0) arrived.arrive_expecting((kParts - 1) * sizeof(Partial));
   arrived.wait(0);
 #pragma unroll
-  for (int distance = 1; distance < kSplitK; ++distance) {
-    const Partial& partial = partials[(work.split + distance) % kSplitK];
+  for (int distance = 1; distance < kParts; ++distance) {
+    const Partial& partial = partials[(part + distance) % kParts];
 #pragma unroll
     for (int quad = 0; quad < kSlabs * kStripQuads; ++quad) {
       Accumulator* sums = &d[quad / kStripQuads][quad % kStripQuads * 4];
@@ -648,7 +652,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   const int patches = arguments.schedule.patches();
   Ring<kStages> ring;
   Strip d[kSlabs] = {};
-  const int first_row = warp / 4 * kSlabs * kSlabRows;
+  constexpr int first_row = 0;
 
   for (int patch = work.first_patch; patch < patches; patch += work.patch_stride) {
     const Tile tile = arguments.schedule.tile(patch, work.place);
@@ -657,8 +661,10 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     const Share share = {lane, first_row + warp % 4 * kStripRows};
 #pragma unroll
     for (int i = 0; i < kSlabs * kStripRegisters; ++i) d[i / kStripRegisters][i % kStripRegisters] = 0;
+    static_assert(kStages % kMultipliers == 0, "a group has stages of its own, so no parity is ambiguous");
+    ring.skip(warp / 4);
 #pragma unroll 1
-    for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+    for (int step = work.first_step + warp / 4; step < work.end_step; step += kMultipliers, ring.skip(kMultipliers)) {
       shared.stage_full[ring.slot].wait(ring.parity);
 #pragma unroll
       for (int part = 0; part < kStepParts; ++part) {
@@ -680,7 +686,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
 
 // ---- Kernel ----
 
-__global__ void __launch_bounds__(kThreads, 3) gemm_kernel(const __grid_constant__ Arguments arguments) {
+__global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ Arguments arguments) {
   extern __shared__ __align__(1024) uint8_t shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const Work work;
@@ -712,12 +718,29 @@ __global__ void __launch_bounds__(kThreads, 3) gemm_kernel(const __grid_constant
 
 // ---- Launch ----
 
+// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
+// slow beside a launch, so a thread does it only when it finds itself in another context.
+template <typename Kernel>
+cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
+  static const auto context_id = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuCtxGetId)>(function);
+  }();
+  thread_local unsigned long long allowed_in = ~0ull;
+  unsigned long long id;
+  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
+  if (has_context && id == allowed_in) return cudaSuccess;
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  if (has_context) allowed_in = id;
+  return cudaSuccess;
+}
+
 cudaError_t launch(const void* a, const void* b, const void* sfb, const void* scale_b, void* out, int64_t m,
                    int64_t a_row_stride, int64_t b_row_stride, int64_t out_row_stride, cudaStream_t stream) {
   if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
-  // The opt-in to large shared memory is per device. It also gives a new thread the context that the driver needs.
-  RETURN_IF_FAILED(cudaFuncSetAttribute(gemm_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+  RETURN_IF_FAILED(allow_shared_memory(gemm_kernel, sizeof(Shared)));
 
   const Matrix a_matrix = {a, m, kK, a_row_stride * 2};
   const Matrix b_matrix = {b, kN, 7168, b_row_stride};
@@ -730,10 +753,10 @@ cudaError_t launch(const void* a, const void* b, const void* sfb, const void* sc
 
   const int patches = arguments.schedule.patches();
   cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeClusterDimension;
-  attributes[0].val.clusterDim = {kClusterSize, 1, 1};
-  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[1].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {kClusterSize, 1, 1};
   cudaLaunchConfig_t config = {patches * kClusterSize, kThreads, sizeof(Shared), stream, attributes, 2};
   return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
 }

@@ -1,10 +1,10 @@
 // rope of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_rope.cu -o libsm90_rope.so
 //
-// opengemm: version=1 op=rope entry=rope_bf16_4096_32_8_128_1_k_positions_s32 checksum=8829fb1b
+// opengemm: version=1 op=rope entry=rope_bf16_4096_32_8_128_1_k_positions_s32 checksum=628b1d6d
 // problem: arch=sm_90a dtype=bf16 tokens=4096 heads=32 kv_heads=8 head_dim=128 k=bf16 positions=s32 k_out=bf16 vector=8
 // call: tokens=4096 batch=1 q_batch_stride=16777216 q_token_stride=4096 q_head_stride=128 k_batch_stride=4194304 k_token_stride=1024 k_kv_head_stride=128 positions_batch_stride=4096 positions_token_stride=1 q_out_batch_stride=16777216 q_out_token_stride=4096 q_out_head_stride=128 k_out_batch_stride=4194304 k_out_token_stride=1024 k_out_kv_head_stride=128 theta=500000.0 offset=0
-// config: threads=128 slots=4
+// config: threads=128 slots=2
 
 #include "sm90_rope.cuh"
 
@@ -176,7 +176,7 @@ __device__ __forceinline__ void store(T* to, Vector<From, kWidth> vector) {
 // A thread has two vectors of a head, which hold kVector pairs. It works out their angles once, and turns them in
 // kSlots heads of a token. The heads of k are counted after those of q.
 constexpr int kThreads = 128;
-constexpr int kSlots = 4;
+constexpr int kSlots = 2;
 constexpr int kHalf = 64;
 constexpr int kQueryHeads = 32;
 constexpr int kHeads = kQueryHeads + 8;

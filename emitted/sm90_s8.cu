@@ -1,7 +1,7 @@
 // C[M, 8192] = A[M, 8192] * B[8192, 8192]^T, s8 in, s32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_s8.cu -o libsm90_s8.so
 //
-// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 checksum=eae88567
+// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 checksum=e8d49527
 // problem: arch=sm_90a dtype=s8 out=s32 m=8192 n=8192 k=8192
 // call: m=8192 a_row_stride=8192 b_row_stride=8192 out_row_stride=8192
 // config: block_m=128 block_n=192 stages=5 cluster_m=2 alternate=true
@@ -581,6 +581,24 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 // ---- Launch ----
 
+// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
+// slow beside a launch, so a thread does it only when it finds itself in another context.
+template <typename Kernel>
+cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
+  static const auto context_id = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<decltype(&cuCtxGetId)>(function);
+  }();
+  thread_local unsigned long long allowed_in = ~0ull;
+  unsigned long long id;
+  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
+  if (has_context && id == allowed_in) return cudaSuccess;
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  if (has_context) allowed_in = id;
+  return cudaSuccess;
+}
+
 // How many clusters of this launch the current device runs at once. The query is slow, hence the memo.
 template <typename Kernel>
 cudaError_t resident_clusters(Kernel kernel, const cudaLaunchConfig_t& launch, int* clusters) {
@@ -599,8 +617,7 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
                    int64_t out_row_stride, cudaStream_t stream) {
   if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
-  // The opt-in to large shared memory is per device. It also gives a new thread the context that the driver needs.
-  RETURN_IF_FAILED(cudaFuncSetAttribute(gemm_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+  RETURN_IF_FAILED(allow_shared_memory(gemm_kernel, sizeof(Shared)));
 
   const Matrix a_matrix = {a, m, kK, a_row_stride};
   const Matrix b_matrix = {b, kN, kK, b_row_stride};
@@ -615,10 +632,10 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
 
   const int patches = arguments.schedule.patches();
   cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeClusterDimension;
-  attributes[0].val.clusterDim = {kClusterSize, 1, 1};
-  attributes[1].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[1].val.programmaticStreamSerializationAllowed = 1;
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {kClusterSize, 1, 1};
   cudaLaunchConfig_t config = {patches * kClusterSize, kThreads, sizeof(Shared), stream, attributes, 2};
 
   // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
