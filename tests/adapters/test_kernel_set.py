@@ -8,6 +8,7 @@ import torch
 from opengemm.compat import kernel_set as ks
 from tests.adapters.kernel_set_uses import USES
 from tests.cases import name_of
+from tests.sampling import sampled
 
 MODULES = "activation attention elementwise embedding gemm loss moe norm optimizer quant rope sampling"
 
@@ -20,7 +21,7 @@ def functions_of(module):
     }
 
 
-@pytest.mark.parametrize("use", USES, ids=name_of)
+@pytest.mark.parametrize("use", sampled(USES), ids=name_of)
 def test_with_tensors_and_with_addresses(device, use):
     use.check(use.run(ks, device))
     use.check(use.run(ks, device, as_addresses=True))

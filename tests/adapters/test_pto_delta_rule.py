@@ -21,6 +21,7 @@ def head_major(*tensors):
     return [each.transpose(0, 1).contiguous() for each in tensors]
 
 
+@pytest.mark.exhaustive
 def test_gdn_on_a_batch_with_grouped_heads(device):
     q, k, v, g, beta = inputs = packed_inputs(og.gated_delta_rule, 2 * 140, device, key_heads=1)
     ones, sizes = torch.ones(128, 128, device=device), {"batch_size": 2, "seq_len": 140}
@@ -37,6 +38,7 @@ def test_gdn_on_a_batch_with_grouped_heads(device):
     assert_near(final, expected_final, torch.float16)
 
 
+@pytest.mark.exhaustive
 def test_kda_on_packed_sequences_with_gates_whose_exponential_would_overflow(device):
     q, k, v, g, beta = packed_inputs(og.kda, 150, device, key_heads=2)
     g[..., :4] *= 200  # their sums reach -400

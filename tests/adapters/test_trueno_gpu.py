@@ -10,6 +10,7 @@ from torch.nn import functional
 import opengemm as og
 from tests.adapters.kernel_set_uses import turned
 from tests.conftest import ROOT
+from tests.sampling import sampled
 
 CALLS = dict(re.findall(r"^\| `(\w+)Kernel` \| `(.+)` \|$", (ROOT / "docs" / "adapters.md").read_text(), re.MULTILINE))
 S, H, D, POS, THETA = 4, 3, 16, 5, 1e6
@@ -56,7 +57,7 @@ def test_the_table_has_all_28():
     assert (len(CALLS), set(CALLS)) == (28, set(EXPECTED))
 
 
-@pytest.mark.parametrize("kernel", CALLS)
+@pytest.mark.parametrize("kernel", sampled(CALLS))
 def test_a_row(device, kernel):
     shapes = {
         "x": (S, H * D),

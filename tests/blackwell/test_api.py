@@ -7,6 +7,7 @@ import opengemm as og
 from tests.blackwell.running import exact_operand, exact_result
 from tests.blackwell_cases import PAIR, STEAL, row
 from tests.exact import assert_same
+from tests.sampling import sampled
 
 
 def operands(dtype, m, n, k):
@@ -17,7 +18,7 @@ def operands(dtype, m, n, k):
     return (a, b, sfa, sfb), (a_values @ b_values.T).to(entry.out_dtype)
 
 
-@pytest.mark.parametrize("dtype", og.DTYPES)
+@pytest.mark.parametrize("dtype", sampled(og.DTYPES))
 def test_gemm_takes_every_format(dtype):
     tensors, expected = operands(dtype, 5, 24, 160 if og.DTYPES[dtype].scale else 128)
     with og.simulator("sm_100a"):

@@ -7,9 +7,10 @@ from tests.blackwell.running import exact_result, fault_on_random_inputs, on_one
 from tests.blackwell_cases import BLACKWELL_CASES
 from tests.cases import name_of
 from tests.exact import assert_same
+from tests.sampling import sampled
 
 
-@pytest.mark.parametrize("case", BLACKWELL_CASES, ids=name_of)
+@pytest.mark.parametrize("case", sampled(BLACKWELL_CASES), ids=name_of)
 def test_right_under_both_completion_orders(case):
     config = case.config
     patch_m = config.block_m * config.cluster_m

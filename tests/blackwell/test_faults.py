@@ -10,6 +10,7 @@ from opengemm.sim import SimulationError
 from tests.blackwell.running import exact_result, on_one_cluster
 from tests.blackwell_cases import PAIR, STEAL, SWAP, row, split
 from tests.cases import name_of
+from tests.sampling import sampled
 
 SCALED = row("mxfp8", 128, 64, PAIR)
 FP4 = row("nvfp4", 128, 64, tail=32)
@@ -70,11 +71,12 @@ def verdict(case, old="", new=""):
 
 
 @pytest.mark.parametrize("case", [SCALED, FP4, FP6, SPLIT, STEALING], ids=name_of)
+@pytest.mark.exhaustive
 def test_the_kernels_are_right_before_they_are_edited(case):
     assert verdict(case) is None
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", sampled(FAULTS))
 def test_fault_is_caught(fault):
     case, old, new, symptom = FAULTS[fault]
     assert verdict(case, old, new) == symptom

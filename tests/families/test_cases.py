@@ -9,6 +9,7 @@ import opengemm as og
 from opengemm.core.trial import Trial
 from tests.cases import name_of
 from tests.declared_cases import DECLARED_CASES, PLAIN, row
+from tests.sampling import sampled
 
 
 def through_function(case, call):
@@ -24,7 +25,7 @@ def fault_of(case, device, seed=0):
     return Trial(case.op, call, device, seed).fault_of(through_function(case, call))
 
 
-@pytest.mark.parametrize("case", DECLARED_CASES, ids=name_of)
+@pytest.mark.parametrize("case", sampled(DECLARED_CASES, PLAIN), ids=name_of)
 def test_right_in_the_simulator(case):
     with og.simulator(case.arch, sms=8):
         assert fault_of(case, torch.device("cpu")) is None

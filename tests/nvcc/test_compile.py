@@ -15,8 +15,9 @@ from opengemm.sim.host.build import build
 from tests.blackwell_cases import BLACKWELL_CASES
 from tests.cases import HOPPER_CASES, case, name_of
 from tests.conftest import ROOT
-from tests.declared_cases import DECLARED_CASES, row
+from tests.declared_cases import DECLARED_CASES, PLAIN, row
 from tests.feature_cases import FEATURE_CASES
+from tests.sampling import sampled
 
 OTHER_CASES = [case("gemm", "bf16", (4096, 4096, 4096), arch=arch) for arch in ("sm_87", "sm_121")]
 OTHER_CASES += [row("rms_norm", "f16", "256x40000", arch=arch) for arch in ("sm_87", "sm_121")]
@@ -31,7 +32,7 @@ def complaints(log):
 
 
 @pytest.mark.parametrize(
-    "each", HOPPER_CASES + BLACKWELL_CASES + FEATURE_CASES + DECLARED_CASES + OTHER_CASES, ids=name_of
+    "each", sampled(HOPPER_CASES + BLACKWELL_CASES + FEATURE_CASES + DECLARED_CASES + OTHER_CASES, PLAIN), ids=name_of
 )
 def test_no_warnings_and_no_spills(each):
     """The simulator's build has the same code, and other tests need that anyway."""
@@ -45,7 +46,7 @@ def test_a_spill_would_be_noticed():
     assert any("spill" in line for line in complaints(build(Source(starved, source.arch)).log))
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "emitted").glob("*.cu")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sampled(sorted((ROOT / "emitted").glob("*.cu"))), ids=lambda path: path.name)
 def test_shipped_pairs_compile_with_all_warnings_on(path):
     arch = re.search(r"arch=(sm_\w+)", path.read_text())[1]
     assert complaints(build(Source.from_file(path, arch), ["-Xcompiler=-Wall,-Wextra"]).log) == []

@@ -27,6 +27,7 @@ def torchrun(restarts):
     )
 
 
+@pytest.mark.exhaustive
 def test_two_ranks_share_a_sweep_survive_two_losses_and_end_with_one_store(tmp_path, store, monkeypatch):
     monkeypatch.setenv("JUDGE_LOG", str(tmp_path / "log"))
     monkeypatch.setenv("JUDGE_RANKS", "2")

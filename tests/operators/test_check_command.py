@@ -17,6 +17,7 @@ def test_it_simulates_blackwell_and_says_so(capsys):
     assert capsys.readouterr().out == "ok   gemm nvfp4 77x33x128 -> bf16 in the sm_100a simulator, not on a GPU\n"
 
 
+@pytest.mark.exhaustive
 def test_a_large_file_runs_at_a_small_m_and_its_edits_count(tmp_path, capsys):
     path = tmp_path / "k.cu"
     source, _ = og.emit_kernel(atype="bf16", m=10**6, n=64, k=128, arch="sm_90a", file=path)

@@ -6,9 +6,10 @@ import opengemm as og
 from tests.cases import name_of
 from tests.feature_cases import FEATURE_CASES, GPU_FEATURES
 from tests.operators.test_hopper_cases import CPU, GPU, fault_of
+from tests.sampling import sampled
 
 
-@pytest.mark.parametrize("case", FEATURE_CASES, ids=name_of)
+@pytest.mark.parametrize("case", sampled(FEATURE_CASES), ids=name_of)
 def test_right_in_the_simulator_under_both_completion_orders(case):
     config = case.config
     sms = getattr(config, "cluster_m", 1) * getattr(config, "cluster_n", 1) * config.split_k

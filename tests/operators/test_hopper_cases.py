@@ -10,6 +10,7 @@ from opengemm.core.plan import build_plan
 from opengemm.core.trial import Trial
 from tests.cases import HOPPER_CASES, name_of
 from tests.exact import assert_same, exact_tensors
+from tests.sampling import sampled
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 GEMMS = [case for case in HOPPER_CASES if case.op.name == "gemm"]
@@ -29,7 +30,7 @@ def exact_result(case, rows, device):
     return tensors["out"].cpu()
 
 
-@pytest.mark.parametrize("case", HOPPER_CASES, ids=name_of)
+@pytest.mark.parametrize("case", sampled(HOPPER_CASES), ids=name_of)
 def test_right_in_the_simulator_under_both_completion_orders(case):
     # As few SMs as one cluster needs, so that every CTA takes several tiles.
     knobs = ("cluster_m", "cluster_n", "split_k")

@@ -45,6 +45,7 @@ def test_every_code_is_decoded_exactly_in_every_place(device, arch, name):
 
 @on("sm_90a", "sm_80")
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp8", "mxfp4"])
+@pytest.mark.exhaustive
 def test_nan_in_the_padding_of_scales_is_not_read(device, arch, name):
     entry = og.DTYPES[name]
     (a, sfa, x), (b, sfb, y) = (exact_operand(entry, entry.a, rows, 160, rows) for rows in (5, 72))
@@ -55,6 +56,7 @@ def test_nan_in_the_padding_of_scales_is_not_read(device, arch, name):
 
 @on("sm_90a")
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
+@pytest.mark.exhaustive
 def test_every_scale_is_decoded_exactly(device, arch, name):
     entry = og.DTYPES[name]
     codes = torch.arange(128 if name == "nvfp4" else 256).byte()[:, None].repeat(1, 32 // entry.block)
@@ -81,6 +83,7 @@ def test_nvfp4_with_its_tensor_scale_is_equally_good_at_any_magnitude(device, de
     "name, dtype",
     [("int4", torch.bfloat16), ("nvfp4", torch.float16), ("mxfp4", torch.bfloat16), ("e4m3", torch.float16)],
 )
+@pytest.mark.exhaustive
 def test_linear_multiplies_by_exactly_the_dequantized_weight(device, name, dtype):
     weight = torch.randn(72, 40, generator=torch.Generator().manual_seed(0)) * torch.logspace(-2, 2, 72)[:, None]
     prepared = og.prepare_weight(weight, name, dtype=dtype).to(device)

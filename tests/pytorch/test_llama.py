@@ -63,6 +63,7 @@ def loss_curve(model, batches):
     return torch.tensor(losses)
 
 
+@pytest.mark.exhaustive
 def test_twenty_training_steps_follow_the_same_curve(device):
     original = llama(device, layers=1)
     swapped = og.nn.swap_modules(copy.deepcopy(original))
