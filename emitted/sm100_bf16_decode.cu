@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_decode.cu -o libsm100_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 checksum=9c1bc1c0
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 checksum=430a8de1
 // problem: arch=sm_100a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=128 stages=12 swap_ab=true split_k=4 stream_b=true
@@ -554,6 +554,17 @@ __device__ __forceinline__ uint32_t strip_address(uint32_t accumulator, int stri
   return accumulator + ((strip / kQuarterStrips * 32 + strip % kQuarterStrips * kStripRows) << 16);
 }
 
+// Writes 16 bytes to a CTA of the cluster, and credits them to a barrier there. As with TMA's multicast, a plain wait
+// on that barrier shows them: they lie in the waiter's own shared memory.
+template <typename T>
+__device__ __forceinline__ void send_to_cta(uint32_t to, const T* from, uint32_t arrived) {
+  uint4 bits;
+  memcpy(&bits, from, sizeof bits);
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(to), "r"(arrived), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
+               : "memory");
+}
+
 // The K ranges of a tile are added up through the cluster's shared memory, in a fixed order. Strip i is summed by
 // the CTA that has range i % kSplitK. A cluster has only one patch, so the stages are free to hold the partial sums.
 struct alignas(16) Quad {
@@ -574,12 +585,7 @@ __device__ __forceinline__ void send_partial(const Strip& d, const Work& work, S
   const uint32_t arrived = address_in_cta(&shared.partials_arrived[strip], summing_rank);
 #pragma unroll
   for (int quad = 0; quad < kStripQuads; ++quad) {
-    uint4 bits;
-    memcpy(&bits, &d[4 * quad], sizeof(bits));
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-                 ::"r"(to + quad * uint32_t{sizeof(Quad[32])}), "r"(arrived),
-                 "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
-                 : "memory");
+    send_to_cta(to + quad * uint32_t{sizeof(Quad[32])}, &d[4 * quad], arrived);
   }
 }
 
@@ -680,8 +686,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 // Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
 // slow beside a launch, so a thread does it only when it finds itself in another context.
-template <typename Kernel>
-cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
+template <auto kKernel, int kBytes>
+cudaError_t allow_shared_memory() {
   static const auto context_id = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
@@ -691,7 +697,7 @@ cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
   unsigned long long id;
   const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
   if (has_context && id == allowed_in) return cudaSuccess;
-  RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
   if (has_context) allowed_in = id;
   return cudaSuccess;
 }
@@ -700,7 +706,7 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
                    int64_t out_row_stride, cudaStream_t stream) {
   if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
-  RETURN_IF_FAILED(allow_shared_memory(gemm_kernel, sizeof(Shared)));
+  RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
   const Matrix a_matrix = {a, m, kK, a_row_stride * 2};
   const Matrix b_matrix = {b, kN, kK, b_row_stride * 2};

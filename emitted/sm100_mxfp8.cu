@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, mxfp8 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_mxfp8.cu -o libsm100_mxfp8.so
 //
-// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 checksum=16097139
+// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 checksum=39acc351
 // problem: arch=sm_100a dtype=mxfp8 out=bf16 m=512 n=4096 k=4096
 // call: m=512 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=8 cluster_m=2 cluster_n=2 pair=true
@@ -811,8 +811,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 // Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
 // slow beside a launch, so a thread does it only when it finds itself in another context.
-template <typename Kernel>
-cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
+template <auto kKernel, int kBytes>
+cudaError_t allow_shared_memory() {
   static const auto context_id = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
@@ -822,7 +822,7 @@ cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
   unsigned long long id;
   const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
   if (has_context && id == allowed_in) return cudaSuccess;
-  RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
   if (has_context) allowed_in = id;
   return cudaSuccess;
 }
@@ -845,7 +845,7 @@ cudaError_t launch(const void* a, const void* b, const void* sfa, const void* sf
                    int64_t a_row_stride, int64_t b_row_stride, int64_t out_row_stride, cudaStream_t stream) {
   if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
-  RETURN_IF_FAILED(allow_shared_memory(gemm_kernel, sizeof(Shared)));
+  RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
   const Matrix a_matrix = {a, m, kK, a_row_stride};
   const Matrix b_matrix = {b, kN, kK, b_row_stride};

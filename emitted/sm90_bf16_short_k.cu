@@ -1,7 +1,7 @@
 // C[M, 24576] = A[M, 1536] * B[24576, 1536]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_short_k.cu -o libsm90_bf16_short_k.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 checksum=0d9d57fb
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 checksum=964e939e
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=4096 n=24576 k=1536
 // call: m=4096 a_row_stride=1536 b_row_stride=1536 out_row_stride=24576
 // config: block_m=128 block_n=176 stages=5 cluster_m=2 alternate=true
@@ -488,13 +488,13 @@ __device__ __forceinline__ void multiply_step(Strip& d, uint64_t x, uint64_t y, 
   }
 }
 
-// Named barriers 1 and 2 say whose turn it is. The one that waits and the one that passes make 256 threads.
+// Named barrier 1 + m says that it is multiplier m's turn. The one that waits and the one that passes make 256 threads.
 __device__ __forceinline__ void wait_for_turn(int multiplier) {
   asm volatile("bar.sync %0, 256;" ::"r"(1 + multiplier) : "memory");
 }
 
 __device__ __forceinline__ void pass_turn(int multiplier) {
-  asm volatile("bar.arrive %0, 256;" ::"r"(2 - multiplier) : "memory");
+  asm volatile("bar.arrive %0, 256;" ::"r"(1 + (multiplier + 1) % kMultipliers) : "memory");
 }
 
 // `warp` counts from the first multiplier warp.
@@ -584,8 +584,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 // Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
 // slow beside a launch, so a thread does it only when it finds itself in another context.
-template <typename Kernel>
-cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
+template <auto kKernel, int kBytes>
+cudaError_t allow_shared_memory() {
   static const auto context_id = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
@@ -595,7 +595,7 @@ cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
   unsigned long long id;
   const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
   if (has_context && id == allowed_in) return cudaSuccess;
-  RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
   if (has_context) allowed_in = id;
   return cudaSuccess;
 }
@@ -618,7 +618,7 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
                    int64_t out_row_stride, cudaStream_t stream) {
   if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
-  RETURN_IF_FAILED(allow_shared_memory(gemm_kernel, sizeof(Shared)));
+  RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
   const Matrix a_matrix = {a, m, kK, a_row_stride * 2};
   const Matrix b_matrix = {b, kN, kK, b_row_stride * 2};

@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, e4m3 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_e4m3_blocks.cu -o libsm90_e4m3_blocks.so
 //
-// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled checksum=2c9f6c5a
+// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled checksum=1a0b7703
 // problem: arch=sm_90a dtype=e4m3 out=bf16 m=4096 n=4096 k=4096 scale_a=block scale_b=block
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 scale_a_row_stride=1 scale_a_col_stride=4096 scale_b_row_stride=32 scale_b_col_stride=1 out_row_stride=4096
 // config: block_m=256 block_n=128 stages=4 cluster_n=2
@@ -616,6 +616,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
         }
         wait_for_mmas<0>();
         pin(step_sum);
+        if (slab == kSlabs - 1) __syncwarp();  // every lane has read its factors
         if (slab == kSlabs - 1) release_stage(shared.stage_empty[slot], work, lane);
         factors.add_scaled(d[slab], step_sum);
       }
@@ -672,8 +673,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 // Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
 // slow beside a launch, so a thread does it only when it finds itself in another context.
-template <typename Kernel>
-cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
+template <auto kKernel, int kBytes>
+cudaError_t allow_shared_memory() {
   static const auto context_id = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
@@ -683,7 +684,7 @@ cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
   unsigned long long id;
   const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
   if (has_context && id == allowed_in) return cudaSuccess;
-  RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
   if (has_context) allowed_in = id;
   return cudaSuccess;
 }
@@ -708,7 +709,7 @@ cudaError_t launch(const void* a, const void* b, const void* scale_a, const void
                    cudaStream_t stream) {
   if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
-  RETURN_IF_FAILED(allow_shared_memory(gemm_kernel, sizeof(Shared)));
+  RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
   const Matrix a_matrix = {a, m, kK, a_row_stride};
   const Matrix b_matrix = {b, kN, kK, b_row_stride};

@@ -1,7 +1,7 @@
 // C[M, 4097] = A[M, 4093] * B[4097, 4093]^T, f16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_f16_unaligned.cu -o libsm90_f16_unaligned.so
 //
-// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 checksum=b0234769
+// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 checksum=47dd749b
 // problem: arch=sm_90a dtype=f16 out=f32 m=4096 n=4097 k=4093 repack_a=true repack_b=true out_order=any
 // call: m=4095 a_row_stride=4093 a_col_stride=1 b_row_stride=4093 b_col_stride=1 out_row_stride=4097 out_col_stride=1
 // config: block_m=128 block_n=128 stages=7 swap_ab=true cluster_m=2 alternate=true
@@ -434,13 +434,13 @@ __device__ __forceinline__ void multiply_step(Strip& d, uint64_t x, uint64_t y, 
   }
 }
 
-// Named barriers 1 and 2 say whose turn it is. The one that waits and the one that passes make 256 threads.
+// Named barrier 1 + m says that it is multiplier m's turn. The one that waits and the one that passes make 256 threads.
 __device__ __forceinline__ void wait_for_turn(int multiplier) {
   asm volatile("bar.sync %0, 256;" ::"r"(1 + multiplier) : "memory");
 }
 
 __device__ __forceinline__ void pass_turn(int multiplier) {
-  asm volatile("bar.arrive %0, 256;" ::"r"(2 - multiplier) : "memory");
+  asm volatile("bar.arrive %0, 256;" ::"r"(1 + (multiplier + 1) % kMultipliers) : "memory");
 }
 
 // `warp` counts from the first multiplier warp.
@@ -577,8 +577,8 @@ size_t workspace_bytes(int64_t m) {
 
 // Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
 // slow beside a launch, so a thread does it only when it finds itself in another context.
-template <typename Kernel>
-cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
+template <auto kKernel, int kBytes>
+cudaError_t allow_shared_memory() {
   static const auto context_id = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
@@ -588,7 +588,7 @@ cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
   unsigned long long id;
   const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
   if (has_context && id == allowed_in) return cudaSuccess;
-  RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
   if (has_context) allowed_in = id;
   return cudaSuccess;
 }
@@ -612,7 +612,7 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
                    void* workspace, cudaStream_t stream) {
   if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
-  RETURN_IF_FAILED(allow_shared_memory(gemm_kernel, sizeof(Shared)));
+  RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
   uint8_t* const a_repacked = static_cast<uint8_t*>(workspace);
   constexpr auto repack_a = repack<uint16_t, kK, kPitchA>;

@@ -1,7 +1,7 @@
 // C[M, 768] = epilogue(A[M, 2048] * B[1536, 2048]^T), by groups of rows, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_grouped_swiglu.cu -o libsm90_grouped_swiglu.so
 //
-// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu checksum=3f30b670
+// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu checksum=b12ae2d2
 // problem: arch=sm_90a dtype=bf16 out=f32 m=32 n=1536 k=2048 batch=128 shared_a=true grouped=true activation=swiglu
 // call: m=4096 batch=128 a_row_stride=2048 b_batch_stride=3145728 b_row_stride=2048 out_row_stride=768
 // config: block_m=64 block_n=192 stages=6 alternate=true stream_b=true
@@ -606,13 +606,13 @@ __device__ __forceinline__ void multiply_step(Strip& d, uint64_t x, uint64_t y, 
   }
 }
 
-// Named barriers 1 and 2 say whose turn it is. The one that waits and the one that passes make 256 threads.
+// Named barrier 1 + m says that it is multiplier m's turn. The one that waits and the one that passes make 256 threads.
 __device__ __forceinline__ void wait_for_turn(int multiplier) {
   asm volatile("bar.sync %0, 256;" ::"r"(1 + multiplier) : "memory");
 }
 
 __device__ __forceinline__ void pass_turn(int multiplier) {
-  asm volatile("bar.arrive %0, 256;" ::"r"(2 - multiplier) : "memory");
+  asm volatile("bar.arrive %0, 256;" ::"r"(1 + (multiplier + 1) % kMultipliers) : "memory");
 }
 
 // `warp` counts from the first multiplier warp.
@@ -704,8 +704,8 @@ size_t workspace_bytes(int64_t /* m */, int64_t batch) {
 
 // Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
 // slow beside a launch, so a thread does it only when it finds itself in another context.
-template <typename Kernel>
-cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
+template <auto kKernel, int kBytes>
+cudaError_t allow_shared_memory() {
   static const auto context_id = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
@@ -715,7 +715,7 @@ cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
   unsigned long long id;
   const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
   if (has_context && id == allowed_in) return cudaSuccess;
-  RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
   if (has_context) allowed_in = id;
   return cudaSuccess;
 }
@@ -739,7 +739,7 @@ cudaError_t launch(const void* a, const void* b, const void* offsets, void* out,
                    void* workspace, cudaStream_t stream) {
   if (m < 0 || m > kLargestM || batch < 0 || batch > 1 << 24) return cudaErrorInvalidValue;
   if (m == 0 || batch == 0) return cudaSuccess;
-  RETURN_IF_FAILED(allow_shared_memory(gemm_kernel, sizeof(Shared)));
+  RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
   const Matrix a_matrix = {a, m, kK, a_row_stride * 2, 1, 0};
   const Matrix b_matrix = {b, kN, kK, b_row_stride * 2, batch, b_batch_stride * 2};

@@ -2,9 +2,11 @@
 
 import os
 
-_OFF = ("0", "false", "off", "no")
+_ON, _OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
 
 def switch(name: str, default: bool) -> bool:
     value = os.environ.get(name, "").strip().lower()
-    return value not in _OFF if value else default
+    if value and value not in (*_ON, *_OFF):
+        raise ValueError(f"{name} is {os.environ[name]!r}, and must be 1 or 0")
+    return value in _ON if value else default

@@ -15,7 +15,7 @@ def note(text: str) -> None:
     print(f"[opengemm] {text}", file=sys.stderr, flush=True)
 
 
-def warn_once(text: str) -> None:
-    if text not in _warned:
-        _warned.add(text)
+def warn_once(text: str, topic: str = "") -> None:
+    if (topic or text) not in _warned:
+        _warned.add(topic or text)
         warnings.warn(text, OpenGemmWarning, stacklevel=2)

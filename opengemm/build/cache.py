@@ -67,7 +67,8 @@ def cached(source: Source, suffix: str, make: Callable[[Source, Toolchain], byte
     if is_frozen():
         if hit := _find(cache_folder(), digest, "*", suffix):
             return hit
-        if reason := trust.why_untrusted(cache_folder(), digest):
+        names = [path.name for path in (cache_folder() / digest).glob(f"*{suffix}")]
+        if reason := trust.why_untrusted(cache_folder(), digest, *names[:1]):
             raise FrozenError(f"{reason}, so no code is loaded from it. {trust.CURE}")
         raise FrozenError(
             f"the build cache {cache_folder()} lacks {source.name} for {source.arch} ({digest}), and "
@@ -123,10 +124,9 @@ def _find(root: Path, digest: str, compiler: str, suffix: str) -> Path | None:
 
 
 def _is_trusted(root: Path, *names: str) -> bool:
-    if trust.why_untrusted(root, *names) is None:
-        return True
-    warn_once(f"other users can write to the build cache {root}, or part of it, so that is not used. {trust.CURE}")
-    return False
+    if reason := trust.why_untrusted(root, *names):
+        warn_once(f"{reason}, so no code is loaded from it. {trust.CURE}", topic=f"trust {root}")
+    return reason is None
 
 
 def _publish(path: Path, product: bytes) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from opengemm.environment import switch
 
 CURE = (
-    "Run `chmod -R go-w` on it as its owner, set OPENGEMM_CACHE to a folder of your own, or, if you trust all who can "
-    "write there, set OPENGEMM_TRUST_CACHE=1."
+    "Make it yours alone with `chown -R` and `chmod -R go-w`, set OPENGEMM_CACHE to a folder of your own, or, if you "
+    "trust all who can write there, set OPENGEMM_TRUST_CACHE=1."
 )
 
 
@@ -26,14 +26,25 @@ def why_untrusted(root: Path, *names: str) -> str | None:
             return None
         if status.st_uid not in (os.geteuid(), 0):
             return f"{path} belongs to another user"
-        if is_reachable and _others_may(status, stat.S_IWGRP, stat.S_IWOTH):
+        is_reachable = is_reachable or path.is_symlink()
+        if is_reachable and _others_may(path, status, stat.S_IWGRP, stat.S_IWOTH):
             return f"other users can write to {path}"
-        is_reachable = is_reachable and _others_may(status, stat.S_IXGRP, stat.S_IXOTH)
+        is_reachable = is_reachable and _others_may(path, status, stat.S_IXGRP, stat.S_IXOTH)
     return None
 
 
-def _others_may(status: os.stat_result, group_bit: int, other_bit: int) -> bool:
-    return bool(status.st_mode & other_bit or (status.st_mode & group_bit and not _is_own_group(status.st_gid)))
+def _others_may(path: Path, status: os.stat_result, group_bit: int, other_bit: int) -> bool:
+    if status.st_mode & other_bit:
+        return True
+    return bool(status.st_mode & group_bit) and (not _is_own_group(status.st_gid) or _has_access_list(path))
+
+
+def _has_access_list(path: Path) -> bool:
+    """Then the group's bits stand for everyone on the list."""
+    try:
+        return "system.posix_acl_access" in os.listxattr(path)
+    except OSError:
+        return False
 
 
 def _is_own_group(group_id: int) -> bool:

@@ -57,7 +57,7 @@ def run(op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ...], config: A
         return config.run(op, tensors, options, config.config)
     key: tuple[Any, ...] | None
     try:
-        # The key holds every fact that validation reads, so a hit needs none.
+        # The key holds every fact that validation reads, so a hit needs none. Options count by value: True is 1.
         facts = [op, options, tuple(config.items()) if isinstance(config, dict) else config]
         addresses = []
         for tensor in tensors:
@@ -101,7 +101,7 @@ def run(op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ...], config: A
         results.append(out)
     if recipe.plan is not None:
         recipe.plan.launch(recipe.device, addresses, recipe.scalars)
-    return results[0] if len(results) == 1 else tuple(results)
+    return results[0] if len(results) == 1 else tuple(results)  # as_result, without the cost of a call
 
 
 def forget() -> None:

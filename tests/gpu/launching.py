@@ -10,11 +10,11 @@ from tests.declared_cases import DECLARED_CASES
 from tests.feature_cases import GPU_FEATURES
 
 
-def bare_tensors(op, call, inputs):
+def bare_tensors(op, call, inputs, multiple=1):
     """Each has an allocation of just its size, and no kernel of torch's fills it."""
     tensors = {}
     for name, layout in op.layouts(call).items():
-        on_host = torch.zeros(layout.misalignment + layout.span, dtype=torch.uint8)
+        on_host = torch.zeros(-(-(layout.misalignment + layout.span) // multiple) * multiple, dtype=torch.uint8)
 
         def viewed(buffer, layout=layout):
             return buffer[layout.misalignment :].view(layout.dtype).as_strided(layout.shape, layout.strides)
@@ -32,7 +32,10 @@ def launch_share(share, shares):
     rows += [(case, case.call()) for case in (each._replace(arch="sm_90a") for each in DECLARED_CASES)]
     for case, call in rows[share::shares]:
         print(case.name, flush=True)
-        tensors = bare_tensors(case.op, call, case.op.random_inputs(call, torch.Generator().manual_seed(0)))
+        inputs = case.op.random_inputs(call, torch.Generator().manual_seed(0))
+        # The portable kernel's cp.async is told to read only the bytes of a last piece that exist, and memcheck counts
+        # all 16. An aligned piece cannot cross into another page, and the simulator holds it to the exact bounds.
+        tensors = bare_tensors(case.op, call, inputs, 16 if getattr(call.problem, "family", "") == "portable" else 1)
         build_plan(case.op, call, case.config).run(call, tensors)
         torch.cuda.synchronize()
     print("launched them all")

@@ -20,6 +20,8 @@ from tests.gpu.test_launch import LARGE_TILES
 TURNS = "block_m=16 block_n=64 stages=4 split_k=2 swap_ab=true fused_decode=true alternate=true"
 OTHERS = [gemm("bf16xint4", 1024, 4096, TURNS, m=16), gemm("e4m3", 1024, 1024, m=1024, scales="block")]
 OTHERS += [
+    gemm("bf16xnvfp4", 8192, 4096, "block_m=16 block_n=128 stages=2 swap_ab=true fused_decode=true", m=16),
+    gemm("bf16", 1024, 4096, "block_m=16 block_n=64 stages=2 swap_ab=true multipliers=1 split_k=4", m=16),
     gemm("bf16", 1024, 1024, m=1024, portable=True),
     row("embedding_backward"),
     row("l2_norm", "f32", "1x3000000"),
@@ -30,12 +32,16 @@ OTHERS += [
 def test_a_thousand_repeats_on_two_streams_are_bit_identical(case):
     call = case.call()
     plan, streams = build_plan(case.op, call, case.config), [torch.cuda.Stream() for _ in range(3)]
-    inputs = (case.op.random_inputs(call, torch.Generator("cuda").manual_seed(seed)) for seed in range(2))
-    sets = [bare_tensors(case.op, call, each) for each in inputs]
+    inputs = [case.op.random_inputs(call, torch.Generator("cuda").manual_seed(seed)) for seed in range(2)]
+    # Each stream takes both in turn, so what an earlier run left in a workspace is not the right answer.
+    sets = [bare_tensors(case.op, call, inputs[index // 2]) for index in range(4)]
 
     def results(tensors):
+        outputs = [tensors[name].view(-1).view(torch.uint8) for name in case.op.outputs if name in tensors]
+        for output in outputs:
+            output.fill_(0xFF)
         plan.run(call, tensors)
-        return [tensors[name].view(-1).view(torch.uint8) for name in case.op.outputs if name in tensors]
+        return outputs
 
     firsts = [[each.clone() for each in results(tensors)] for tensors in sets]
     noise, differences = torch.zeros(2**22, device="cuda"), torch.zeros(2, dtype=torch.int64, device="cuda")
@@ -44,7 +50,7 @@ def test_a_thousand_repeats_on_two_streams_are_bit_identical(case):
         with torch.cuda.stream(streams[2]):
             noise.add_(1)
         with torch.cuda.stream(streams[index % 2]):
-            for result, first in zip(results(sets[index % 2]), firsts[index % 2], strict=True):
+            for result, first in zip(results(sets[index % 4]), firsts[index % 4], strict=True):
                 differences[index % 2] += (result != first).any()
     torch.cuda.synchronize()
     assert differences.tolist() == [0, 0]

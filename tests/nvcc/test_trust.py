@@ -52,6 +52,23 @@ def test_another_users_cache_is_loaded_only_on_request(planted, monkeypatch, cap
     assert fetched() == b"planted"
 
 
+def test_only_a_plain_yes_gives_trust(planted, monkeypatch):
+    monkeypatch.setenv("OPENGEMM_TRUST_CACHE", "none")
+    with pytest.raises(ValueError, match="OPENGEMM_TRUST_CACHE is 'none', and must be 1 or 0"):
+        fetched()
+
+
+def test_neither_a_link_nor_an_access_list_hides_other_writers(planted, tmp_path, monkeypatch):
+    root, open_to_all = cache.cache_folder(), planted.parent.rename(tmp_path / "elsewhere")
+    root.chmod(0o700), open_to_all.chmod(0o777), planted.parent.symlink_to(open_to_all)
+    assert trust.why_untrusted(root, planted.parent.name) == f"other users can write to {planted.parent}"
+    root.chmod(0o770)
+    monkeypatch.setattr(trust, "_is_own_group", lambda _: True)
+    assert trust.why_untrusted(root) is None
+    monkeypatch.setattr(os, "listxattr", lambda _: ["system.posix_acl_access"])
+    assert trust.why_untrusted(root) == f"other users can write to {root}"
+
+
 def test_a_lax_umask_and_a_closed_cache_cost_nothing(planted):
     planted.unlink()
     previous = os.umask(0)

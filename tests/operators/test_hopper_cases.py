@@ -1,14 +1,17 @@
 """Every row of the table, in the simulator and on the GPU."""
 
+import dataclasses
 import functools
 
 import pytest
 import torch
 
 import opengemm as og
-from opengemm.core.plan import build_plan
+from opengemm.core.plan import build_plan, load_plan
+from opengemm.core.render import JIT_ENTRY, jit_source
 from opengemm.core.trial import Trial
-from tests.cases import HOPPER_CASES, name_of
+from opengemm.sim import SimulationError
+from tests.cases import HOPPER_CASES, gemm, name_of
 from tests.exact import assert_same, exact_tensors
 from tests.sampling import sampled
 
@@ -62,3 +65,15 @@ def test_simulator_and_gpu_give_the_same_bits(case):
         simulated = exact_result(case, 77, CPU)
     measured = exact_result(case, 77, GPU)
     assert torch.equal(simulated.contiguous().view(torch.uint8), measured.contiguous().view(torch.uint8))
+
+
+def test_a_stage_that_threads_read_is_not_released_without_a_fence():
+    """Without it, a Hopper gives a wrong result about once in a hundred calls beside other work."""
+    case = gemm("bf16xint4", 64, 1024, "block_m=8 block_n=64 stages=2 multipliers=1 swap_ab=true fused_decode=true")
+    call = case.call(8)
+    source = jit_source(case.op, call, case.config)
+    unfenced = dataclasses.replace(source, cu=source.cu.replace("      finish_reading_stage();", "      __syncwarp();"))
+    with og.simulator("sm_90a"), pytest.raises(SimulationError, match=r"missing-fence.*may still be in flight"):
+        Trial(case.op, call, CPU).fault_of(
+            functools.partial(load_plan(unfenced, JIT_ENTRY, case.op, call, CPU).run, call)
+        )

@@ -30,11 +30,11 @@ def assert_right(op, call, data, most_candidates):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a"])
 @settings(max_examples=4)  # each is compiled
 @given(data=st.data())
-def test_any_format_and_shape_with_any_legal_config(arch, data):
+def test_any_format_and_shape_with_any_of_the_tuners_configs(arch, data):
     dtype = data.draw(st.sampled_from([*og.DTYPES, "bf16xint4", "bf16xnvfp4", "f16xmxfp4"]))
-    m, n, k = (data.draw(st.integers(1, most)) for most in (70, 150, 200))
+    m, n, k = (data.draw(st.integers(1, most)) for most in (70, 150, 600))
     k += -k % 32 * (dtype not in ("bf16", "f16", "tf32", "s8", "u8", "e4m3", "e5m2"))
-    assert_right(GEMM, GEMM.call_for(arch, dtype, (m, n, k)), data, 30)
+    assert_right(GEMM, GEMM.call_for(arch, dtype, (m, n, k)), data, 32)
 
 
 @settings(max_examples=25)
@@ -53,6 +53,6 @@ def test_any_offsets_and_row_strides(m, gaps, unit):
 
 @settings(max_examples=12)
 @given(st.sampled_from(PLAIN), st.data())
-def test_any_other_operator_with_any_number_of_rows_and_any_legal_config(case, data):
+def test_any_other_operator_with_any_number_of_rows_and_any_of_the_tuners_configs(case, data):
     rows = data.draw(st.integers(1, case.shape[0]))
     assert_right(case.op, case.op.typical_call(case.call().problem, rows), data, 8)

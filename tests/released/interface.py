@@ -91,6 +91,11 @@ def command_facts():
     yield from (("variables", name) for name in re.findall(r'"(OPENGEMM_\w+)"', sources))
 
 
+def with_default(field):
+    """Stores and heads leave defaults out, so a changed one would change what they mean."""
+    return field.name if field.default is dataclasses.MISSING else f"{field.name}={field.default}"
+
+
 def kernel_facts():
     calls = [(OPS[op], OPS[op].call_for("sm_90a", dtype, shape, **more)) for op, dtype, shape, more in PRODUCTS]
     for op, call in [*calls, *((case.op, case.call()) for case in PLAIN)]:
@@ -100,8 +105,11 @@ def kernel_facts():
             for name, rest in re.findall(r"^((?:int|size_t) \w+)(.*?);", header, re.M | re.S)
         )
     for op in OPS.values():
+        yield from ((f"problem of {op.name}", with_default(field)) for field in dataclasses.fields(op.problem_type))
         for kernel in op.kernels:
-            yield from ((f"knobs of {kernel.name}", field.name) for field in dataclasses.fields(kernel.config_type))
+            yield from (
+                (f"knobs of {kernel.name}", with_default(field)) for field in dataclasses.fields(kernel.config_type)
+            )
 
 
 def weight_facts():

@@ -133,8 +133,10 @@ def _fusion_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
         return "fused_decode takes no batch or groups, and no cluster_m or cluster_n"
     if config.alternate and (min(config.multipliers, config.split_k) == 1 or config.stages % config.multipliers):
         return "with fused_decode, alternate needs multipliers and split_k above 1, and stages that the first divides"
-    if config.block_n > 32 * tile_warps(config) or (config.multipliers == 4 and config.block_m > 16):
-        return "fused_decode needs a block_n of at most 128 per multiplier, and for 4 of them a block_m of at most 16"
+    if config.block_n > 32 * tile_warps(config):
+        return f"fused_decode needs a block_n of at most 128 per multiplier on a tile, so {32 * tile_warps(config)}"
+    if config.multipliers == 4 and config.block_m > 16:
+        return "fused_decode with 4 multipliers needs a block_m of at most 16"
     if config.multipliers > 1 and sum_registers(config) > 32:
         return "with fused_decode and several multipliers, more than 32 accumulators spill"
     return decoding.fusion_refusal(problem, config)

@@ -59,7 +59,7 @@ def _check_arch(arch: str) -> None:
 
 
 class Library:
-    """`library.name` and `library["name"]` give a function that the file exports."""
+    """What `load` returns. `library.name` and `library["name"]` give a function that the file exports."""
 
     def __init__(self, built: Build, runtime: Runtime) -> None:
         self._functions: dict[str, Function] = {}

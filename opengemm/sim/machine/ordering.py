@@ -97,7 +97,7 @@ def _agents_to_check(pages: list[dict[Any, Access]], access: Access, clock: Cloc
     agents = set()
     for earlier in pages[0].values() if len(pages) == 1 else {one for page in pages for one in page.values()}:
         if earlier.stream is None or earlier.stream != access.stream:
-            row = DONE if earlier.async_proxy or not earlier.writes else FENCED if access.async_proxy else VISIBLE
+            row = DONE if earlier.async_proxy else FENCED if access.async_proxy else VISIBLE if earlier.writes else DONE
             if access.further_check or not knows(clock, earlier.agent, earlier.epoch, row):
                 agents.add(earlier.agent)
     return sorted(agents)
@@ -176,6 +176,9 @@ class History:
                 raise SimulationError("missing-fence", self._explain(earlier, access, reason))
         if access.further_check:
             access.further_check(earlier)
+        elif self._strict and access.async_proxy and not earlier.asynchronous and not earlier.precedes(clock, FENCED):
+            reason = "no proxy fence (fence.proxy.async) comes between the two, so the read may still be in flight"
+            raise SimulationError("missing-fence", self._explain(earlier, access, reason))
 
     def _explain(self, earlier: Access, access: Access, reason: str) -> str:
         verbs = ("reads", "writes")

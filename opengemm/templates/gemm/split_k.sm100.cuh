@@ -18,12 +18,7 @@ __device__ __forceinline__ void send_partial(const Strip& d, const Work& work, S
   const uint32_t arrived = address_in_cta(&shared.partials_arrived[strip], summing_rank);
 #pragma unroll
   for (int quad = 0; quad < kStripQuads; ++quad) {
-    uint4 bits;
-    memcpy(&bits, &d[4 * quad], sizeof(bits));
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-                 ::"r"(to + quad * uint32_t{sizeof(Quad[32])}), "r"(arrived),
-                 "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
-                 : "memory");
+    send_to_cta(to + quad * uint32_t{sizeof(Quad[32])}, &d[4 * quad], arrived);
   }
 }
 

@@ -37,10 +37,7 @@ __device__ __forceinline__ T reduce_cluster(T value, Combine combine) {
   if (lane == 0) mailbox.rounds[warp] = round + 1;
   if (threadIdx.x == 0) arrived.arrive_expecting(sizeof mailbox.parts[0]);
   if (lane < kTeamBlocks) {
-    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-                 ::"r"(address_in_cta(&parts[thread_in_team() / 32], lane)), "r"(address_in_cta(&arrived, lane)),
-                   "r"(own.x), "r"(own.y), "r"(own.z), "r"(own.w)
-                 : "memory");
+    send_to_cta(address_in_cta(&parts[thread_in_team() / 32], lane), &own, address_in_cta(&arrived, lane));
   }
   arrived.wait(round / 2 % 2);
   __syncwarp();
