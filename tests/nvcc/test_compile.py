@@ -26,9 +26,8 @@ OTHER_CASES += [row("rms_norm", "f16", "256x40000", arch=arch) for arch in ("sm_
 def complaints(log):
     """Warnings, spills, local memory, and ptxas's notes that it serialised wgmma or ignored setmaxnreg."""
     assert "bytes spill stores" in log
-    return [
-        line for line in log.splitlines() if re.search(r"warning|Performance Loss|\b[1-9]\d* bytes (spill|stack)", line)
-    ]
+    complaint = r"warning|Performance Loss|warpgroup\.wait is injected|\b[1-9]\d* bytes (spill|stack)"
+    return [line for line in log.splitlines() if re.search(complaint, line)]
 
 
 @pytest.mark.parametrize(
@@ -44,6 +43,14 @@ def test_a_spill_would_be_noticed():
     source = jit_source(each.op, each.call(), each.config)
     starved = source.cu.replace("__launch_bounds__(kBlockThreads)", "__maxnreg__(24)")
     assert any("spill" in line for line in complaints(build(Source(starved, source.arch)).log))
+
+
+def test_split_k_keeps_a_wgmma_in_flight_and_a_wait_would_be_noticed():
+    each = case("gemm", "bf16", (128, 2112, 7168), "block_m=64 block_n=80 stages=12 split_k=2 multipliers=1")
+    source = jit_source(each.op, each.call(), each.config)
+    assert complaints(build(source).log) == []
+    as_bits = re.sub(r'"f"\((values\[\d\])\)', r'"r"(__float_as_uint(\1))', source.cu)
+    assert any("is injected" in line for line in complaints(build(Source(as_bits, source.arch)).log))
 
 
 @pytest.mark.parametrize("path", sampled(sorted((ROOT / "emitted").glob("*.cu"))), ids=lambda path: path.name)
