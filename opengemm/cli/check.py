@@ -108,7 +108,7 @@ def _check(
     text = f"{op.name} {op.label(call)} {where}"
     if simulated and (rows := op.quick_rows(call)) < op.shape_of(call)[0]:
         checked = op.typical_call(call.problem, rows)
-        text += f", at {op.size_names[0].upper()}={rows} to be quick"
+        text += f", at {op.size_names[0].upper()}={op.shape_of(checked)[0]} to be quick"
     elements = sum(layout.numel for layout in op.layouts(checked).values())
     if simulated and elements > _SIMULATED_ELEMENTS:
         limit = f"its tensors have {elements} elements, and the limit is {_SIMULATED_ELEMENTS}"

@@ -57,6 +57,11 @@ def test_check_runs_a_file_as_it_was_edited(tmp_path, capsys):
     assert re.search(r"(?s)\nCORRECT .* to be quick\nINCORRECT", capsys.readouterr().out)
 
 
+def test_the_fewer_rows_of_a_simulated_check_are_whole_vectors(capsys):
+    assert main(["check", "--op", "transpose", "--shape", "4096", "5000", "1", "--arch", "sm_80"]) == 0
+    assert int(re.search(r"ROWS=(\d+) to be quick", capsys.readouterr().out)[1]) % 8 == 0
+
+
 def test_check_through_the_fixed_entry_with_a_workspace(capsys):
     assert main(["check", "--op", "prefix_sum", "--arch", "sm_80", "--emit"]) == 0
     assert capsys.readouterr().out.startswith("ok   prefix_sum bf16 5000x2")

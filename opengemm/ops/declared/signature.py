@@ -131,6 +131,8 @@ class Signature(Op[Any]):
 
     def typical_call(self, problem: Any, rows: int | None = None) -> Call[Any]:
         main = "count" if getattr(problem, "count", 0) else self.size_names[0]
+        if rows is not None and main in self.vector_along and not self.has_tail:
+            rows += -rows % problem.vector  # the kernel was specialised for whole vectors
         return self._call(problem, self._values(problem, {} if rows is None else {main: rows}, {}), {})
 
     def layouts(self, call: Call[Any]) -> dict[str, Layout]:
