@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_decode.cu -o libsm90_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 checksum=6896add1
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 checksum=2532396a
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=10 swap_ab=true split_k=2 multipliers=1 stream_b=true
@@ -430,17 +430,6 @@ __device__ __forceinline__ void multiply_step(Strip& d, uint64_t x, uint64_t y, 
   }
 }
 
-// Writes 16 bytes to a CTA of the cluster, and credits them to a barrier there. As with TMA's multicast, a plain wait
-// on that barrier shows them: they lie in the waiter's own shared memory.
-template <typename T>
-__device__ __forceinline__ void send_to_cta(uint32_t to, const T* from, uint32_t arrived) {
-  uint4 bits;
-  memcpy(&bits, from, sizeof bits);
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-               ::"r"(to), "r"(arrived), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
-               : "memory");
-}
-
 // Adds up the K ranges of a tile through the cluster's shared memory, in a fixed order. Each warp's rows are summed
 // by one of the CTAs; returns whether that is this one. A cluster has only one patch to do, so the stages are free
 // to hold the partial sums.
@@ -464,7 +453,12 @@ __device__ __forceinline__ bool sum_across_cluster(Strip (&d)[kSlabs], const Wor
     const uint32_t barrier = address_in_cta(&arrived, summing_rank);
 #pragma unroll
     for (int quad = 0; quad < kSlabs * kStripQuads; ++quad) {
-      send_to_cta(to + quad * uint32_t{32 * sizeof(Quad)}, &d[quad / kStripQuads][quad % kStripQuads * 4], barrier);
+      const Accumulator* values = &d[quad / kStripQuads][quad % kStripQuads * 4];
+      // The sums go as they are: a cast to bits here would make ptxas wait after each step's wgmma.
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+                   ::"r"(to + quad * uint32_t{32 * sizeof(Quad)}), "r"(barrier),
+                   "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
+                   : "memory");
     }
     return false;
   }

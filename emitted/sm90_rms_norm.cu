@@ -1,10 +1,10 @@
 // rms_norm of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_rms_norm.cu -o libsm90_rms_norm.so
 //
-// opengemm: version=1 op=rms_norm entry=rms_norm_bf16_16384_4096 checksum=304d6729
+// opengemm: version=1 op=rms_norm entry=rms_norm_bf16_16384_4096 checksum=88101906
 // problem: arch=sm_90a dtype=bf16 rows=8192 cols=4096 weight=bf16 vector=8
 // call: rows=16384 x_row_stride=4096 out_row_stride=4096 eps=1e-06
-// config: row_threads=128
+// config: row_threads=256
 
 #include "sm90_rms_norm.cuh"
 
@@ -173,7 +173,7 @@ __device__ __forceinline__ void store(T* to, Vector<From, kWidth> vector) {
 // The row stays in their registers from one pass to the next, so it is read once.
 
 constexpr int kCols = 4096;
-constexpr int kBlockThreads = 128;
+constexpr int kBlockThreads = 256;
 constexpr int kTeamThreads = kBlockThreads;
 constexpr int kSlots = ceil_div(kCols, kTeamThreads * kVector);
 

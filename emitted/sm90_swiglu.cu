@@ -1,10 +1,10 @@
 // swiglu of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_swiglu.cu -o libsm90_swiglu.so
 //
-// opengemm: version=1 op=swiglu entry=swiglu_bf16_58720256 checksum=2b4a3227
+// opengemm: version=1 op=swiglu entry=swiglu_bf16_58720256 checksum=79b3d96a
 // problem: arch=sm_90a dtype=bf16 count=33554432 vector=8
 // call: count=58720256
-// config: threads=128 slots=2
+// config: threads=256
 
 #include "sm90_swiglu.cuh"
 
@@ -165,8 +165,8 @@ __device__ __forceinline__ float silu(float x) {
 __device__ __forceinline__ void activate(float gate, float up, float& out) { out = silu(gate) * up; }
 
 // A block takes kThreads * kSlots vectors that follow each other. A thread loads all of its own before it uses one.
-constexpr int kThreads = 128;
-constexpr int kSlots = 2;
+constexpr int kThreads = 256;
+constexpr int kSlots = 1;
 
 __host__ __device__ int64_t vectors_in(const Arguments& args) { return args.count / kVector; }
 

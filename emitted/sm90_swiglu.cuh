@@ -1,10 +1,10 @@
 // swiglu of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_swiglu.cu -o libsm90_swiglu.so
 //
-// opengemm: version=1 op=swiglu entry=swiglu_bf16_58720256 checksum=caec3d07
+// opengemm: version=1 op=swiglu entry=swiglu_bf16_58720256 checksum=e7922f13
 // problem: arch=sm_90a dtype=bf16 count=33554432 vector=8
 // call: count=58720256
-// config: threads=128 slots=2
+// config: threads=256
 //
 // silu(gate) * up.
 //

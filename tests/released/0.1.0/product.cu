@@ -1,7 +1,7 @@
 // C[M, 16] = A[M, 64] * B[16, 64]^T, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC product.cu -o libproduct.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_16_64 checksum=a4b34232
+// opengemm: version=1 op=gemm entry=mm_bf16_16_16_64 checksum=ad14070c
 // problem: arch=sm_90a dtype=bf16 out=f32 m=16 n=16 k=64
 // call: m=16 a_row_stride=64 b_row_stride=64 out_row_stride=16
 // config: block_m=64 block_n=8 stages=11 multipliers=1 stream_b=true
@@ -531,8 +531,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 // Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
 // slow beside a launch, so a thread does it only when it finds itself in another context.
-template <typename Kernel>
-cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
+template <auto kKernel, int kBytes>
+cudaError_t allow_shared_memory() {
   static const auto context_id = [] {
     void* function = nullptr;
     cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
@@ -542,7 +542,7 @@ cudaError_t allow_shared_memory(Kernel kernel, int bytes) {
   unsigned long long id;
   const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
   if (has_context && id == allowed_in) return cudaSuccess;
-  RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
   if (has_context) allowed_in = id;
   return cudaSuccess;
 }
@@ -565,7 +565,7 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
                    int64_t out_row_stride, cudaStream_t stream) {
   if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
-  RETURN_IF_FAILED(allow_shared_memory(gemm_kernel, sizeof(Shared)));
+  RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
   const Matrix a_matrix = {a, m, kK, a_row_stride * 2};
   const Matrix b_matrix = {b, kN, kK, b_row_stride * 2};
