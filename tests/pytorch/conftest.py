@@ -67,7 +67,8 @@ class Reference:
     def launch(self, device, addresses, scalars):
         tensors = tensors_at(self.op.layouts(self.call), addresses)
         for name, result in self.op.reference(self.call, tensors).items():
-            tensors[name].copy_(result)
+            is_codes = result.dtype == torch.uint8
+            (tensors[name].view(torch.uint8) if is_codes else tensors[name]).copy_(result)
 
 
 @pytest.fixture
