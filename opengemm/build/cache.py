@@ -69,7 +69,7 @@ def cached(source: Source, suffix: str, make: Callable[[Source, Toolchain], byte
             return hit
         names = [path.name for path in (cache_folder() / digest).glob(f"*{suffix}")]
         if reason := trust.why_untrusted(cache_folder(), digest, *names[:1]):
-            raise FrozenError(f"{reason}, so no code is loaded from it. {trust.CURE}")
+            raise FrozenError(trust.refusal(reason))
         raise FrozenError(
             f"the build cache {cache_folder()} lacks {source.name} for {source.arch} ({digest}), and "
             "OPENGEMM_FROZEN forbids compiling it. Add it with `opengemm warm`, or run once without that variable."
@@ -125,7 +125,7 @@ def _find(root: Path, digest: str, compiler: str, suffix: str) -> Path | None:
 
 def _is_trusted(root: Path, *names: str) -> bool:
     if reason := trust.why_untrusted(root, *names):
-        warn_once(f"{reason}, so no code is loaded from it. {trust.CURE}", topic=f"trust {root}")
+        warn_once(trust.refusal(reason), topic=f"trust {root}")
     return reason is None
 
 

@@ -33,6 +33,10 @@ def why_untrusted(root: Path, *names: str) -> str | None:
     return None
 
 
+def refusal(reason: str) -> str:
+    return f"{reason}, so no code is loaded from it. {CURE}"
+
+
 def _others_may(path: Path, status: os.stat_result, group_bit: int, other_bit: int) -> bool:
     if status.st_mode & other_bit:
         return True

@@ -233,23 +233,22 @@ class RowKernel(Skeleton):
         return None
 
     def context(self, problem: Any, config: RowConfig) -> dict[str, Any]:
+        keeps_row = self._keeps_row(problem, config)
         is_narrow = TYPES[problem.dtype].dtype.itemsize == 2 and problem.vector > 1
-        stays_packed = is_narrow and config.ctas > 1 and self._keeps_row(problem, config) and not self.sums_rows
+        cluster_keeps_narrow_row = keeps_row and is_narrow and config.ctas > 1
+        stays_packed = cluster_keeps_narrow_row and not self.sums_rows
         bounds = "kBlockThreads"
         if stays_packed and config.row_threads == 256:
             bounds += ", 3"
-        elif self.sums_rows and self._keeps_row(problem, config) and self._row_registers(problem, config) > 64:
+        elif self.sums_rows and keeps_row and self._row_registers(problem, config) > 64:
             # Left to itself, ptxas spills a word of such a row to fit one more CTA than the teams are counted for.
             bounds += ", ceil_div(512, kBlockThreads)"
         return {
             **super().context(problem, config),
             "bounds": bounds,
             "stays_packed": stays_packed,
-            "loads_ahead": is_narrow
-            and config.ctas > 1
-            and config.row_threads == 512
-            and self._keeps_row(problem, config),
-            "keeps_row": self._keeps_row(problem, config),
+            "loads_ahead": cluster_keeps_narrow_row and config.row_threads == 512,
+            "keeps_row": keeps_row,
             "in_warp": config.row_threads <= 32,
             "in_cluster": config.ctas > 1,
         }
