@@ -8,19 +8,13 @@ import sys
 import pytest
 
 SHARES = 4
-RACECHECK = pytest.param(
-    "racecheck", marks=pytest.mark.xfail(reason="it does not follow one lane's arrival for its warp", strict=True)
-)
-SYNCCHECK = pytest.param(
-    "synccheck", marks=pytest.mark.xfail(reason="the delta rule's warps reach one bar.sync by two paths", strict=True)
-)
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("share", range(SHARES))
-@pytest.mark.parametrize("tool", ["memcheck", RACECHECK, SYNCCHECK])
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_it_finds_nothing(tool, share):
-    program = [sys.executable, "-m", "tests.gpu.launching", str(share), str(SHARES)]
+    program = [sys.executable, "-m", "tests.gpu.launching", tool, str(share), str(SHARES)]
     run = subprocess.run(
         ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--show-backtrace", "device", *program],
         env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # or a stray access would land in torch's pool

@@ -22,6 +22,7 @@ REPORTS = {
     "kNoBarrierAfterWrite": ("race", "no barrier orders the two"),
     "kNoBarrierBeforeRewrite": ("race", "no barrier orders the two"),
     "kBarrierCountsDiffer": ("barrier", "barrier 1 counts"),
+    "kAlignedBarrierInTwoPlaces": ("barrier", "two instructions for barrier 1"),
     "kBarrierThatFewReach": ("deadlock", "barrier 1: 64 of 96 threads"),
     "kUninitialisedShared": ("poison", "shared memory that nothing wrote, read at plain.cu"),
     "kUninitialisedIndex": ("poison", "an address"),

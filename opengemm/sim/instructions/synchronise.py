@@ -30,7 +30,8 @@ def synchronise_warp(d: Decoder) -> Run:
 
 @instruction("bar", "barrier")
 def named_barrier(d: Decoder) -> Run:
-    d.skip("cta", "aligned", "u32", "pred")
+    is_aligned = bool(d.take("aligned")) or d.name == "bar"
+    d.skip("cta", "u32", "pred")
     mode = d.need("sync", "arrive", "red")
     reduction = d.need("popc", "and", "or") if mode == "red" else None
     target = d.target(d.operands.pop(0) if reduction else "_")
@@ -51,6 +52,12 @@ def named_barrier(d: Decoder) -> Run:
         if (barrier.threads or 32 * len(cta.warps)) != (threads or 32 * len(cta.warps)):
             counts = f"{threads or 'all'} threads here, and {barrier.threads or 'all'} in a warp that came earlier"
             raise SimulationError("barrier", f"barrier {number} counts {counts}")
+        if is_aligned and mode != "arrive":
+            barrier.aligned_wait = barrier.aligned_wait or run
+            if barrier.aligned_wait is not run:
+                raise SimulationError(
+                    "barrier", f"warps wait at two instructions for barrier {number}, which is aligned"
+                )
         barrier.arrive(warp.agent, warp.release(ALL_LANES))
         barrier.votes += warp.alive.bit_count()
         barrier.true_votes += sum(((one.slots[vote] ^ flip) & one.lanes).bit_count() for one in groups)

@@ -86,6 +86,7 @@ class Round:
         self.waits: list[Wait] = []
         self.on_completion: list[Callable[[], None]] = []
         self.true_votes = self.votes = 0
+        self.aligned_wait: object = None  # the instruction, which all that wait must share
 
     def arrive(self, agent: int, clock: Clock) -> None:
         self.warps.append(agent)

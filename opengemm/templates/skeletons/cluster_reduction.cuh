@@ -31,13 +31,13 @@ __device__ __forceinline__ T reduce_cluster(T value, Combine combine) {
   Barrier& arrived = mailbox.arrived[round % 2];
 
   value = reduce_lanes<32>(value, combine);
-  uint4 own = {};
-  memcpy(&own, &value, sizeof value);
+  uint32_t own[4] = {};
+  memcpy(own, &value, sizeof value);
   __syncwarp();
   if (lane == 0) mailbox.rounds[warp] = round + 1;
   if (threadIdx.x == 0) arrived.arrive_expecting(sizeof mailbox.parts[0]);
   if (lane < kTeamBlocks) {
-    send_to_cta(address_in_cta(&parts[thread_in_team() / 32], lane), &own, address_in_cta(&arrived, lane));
+    send_to_cta(address_in_cta(&parts[thread_in_team() / 32], lane), own, address_in_cta(&arrived, lane));
   }
   arrived.wait(round / 2 % 2);
   __syncwarp();

@@ -16,6 +16,7 @@ enum Fault {
   kNoBarrierAfterWrite,
   kNoBarrierBeforeRewrite,
   kBarrierCountsDiffer,
+  kAlignedBarrierInTwoPlaces,
   kBarrierThatFewReach,
   kUninitialisedShared,
   kUninitialisedIndex,
@@ -48,6 +49,8 @@ __global__ void faulty_kernel(const int* in, int* out, int fault) {
   if (fault != kNoBarrierBeforeRewrite) __syncthreads();
   shared[t] = 0;  // <- kNoBarrierBeforeRewrite
   if (fault == kBarrierCountsDiffer) asm volatile("bar.sync 1, %0;" ::"r"(t < 32 ? 64 : 96));  // <- kBarrierCountsDiffer
+  if (fault == kAlignedBarrierInTwoPlaces && t < 32) asm volatile("bar.sync 1, 64;");  // <- kAlignedBarrierInTwoPlaces
+  if (fault == kAlignedBarrierInTwoPlaces && t >= 32) asm volatile("bar.sync 1;");  // <- kAlignedBarrierInTwoPlaces
   if (fault == kBarrierThatFewReach) asm volatile("bar.sync 1, 96;");  // <- kBarrierThatFewReach
 
   if (t == 0) {
