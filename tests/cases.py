@@ -54,10 +54,16 @@ HOPPER_CASES = [
     gemm("bf16", 520, 328, "block_m=64 block_n=256 stages=4 alternate=true cluster_m=2"),
     gemm("bf16", 520, 8, "block_m=64 block_n=8 stages=3 alternate=true"),
     # Swapped operands and split-K
-    gemm("bf16", 200, 1096, f"block_m=8 block_n=64 stages=4 {SWAP} stream_b=true"),
+    gemm("bf16", 200, 1096, f"block_m=8 block_n=64 stages=4 {SWAP} stream_b=true prefetch=8"),
     gemm("bf16", 200, 1096, f"block_m=16 block_n=64 stages=4 {SWAP} split_k=8", out_dtype="bf16"),
-    gemm("f16", 200, 1096, "block_m=64 block_n=128 stages=3 swap_ab=true split_k=3 cluster_n=2", out_dtype="f16"),
-    gemm("bf16", 200, 1096, "block_m=128 block_n=128 stages=4 split_k=2 cluster_m=2", out_dtype="bf16"),
+    gemm(
+        "f16",
+        200,
+        1096,
+        "block_m=64 block_n=128 stages=3 swap_ab=true split_k=3 cluster_n=2 prefetch=32",
+        out_dtype="f16",
+    ),
+    gemm("bf16", 200, 1096, "block_m=128 block_n=128 stages=4 split_k=2 cluster_m=2 prefetch=2", out_dtype="bf16"),
     gemm("bf16", 200, 1096, "block_m=128 block_n=256 stages=4 split_k=4"),
     # Formats
     gemm("tf32", 264, 164, "block_m=128 block_n=256 stages=4 cluster_m=2"),
@@ -73,7 +79,7 @@ HOPPER_CASES = [
     # Unaligned rows and column-major results
     gemm("bf16", 257, 331, "block_m=128 block_n=256 stages=4 cluster_m=2", out_dtype="bf16"),
     gemm("s8", 33, 131, "block_m=64 block_n=48 stages=2 multipliers=1"),
-    gemm("tf32", 72, 64, "block_m=128 block_n=80 stages=3", repack_b=True),
+    gemm("tf32", 72, 64, "block_m=128 block_n=80 stages=3 prefetch=1", repack_b=True),
     gemm("e4m3", 72, 256, f"block_m=16 block_n=64 stages=3 {SWAP}", repack_a=True),
     gemm("bf16", 264, 136, "block_m=256 block_n=128 stages=4 swap_ab=true cluster_n=2", column_major=True),
     gemm("f16", 264, 136, "block_m=64 block_n=64 stages=3 multipliers=1", column_major=True, out_dtype="f16"),

@@ -58,7 +58,14 @@ HOPPER_FEATURES = [
     gemm("f16", 264, 200, "block_m=128 block_n=128 stages=3 cluster_m=2 cluster_n=2 alternate=true", layout="tn"),
     gemm("bf16", 264, 328, f"block_m=64 block_n=128 stages=3 {SWAP} split_k=2", layout="tt", batch=2),
     gemm(
-        "bf16", 136, 72, "block_m=128 block_n=64 stages=3 cluster_n=2", batch=3, beta=1.0, bias=True, out_dtype="bf16"
+        "bf16",
+        136,
+        72,
+        "block_m=128 block_n=64 stages=3 cluster_n=2 prefetch=2",
+        batch=3,
+        beta=1.0,
+        bias=True,
+        out_dtype="bf16",
     ),
     gemm(
         "e4m3",
@@ -90,15 +97,17 @@ HOPPER_FEATURES = [
     gemm("bf16xint4z_g8", 136, 200, "block_m=128 block_n=64 stages=3"),
     gemm("bf16xnvfp4", 136, 200, "block_m=128 block_n=64 stages=3"),
     # Decoded in the kernel
-    gemm("bf16xint4", 392, 1096, f"block_m=16 block_n=256 stages=3 multipliers=4 split_k=3 {FUSED}", bias=True),
-    gemm("f16xint4z_g32", 200, 520, f"block_m=8 block_n=64 stages=2 multipliers=1 stream_b=true {FUSED}"),
+    gemm(
+        "bf16xint4", 392, 1096, f"block_m=16 block_n=256 stages=3 multipliers=4 split_k=3 prefetch=2 {FUSED}", bias=True
+    ),
+    gemm("f16xint4z_g32", 200, 520, f"block_m=8 block_n=64 stages=2 multipliers=1 stream_b=true prefetch=4 {FUSED}"),
     gemm("bf16xnvfp4", 200, 600, f"block_m=64 block_n=128 stages=3 {FUSED}", activation="swiglu"),
     gemm("bf16xmxfp4", 200, 2336, f"block_m=16 block_n=64 stages=4 multipliers=4 split_k=2 alternate=true {FUSED}"),
     gemm("f16xint4", 200, 1288, f"block_m=8 block_n=128 stages=2 split_k=3 alternate=true {FUSED}"),
     gemm("f16xmxfp4", 200, 512, f"block_m=32 block_n=128 stages=2 {FUSED}"),
     gemm("bf16xe4m3", 72, 296, f"block_m=16 block_n=64 stages=3 multipliers=1 {FUSED}"),
     gemm("nvfp4", 200, 592, f"block_m=16 block_n=64 stages=3 multipliers=1 split_k=2 {FUSED}"),
-    gemm("mxfp4", 200, 544, f"block_m=16 block_n=256 stages=3 {FUSED}"),
+    gemm("mxfp4", 200, 544, f"block_m=16 block_n=256 stages=3 prefetch=1 {FUSED}"),
     gemm("mxfp8", 200, 288, f"block_m=16 block_n=128 stages=3 {FUSED}"),
     gemm("e5m2xe2m3", 72, 416, f"block_m=16 block_n=64 stages=3 multipliers=1 {FUSED}"),
 ]
@@ -127,7 +136,7 @@ BLACKWELL_FEATURES = [
     sm100("bf16", 264, 200, f"{PAIR} block_n=256 stages=3 cluster_n=2", layout="tn"),
     sm100("f16", 264, 200, "block_m=128 block_n=128 stages=3 cluster_m=4 pair=true", layout="nn", batch=2),
     sm100("s8", 272, 400, "block_m=128 block_n=128 stages=3 cluster_m=2", layout="tn"),
-    sm100("e2m1", 136, 200, "block_m=64 block_n=64 stages=3 launch_control=true", batch=3, bias=True),
+    sm100("e2m1", 136, 200, "block_m=64 block_n=64 stages=3 launch_control=true prefetch=1", batch=3, bias=True),
     sm100(
         "bf16",
         136,

@@ -14,7 +14,7 @@ def config_of(problem, shape, swap_ab=False, storers=4, deep=False, **knobs):
     block = (shape.cols, shape.rows) if swap_ab else (shape.rows, shape.cols)
     cluster = (shape.patch_cols, shape.patch_rows) if swap_ab else (shape.patch_rows, shape.patch_cols)
     most = most_stages(problem, shape, swap_ab, storers)
-    config = BlackwellConfig(*block, most, swap_ab, shape.split_k, *cluster, shape.pair, storers, **knobs)
+    config = BlackwellConfig(*block, most, swap_ab, shape.split_k, *cluster, pair=shape.pair, storers=storers, **knobs)
     shallower = (dataclasses.replace(config, stages=stages) for stages in range(most if deep else 2, most))
     return next((each for each in shallower if config_refusal(problem, each) is None), config)
 
@@ -26,7 +26,7 @@ def shape_of(config):
 
 def knob_values(problem, config):
     shape = shape_of(config)
-    others = {name: getattr(config, name) for name in ("swap_ab", "storers", "launch_control", "stream_b")}
+    others = {name: getattr(config, name) for name in ("swap_ab", "storers", "launch_control", "stream_b", "prefetch")}
     deep = config.stages == most_stages(problem, shape, config.swap_ab, config.storers)
     return {**shape._asdict(), **others, "deep": deep}
 
@@ -38,10 +38,11 @@ def knob_pairs(problem, config):
 def legal_configs(problem):
     """Every shape that the search knows, with every setting of the other knobs."""
     both = (False, True)
-    for shape, swap_ab, storers, deep, launch_control, stream_b in itertools.product(
-        SHAPES, both, (4, 8), both, both, both
+    for shape, swap_ab, storers, deep, launch_control, stream_b, prefetch in itertools.product(
+        SHAPES, both, (4, 8), both, both, both, (0, 2)
     ):
-        config = config_of(problem, shape, swap_ab, storers, deep, launch_control=launch_control, stream_b=stream_b)
+        others = {"launch_control": launch_control, "stream_b": stream_b, "prefetch": prefetch}
+        config = config_of(problem, shape, swap_ab, storers, deep, **others)
         if config_refusal(problem, config) is None:
             yield config
 

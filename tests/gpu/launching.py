@@ -25,7 +25,7 @@ _EVERY_LANE_ARRIVES = {
 
 
 def source_for(tool, case, call):
-    """Racecheck does not follow a __syncwarp into one lane's arrival, so where threads touch stages, all lanes arrive."""
+    """Racecheck does not follow a __syncwarp into one lane's arrival, so where threads touch stages, all arrive."""
     source = jit_source(case.op, call, case.config)
     if tool == "racecheck" and ("finish_reading_stage" in source.cu or "load_factors" in source.cu):
         for one_lane, every_lane in _EVERY_LANE_ARRIVES.items():

@@ -1,6 +1,7 @@
 """Streams, graphs, threads, memory and sizes that only a real GPU has."""
 
 import ctypes
+import itertools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -88,13 +89,16 @@ def test_repeats_are_bit_identical_under_competing_load(config):
     assert int(differences) == 0
 
 
-@pytest.mark.parametrize("late", ["a", "b", "rms_norm"])
-def test_dependent_launch_waits_for_a_kernel_that_writes_its_inputs(late):
+@pytest.mark.parametrize(
+    ("late", "config"),
+    [*itertools.product("ab", [SPLIT_K, {**SPLIT_K, "prefetch": 8}, LARGE_TILES]), ("rms_norm", None)],
+)
+def test_dependent_launch_waits_for_a_kernel_that_writes_its_inputs(late, config):
     source = Source.from_file(Path(__file__).with_name("late_writer.cu"), "sm_90a")
     late_copy = ctypes.CDLL(str(build_library(source))).late_copy
     late_copy.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p]
     a, b = on_gpu(24, 512), on_gpu(256, 512)
-    operator = (lambda: og.rms_norm(a, b[0])) if late == "rms_norm" else (lambda: og.gemm(a, b))
+    operator = (lambda: og.rms_norm(a, b[0])) if late == "rms_norm" else (lambda: og.gemm(a, b, config=config))
     expected = operator()
     target = b if late == "b" else a
     values = target.clone()
@@ -104,14 +108,15 @@ def test_dependent_launch_waits_for_a_kernel_that_writes_its_inputs(late):
         assert_same(operator(), expected)
 
 
-def test_a_chain_of_products_in_one_graph():
+@pytest.mark.parametrize("prefetch", [0, 8])
+def test_a_chain_of_products_in_one_graph(prefetch):
     x = on_gpu(24, 512)
     shift = torch.eye(512, device="cuda").roll(1, 0).bfloat16()
 
     def chain():
         result = x
         for _ in range(100):
-            result = og.gemm(result, shift, out_dtype="bf16")
+            result = og.gemm(result, shift, out_dtype="bf16", config={**SPLIT_K, "prefetch": prefetch})
         return result
 
     graph, result = captured(chain)

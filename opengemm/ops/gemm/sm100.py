@@ -61,7 +61,7 @@ def _team_values(config: BlackwellConfig) -> dict[str, Any]:
     clustered = split or shares or config.launch_control
     basics = {
         "common/basics.cuh": True,
-        "common/dependent_launch.cuh": True,
+        "common/dependent_launch.cuh": not config.prefetch,
         "common/shared_address.cuh": True,
         "common/mbarrier.cuh": True,
         "common/local_arrive.cuh": not clustered,
@@ -88,6 +88,7 @@ def _mma_values(problem: GemmProblem, config: BlackwellConfig) -> dict[str, Any]
         "mma_ctas": ctas,
         "cta_group": f"cta_group::{ctas}",
         "step_k": sm100_config.step_k(entry),
+        "box_cols": "kBoxCols",
         "accumulators": sm100_config.accumulators(problem, config),
         "load_registers": math.gcd(Tiling.of(config).cols, 32) // 2,
         "scaled": entry.scale is not None,

@@ -18,10 +18,11 @@ from opengemm.ops.gemm.sm100_config import (
     step_k,
 )
 from opengemm.ops.gemm.sm100_cost import estimated_cycles, rounds_of
-from opengemm.ops.gemm.tiling import SHARED_BYTES, STRIP_ROWS, Tiling, piece_bytes, stores_by_tma
+from opengemm.ops.gemm.tiling import SHARED_BYTES, STRIP_ROWS, Tiling, piece_bytes, prefetch_steps, stores_by_tma
 
 _VARIED = 4  # how many of the best shapes are also offered with other knobs
 _ROUNDS_WORTH_STEALING = 2
+_PREFETCHED_KIB = 64  # of each SM, which serves an H200 best
 
 
 class Shape(NamedTuple):
@@ -92,9 +93,8 @@ def _configs(problem: GemmProblem, sms: int) -> Iterator[BlackwellConfig]:
             cluster_m, cluster_n = (patch_cols, patch_rows) if swap else (patch_rows, patch_cols)
             stream_b = problem.m <= block_m and not pair and problem.m < problem.n
             stages = most_stages(problem, shape, swap, storers)
-            yield BlackwellConfig(
-                block_m, block_n, stages, swap, split_k, cluster_m, cluster_n, pair, storers, stream_b=stream_b
-            )
+            tile = (block_m, block_n, stages, swap, split_k, cluster_m, cluster_n)
+            yield BlackwellConfig(*tile, pair=pair, storers=storers, stream_b=stream_b)
 
 
 def most_stages(problem: GemmProblem, shape: Shape, swap: bool, storers: int) -> int:
@@ -109,6 +109,7 @@ def _variants(problem: GemmProblem, config: BlackwellConfig, sms: int) -> Iterat
         yield replace(config, launch_control=True)
     if config.stream_b:
         yield replace(config, stream_b=False)
+        yield replace(config, prefetch=prefetch_steps(config, _PREFETCHED_KIB))
     if Tiling.of(config).cols >= 128:
         yield replace(config, storers=8 if config.storers == 4 else 4)
         if stores_by_tma(problem, config.swap_ab):

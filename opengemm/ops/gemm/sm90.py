@@ -49,7 +49,7 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
         shares = "tma_multicast" in loads
         basics = {
             "common/basics.cuh": True,
-            "common/dependent_launch.cuh": True,
+            "common/dependent_launch.cuh": not config.prefetch,
             "common/shared_address.cuh": True,
             "common/mbarrier.cuh": True,
             "common/cluster.cuh": shares or config.split_k > 1,
@@ -65,6 +65,7 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
             "basic_parts": [part for part, needed in basics.items() if needed],
             "main_loop": f"gemm/sum{loop}.sm90.cuh.j2",
             "step_k": sm90_config.step_k(problem, config),
+            "box_cols": "kStepCodeBytes" if config.fused_decode else "kStepK",
             "tma_plain_load": "tma_load" in loads,
             "tma_streaming_load": "tma_stream" in loads,
             "tma_multicast_load": shares,

@@ -13,6 +13,10 @@ class Rates(NamedTuple):
 
     launch: float = 2750
     late_start: float = 716  # when a CTA leaves no room for the next kernel's to set up beside it
+    prefetch_gain: float = 1700  # of `_FULL_PREFETCH` bytes for each SM
+    prefetch_stall: float = 2500  # if all of B were prefetched, since the first loads queue behind that
+    doubling_up: float = 0.05  # of DRAM's time, where half-size CTAs start late, and take the first SMs that are free
+    idle_sms: float = 0.3  # of DRAM's time, if all were idle: the next kernel starts on them, and fills GPCs unevenly
     cluster_launch: float = 227
     barrier_per_step: float = 38.9
     lone_warpgroup_per_step: float = 4.5  # with nobody else to issue MMAs while it waits
@@ -37,6 +41,7 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+_FULL_PREFETCH = 64 * 1024
 # SMs, by the size of a cluster. It lies within one GPC, so larger ones leave some SMs of each unused.
 _USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
 # Not fitted: cycles of an SM for each element that the epilogue finishes, and for each instruction that decodes.
@@ -86,7 +91,8 @@ def estimated_cycles(problem: GemmProblem, config: HopperConfig, sms: int, rates
         l2_bytes * busy_sms / rates.l2_bytes,
         rates.load_latency / max(config.stages - stages_in_use, 0.5),
     )
-    main_loop = -(-k_steps(problem, config) // config.split_k) * (step + l2_bytes * rates.energy_per_l2_byte)
+    steps = -(-k_steps(problem, config) // config.split_k)
+    main_loop = steps * (step + l2_bytes * rates.energy_per_l2_byte)
 
     out_bytes = min(m, config.block_m) * config.block_n * problem.out_element.bits / 8
     by_tma = stores_by_tma(problem, config.swap_ab)
@@ -99,12 +105,17 @@ def estimated_cycles(problem: GemmProblem, config: HopperConfig, sms: int, rates
     tile = max(main_loop, epilogue) if config.alternate and config.split_k == 1 else main_loop + epilogue
     dram = input_bytes(problem, as_stored=config.fused_decode) / rates.dram_bytes
     dram *= 1 + rates.second_read * (m > config.block_m * config.cluster_m) + rates.unstreamed * (not config.stream_b)
+    fills_sm = config.stages * stage_bytes(problem, config) > SHARED_BYTES / 2
+    dram *= 1 + (rates.idle_sms * max(1 - busy_sms / sms, 0) if fills_sm else rates.doubling_up * bool(config.prefetch))
     body = _overlapped(rates.dram_sharpness, (rounds - 1) * (tile + rates.per_round) + main_loop, dram)
     if together > 1 and patches * cluster <= sms:
         body *= _CROWDING
     body += decoding.pass_cycles(problem, config.fused_decode, rates.dram_bytes)
-    fills_sm = config.stages * stage_bytes(problem, config) > SHARED_BYTES / 2
-    return rates.launch + rates.cluster_launch * (cluster > 1) + rates.late_start * fills_sm + body + epilogue
+    start = rates.launch + rates.cluster_launch * (cluster > 1) + rates.late_start * fills_sm
+    prefetched = config.prefetch * config.block_n // config.cluster_m * STEP_BYTES * busy_sms / sms
+    start -= rates.prefetch_gain * min(prefetched / _FULL_PREFETCH, 1) ** 0.5 * dram / body
+    start += rates.prefetch_stall * config.prefetch / (rounds * steps)
+    return start + body + epilogue
 
 
 def _overlapped(sharpness: float, *times: float) -> float:

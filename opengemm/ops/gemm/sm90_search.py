@@ -1,16 +1,17 @@
 """The Hopper configs worth trying for a problem."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from opengemm.ops.gemm.decoding import MOST_FUSED_ROWS
+from opengemm.ops.gemm.operands import uses_workspace
 from opengemm.ops.gemm.problem import GemmProblem
-from opengemm.ops.gemm.sm90_config import HopperConfig, config_refusal, most_stages, promotes
+from opengemm.ops.gemm.sm90_config import HopperConfig, config_refusal, k_steps, most_stages, promotes
 from opengemm.ops.gemm.sm90_cost import estimated_cycles
-from opengemm.ops.gemm.tiling import Tiling, patch_count, problem_refusal, stores_by_tma
+from opengemm.ops.gemm.tiling import Tiling, patch_count, prefetch_steps, problem_refusal, stores_by_tma
 
-_WIDTHS = (8, 16, *range(32, 257, 16))
+_WIDTHS = (*range(8, 64, 8), *range(64, 257, 16))
 _TEAMS = (
     (64, 1, False),
     (128, 2, False),
@@ -25,7 +26,10 @@ _FUSED_TEAMS = (
 )
 _MULTICASTS = ((2, 1), (1, 2), (2, 2))
 _SPLITS = (2, 3, 4, 8)
-_TILES_KEPT = 24  # only the likeliest tiles are tried with multicast and with fewer stages
+_TILES_KEPT = 24  # only the likeliest tiles are tried with multicast, fewer stages and other depths of prefetch
+_PREFETCHED_KIB = (32, 64)
+_FUSED_PREFETCHED_KIB = (16, 32, 64)
+_MOST_ROWS_TO_PREFETCH = 1024  # beyond these, the gap between two kernels is lost in the rest
 _SAME_TILE_PENALTY = 0.025  # the model errs alike for configs of one tile, so other tiles go before its third or fourth
 
 
@@ -35,8 +39,8 @@ def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
         return sorted(((estimated_cycles(problem, config, sms), config) for config in valid), key=lambda pair: pair[0])
 
     ranked = []
-    for cycles, tile in by_estimate(_tiles(problem, sms))[:_TILES_KEPT]:
-        family = sorted([(cycles, tile), *by_estimate(_variants(problem, tile))], key=lambda pair: pair[0])
+    for _, tile in by_estimate(_tiles(problem, sms))[:_TILES_KEPT]:
+        family = by_estimate(_with_prefetch(problem, [tile, *_variants(problem, tile)]))
         ranked += [(cycles * (1 + _SAME_TILE_PENALTY * place), config) for place, (cycles, config) in enumerate(family)]
     return [config for _, config in sorted(ranked, key=lambda pair: pair[0])]
 
@@ -93,3 +97,14 @@ def _variants(problem: GemmProblem, tile: HopperConfig) -> Iterator[HopperConfig
     if tile.stages >= 12 and not tile.fused_decode:
         # In half the shared memory, the next kernel's CTA can start beside this one.
         yield replace(tile, stages=tile.stages // 2 - 1)
+
+
+def _with_prefetch(problem: GemmProblem, configs: Iterable[HopperConfig]) -> Iterator[HopperConfig]:
+    for config in configs:
+        yield config
+        # A B that was copied just before is in L2 already.
+        if problem.m <= _MOST_ROWS_TO_PREFETCH and not uses_workspace(problem, config.fused_decode):
+            sizes = _FUSED_PREFETCHED_KIB if config.fused_decode else _PREFETCHED_KIB
+            most = -(-k_steps(problem, config) // config.split_k)
+            depths = {min(prefetch_steps(config, kib), most) for kib in sizes}
+            yield from (replace(config, prefetch=steps) for steps in sorted(depths))

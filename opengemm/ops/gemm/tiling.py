@@ -12,6 +12,7 @@ STEP_BYTES = 128  # of each operand row, per stage
 STRIP_ROWS = 16  # a warp holds sums in strips of this many rows
 ATOM_ROWS = 128
 ATOM_BYTES = 512  # four bytes of scales for each of its rows
+MOST_PREFETCHED_STEPS = 32
 _BAND_ROWS = 2048  # about the side of the square that one round of large tiles covers
 
 
@@ -28,6 +29,7 @@ class TiledConfig(Config):
 class ClusterConfig(TiledConfig):
     cluster_m: int = 1  # CTAs along M that share each tile of B by multicast
     cluster_n: int = 1
+    prefetch: int = 0  # steps of B that L2 fetches while the previous kernel ends
 
 
 class Tiling(NamedTuple):
@@ -63,6 +65,11 @@ def input_bytes(problem: GemmProblem, as_stored: bool) -> float:
     return (rows_a * entry.a.bits + rows_b * entry.b.bits) * problem.k / 8
 
 
+def prefetch_steps(config: TiledConfig, kib: int) -> int:
+    """Those that hold about so much of a tile's B."""
+    return min(max(round(1024 * kib / (config.block_n * STEP_BYTES)), 1), MOST_PREFETCHED_STEPS)
+
+
 def stores_by_tma(problem: GemmProblem, swap_ab: bool) -> bool:
     """Whether D's rows are contiguous in memory, and each thread has neighbours along them."""
     return problem.out_order == ("col" if swap_ab else "row") and not (swap_ab and problem.is_gated)
@@ -83,6 +90,11 @@ def problem_refusal(problem: GemmProblem, config: TiledConfig, pair: bool = Fals
         return "batch_invariant needs split_k=1, which has one order of summation"
     if problem.grouped and config.split_k > 1 and isinstance(config, ClusterConfig):
         return "split_k needs a cluster for each tile, and with groups only the GPU knows how many there are"
+    if isinstance(config, ClusterConfig) and config.prefetch:
+        if not 0 < config.prefetch <= MOST_PREFETCHED_STEPS:
+            return f"prefetch must be from 0 to {MOST_PREFETCHED_STEPS}"
+        if problem.grouped or problem.transposed_b:
+            return "prefetch takes no groups, and no transposed b"
     if problem.scale_b == "block" and SCALE_BLOCK % config.block_n:
         return f"block_n must divide {SCALE_BLOCK}, so that a tile has one factor of B at a time"
     if problem.is_gated and config.block_n % 16:
