@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _any_requires_grad, _is_any_autocast_enabled, _len_torch_dispatch_stack
+from torch._C import _is_any_autocast_enabled, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -24,7 +24,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _PLAIN_VALUES = frozenset({QuantizedWeight, NoneType, bool, int, float, str, dict, torch.dtype})
-_are_plain = (_PLAIN_TENSORS | _PLAIN_VALUES).issuperset
 
 
 def _public(function: Function, diverted: Callable[..., Any] | None = None) -> Function:
@@ -40,12 +39,12 @@ def _public(function: Function, diverted: Callable[..., Any] | None = None) -> F
                 raise RuntimeError(f"og.{function.__name__} has no forward-mode derivative")
             for value in values:  # the usual call, for which a loop is quicker than the general tests below
                 kind = type(value)
-                if value.requires_grad if kind in _PLAIN_TENSORS else kind not in _PLAIN_VALUES:
+                if value.requires_grad and is_grad_enabled() if kind in _PLAIN_TENSORS else kind not in _PLAIN_VALUES:
                     break
             else:
                 return function(*arguments, **named)
-            if _are_plain(map(type, values)) or not any(map(_needs_dispatcher, values)):
-                if not (is_grad_enabled() and _any_requires_grad(*values)):
+            if not any(map(_needs_dispatcher, values)):
+                if not any(map(_needs_autograd, values)):
                     return function(*arguments, **named)
                 route = through_autograd
         if diverted is not None:
@@ -62,11 +61,17 @@ def _has_tangent(value: object) -> bool:
     return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
+def _needs_autograd(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and is_grad_enabled()
+
+
 def _needs_dispatcher(value: object) -> bool:
     """A tensor subclass does. So may the tensors of a list, and those of an iterator, which can be read only once."""
     if isinstance(value, Tensor):
-        return type(value) not in _PLAIN_TENSORS or (value.requires_grad and is_grad_enabled())
-    return any(map(_needs_dispatcher, value)) if isinstance(value, list | tuple) else isinstance(value, Iterator)
+        return type(value) not in _PLAIN_TENSORS
+    if isinstance(value, list | tuple):
+        return any(_needs_dispatcher(each) or _needs_autograd(each) for each in value)
+    return isinstance(value, Iterator)
 
 
 _WITH_CONFIG: list[Callable[..., Any]] = [gemm, grouped_gemm, linear, *(op.function for op in DECLARED.values())]
