@@ -26,9 +26,9 @@ _FUSED_TEAMS = (
 )
 _MULTICASTS = ((2, 1), (1, 2), (2, 2))
 _SPLITS = (2, 3, 4, 8)
-_TILES_KEPT = 24  # only the likeliest tiles are tried with multicast, fewer stages and other depths of prefetch
+_TILES_KEPT = 16  # only the likeliest tiles are tried with multicast, fewer stages and other depths of prefetch
 _PREFETCHED_KIB = (32, 64)
-_FUSED_PREFETCHED_KIB = (16, 32, 64)
+_FUSED_PREFETCHED_KIB = (16, 32)
 _MOST_ROWS_TO_PREFETCH = 1024  # beyond these, the gap between two kernels is lost in the rest
 _SAME_TILE_PENALTY = 0.025  # the model errs alike for configs of one tile, so other tiles go before its third or fourth
 
