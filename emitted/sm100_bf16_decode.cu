@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_decode.cu -o libsm100_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 checksum=430a8de1
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 checksum=cbf481c9
 // problem: arch=sm_100a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=128 stages=12 swap_ab=true split_k=4 stream_b=true
@@ -11,7 +11,6 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
-#include <string.h>
 
 namespace {
 
@@ -41,7 +40,7 @@ constexpr int kTileRows = 128;
 constexpr int kTileCols = 16;
 constexpr int kStripRows = 16;  // a warp holds sums in strips of this many rows
 
-// A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
+// A cluster of CTAs computes a patch of adjacent tiles, which here is just one.
 constexpr int kPatchRows = 1;  // in tiles
 constexpr int kPatchCols = 1;
 constexpr int kPatchTiles = kPatchRows * kPatchCols;
@@ -134,11 +133,6 @@ struct Ring {
       parity ^= 1;
     }
   }
-
-  __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
-  }
 };
 
 // The address of the same place in the shared memory of another CTA of this cluster.
@@ -222,9 +216,10 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // Promoting reads to 256 bytes costs DRAM 2 to 3 % of its speed, and undoes the gain of a prefetch.
   const CUresult result =
       encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -554,14 +549,11 @@ __device__ __forceinline__ uint32_t strip_address(uint32_t accumulator, int stri
   return accumulator + ((strip / kQuarterStrips * 32 + strip % kQuarterStrips * kStripRows) << 16);
 }
 
-// Writes 16 bytes to a CTA of the cluster, and credits them to a barrier there. As with TMA's multicast, a plain wait
-// on that barrier shows them: they lie in the waiter's own shared memory.
-template <typename T>
-__device__ __forceinline__ void send_to_cta(uint32_t to, const T* from, uint32_t arrived) {
-  uint4 bits;
-  memcpy(&bits, from, sizeof bits);
+// Writes four words to a CTA of the cluster, and credits their bytes to a barrier there. As with TMA's multicast, a
+// plain wait on that barrier shows them: they lie in the waiter's own shared memory.
+__device__ __forceinline__ void send_to_cta(uint32_t to, const float* words, uint32_t arrived) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-               ::"r"(to), "r"(arrived), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
+               ::"r"(to), "r"(arrived), "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3])
                : "memory");
 }
 

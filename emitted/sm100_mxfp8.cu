@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, mxfp8 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_mxfp8.cu -o libsm100_mxfp8.so
 //
-// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 checksum=39acc351
+// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 checksum=eec51b22
 // problem: arch=sm_100a dtype=mxfp8 out=bf16 m=512 n=4096 k=4096
 // call: m=512 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=8 cluster_m=2 cluster_n=2 pair=true
@@ -11,7 +11,6 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
-#include <string.h>
 
 namespace {
 
@@ -136,11 +135,6 @@ struct Ring {
       parity ^= 1;
     }
   }
-
-  __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
-  }
 };
 
 // The address of the same place in the shared memory of another CTA of this cluster.
@@ -226,9 +220,10 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // Promoting reads to 256 bytes costs DRAM 2 to 3 % of its speed, and undoes the gain of a prefetch.
   const CUresult result =
       encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }

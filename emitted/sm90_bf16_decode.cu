@@ -1,17 +1,16 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_decode.cu -o libsm90_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 checksum=2532396a
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 checksum=ee229d1f
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
-// config: block_m=16 block_n=64 stages=10 swap_ab=true split_k=2 multipliers=1 stream_b=true
+// config: block_m=16 block_n=64 stages=22 swap_ab=true split_k=2 prefetch=8 multipliers=1 stream_b=true
 
 #include "sm90_bf16_decode.cuh"
 
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
-#include <string.h>
 
 namespace {
 
@@ -39,7 +38,7 @@ constexpr int kTileRows = 64;
 constexpr int kTileCols = 16;
 constexpr int kStripRows = 16;  // a warp holds sums in strips of this many rows
 
-// A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
+// A cluster of CTAs computes a patch of adjacent tiles, which here is just one.
 constexpr int kPatchRows = 1;  // in tiles
 constexpr int kPatchCols = 1;
 constexpr int kPatchTiles = kPatchRows * kPatchCols;
@@ -51,7 +50,7 @@ constexpr int kStepBytes = 128;  // of each row, per stage: the width of TMA's w
 constexpr int kInputBytes = 2;
 constexpr int kStepK = kStepBytes / kInputBytes;
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
-constexpr int kStages = 10;
+constexpr int kStages = 22;
 
 constexpr int kMultipliers = 1;
 constexpr int kLoaderWarps = 4;
@@ -73,12 +72,10 @@ __host__ __device__ constexpr Integer ceil_div(Integer value, int divisor) {
   return (value + divisor - 1) / divisor;
 }
 
-// A dependent launch starts while the previous kernel in the stream is finishing. Every thread calls this before
-// it reads or writes global memory; it then lets the next kernel start its own set-up.
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-}
+// A dependent launch starts while the previous kernel in the stream is finishing. Every thread waits for that one's
+// end before it reads or writes global memory. One thread of each CTA later lets the next kernel start.
+__device__ __forceinline__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ __forceinline__ void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -134,11 +131,6 @@ struct Ring {
       slot = 0;
       parity ^= 1;
     }
-  }
-
-  __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
   }
 };
 
@@ -215,9 +207,10 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // Promoting reads to 256 bytes costs DRAM 2 to 3 % of its speed, and undoes the gain of a prefetch.
   const CUresult result =
       encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -391,6 +384,24 @@ cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   return cudaSuccess;
 }
 
+// DRAM would idle from one kernel's last load to the next one's first. So the next may start as soon as all our loads
+// are issued, and a kernel has L2 fetch its first steps of B while it waits for the one before. That is safe even if
+// the one before is still writing B: its writes go through L2 too.
+constexpr int kPrefetchSteps = 8;
+
+__device__ __forceinline__ void prefetch_b(const Arguments& arguments, const Work& work) {
+  const Tile tile = arguments.schedule.tile(work.first_patch, work.place);
+  const int row = tile.row + work.place % kPatchCols * kBoxRowsX;
+  const int end_step = min(work.first_step + kPrefetchSteps, work.end_step);
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  for (int step = work.first_step; step < end_step; ++step) {
+    const int col = step * kStepK;
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%2, %3}], %1;"
+                 ::"l"(&arguments.x), "l"(policy), "r"(col), "r"(row));
+  }
+}
+
 __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
   const Schedule& d = arguments.schedule;
   const int x_slice = work.place % kPatchCols * kBoxRowsX;
@@ -414,6 +425,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
       if (y_row < d.cols) tma_load(stage.y[y_slice], y_map, y_row, step * kStepK, full);
     }
   }
+  start_next_kernel();
 }
 
 // ---- Multipliers ----
@@ -428,6 +440,14 @@ __device__ __forceinline__ void multiply_step(Strip& d, uint64_t x, uint64_t y, 
   for (int byte = 0; byte < kStepBytes; byte += kMmaBytes) {
     mma(d, x + byte / 16, y + byte / 16, accumulate || byte > 0);
   }
+}
+
+// Writes four words to a CTA of the cluster, and credits their bytes to a barrier there. As with TMA's multicast, a
+// plain wait on that barrier shows them: they lie in the waiter's own shared memory.
+__device__ __forceinline__ void send_to_cta(uint32_t to, const float* words, uint32_t arrived) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(to), "r"(arrived), "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3])
+               : "memory");
 }
 
 // Adds up the K ranges of a tile through the cluster's shared memory, in a fixed order. Each warp's rows are summed
@@ -453,19 +473,15 @@ __device__ __forceinline__ bool sum_across_cluster(Strip (&d)[kSlabs], const Wor
     const uint32_t barrier = address_in_cta(&arrived, summing_rank);
 #pragma unroll
     for (int quad = 0; quad < kSlabs * kStripQuads; ++quad) {
-      const Accumulator* values = &d[quad / kStripQuads][quad % kStripQuads * 4];
-      // The sums go as they are: a cast to bits here would make ptxas wait after each step's wgmma.
-      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-                   ::"r"(to + quad * uint32_t{32 * sizeof(Quad)}), "r"(barrier),
-                   "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
-                   : "memory");
+      send_to_cta(to + quad * uint32_t{32 * sizeof(Quad)}, &d[quad / kStripQuads][quad % kStripQuads * 4], barrier);
     }
     return false;
   }
 
   if (lane == 0) arrived.arrive_expecting((kParts - 1) * sizeof(Partial));
   arrived.wait(0);
-#pragma unroll
+  constexpr bool kFitsInRegisters = kParts * kSlabs * kStripRegisters <= 128;  // an unrolled loop loads all at once
+#pragma unroll kFitsInRegisters ? kParts : 1
   for (int distance = 1; distance < kParts; ++distance) {
     const Partial& partial = partials[(part + distance) % kParts];
 #pragma unroll
@@ -544,6 +560,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
     publish_barriers();
   }
   __syncthreads();
+  if (warp == 0 && elect_one()) prefetch_b(arguments, work);
+  __syncwarp();
   wait_for_previous_kernel();
 
   if (warp < kLoaderWarps) {

@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_large.cu -o libsm90_bf16_large.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 checksum=e8707c78
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 checksum=1c932b79
 // problem: arch=sm_90a dtype=bf16 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=6 cluster_n=2 alternate=true
@@ -11,7 +11,6 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
-#include <string.h>
 
 namespace {
 
@@ -133,12 +132,13 @@ struct Ring {
       parity ^= 1;
     }
   }
-
-  __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
-  }
 };
+
+template <int kSlots>
+__device__ __forceinline__ void skip(Ring<kSlots>& ring, uint32_t count) {
+  ring.parity ^= (ring.slot + count) / kSlots % 2;
+  ring.slot = (ring.slot + count) % kSlots;
+}
 
 // The address of the same place in the shared memory of another CTA of this cluster.
 __device__ __forceinline__ uint32_t address_in_cta(const void* pointer, uint32_t rank) {
@@ -227,9 +227,10 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // Promoting reads to 256 bytes costs DRAM 2 to 3 % of its speed, and undoes the gain of a prefetch.
   const CUresult result =
       encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -499,7 +500,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   constexpr int first_row = 0;
   const int multiplier = warp / 4;
   const int first_patch = work.first_patch + multiplier * work.patch_stride;
-  if (multiplier == 1) ring.skip(kSteps);
+  if (multiplier == 1) skip(ring, kSteps);
 
   for (int patch = first_patch; patch < patches; patch += 2 * work.patch_stride) {
     // Taking turns also keeps us within one lap of the loader, beyond which a parity would be ambiguous.
@@ -523,7 +524,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
       previous_slot = ring.slot;
     }
     if (patch + work.patch_stride < patches) pass_turn(multiplier);
-    ring.skip(kSteps);
+    skip(ring, kSteps);
     wait_for_mmas<0>();
     release_stage(shared.stage_empty[previous_slot], work, lane);
 #pragma unroll

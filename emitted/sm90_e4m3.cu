@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, e4m3 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_e4m3.cu -o libsm90_e4m3.so
 //
-// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096 checksum=895871eb
+// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096 checksum=4de9e7d0
 // problem: arch=sm_90a dtype=e4m3 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=176 stages=5 cluster_m=2
@@ -11,7 +11,6 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
-#include <string.h>
 
 namespace {
 
@@ -133,11 +132,6 @@ struct Ring {
       parity ^= 1;
     }
   }
-
-  __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
-  }
 };
 
 // The address of the same place in the shared memory of another CTA of this cluster.
@@ -227,9 +221,10 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // Promoting reads to 256 bytes costs DRAM 2 to 3 % of its speed, and undoes the gain of a prefetch.
   const CUresult result =
       encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }

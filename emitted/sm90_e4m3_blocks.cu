@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, e4m3 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_e4m3_blocks.cu -o libsm90_e4m3_blocks.so
 //
-// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled checksum=1a0b7703
+// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled checksum=692a8d75
 // problem: arch=sm_90a dtype=e4m3 out=bf16 m=4096 n=4096 k=4096 scale_a=block scale_b=block
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 scale_a_row_stride=1 scale_a_col_stride=4096 scale_b_row_stride=32 scale_b_col_stride=1 out_row_stride=4096
 // config: block_m=256 block_n=128 stages=4 cluster_n=2
@@ -11,7 +11,6 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
-#include <string.h>
 
 namespace {
 
@@ -134,12 +133,13 @@ struct Ring {
       parity ^= 1;
     }
   }
-
-  __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
-  }
 };
+
+template <int kSlots>
+__device__ __forceinline__ void skip(Ring<kSlots>& ring, uint32_t count) {
+  ring.parity ^= (ring.slot + count) / kSlots % 2;
+  ring.slot = (ring.slot + count) % kSlots;
+}
 
 // The address of the same place in the shared memory of another CTA of this cluster.
 __device__ __forceinline__ uint32_t address_in_cta(const void* pointer, uint32_t rank) {
@@ -232,9 +232,10 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // Promoting reads to 256 bytes costs DRAM 2 to 3 % of its speed, and undoes the gain of a prefetch.
   const CUresult result =
       encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -532,7 +533,7 @@ __device__ __forceinline__ void load_column(float (&factors)[kLaneFactors], cons
 __device__ __forceinline__ void load_factors(const Arguments& arguments, const Work& work, Shared& shared, int warp) {
   const int lane = threadIdx.x % 32;
   Ring<kStages> ring;
-  ring.skip(warp);
+  skip(ring, warp);
   int step = work.first_step + warp;
   for (int patch = work.first_patch; patch < arguments.schedule.patches(); patch += work.patch_stride) {
     const Tile tile = arguments.schedule.tile(patch, work.place);
@@ -542,7 +543,7 @@ __device__ __forceinline__ void load_factors(const Arguments& arguments, const W
     const float* column = a.at(0, tile.row + lane, step);
     const float* of_b = arguments.scale_b.at(0, min(tile.col, kN - 1) / kFactorBlock, step);
 #pragma unroll 1
-    for (; step < work.end_step; step += kFactorWarps, ring.skip(kFactorWarps)) {
+    for (; step < work.end_step; step += kFactorWarps, skip(ring, kFactorWarps)) {
       const float factor = *of_b;
       of_b += kFactorWarps * arguments.scale_b.col_stride;
       float factors[kLaneFactors];

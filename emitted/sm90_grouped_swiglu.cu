@@ -1,17 +1,16 @@
 // C[M, 768] = epilogue(A[M, 2048] * B[1536, 2048]^T), by groups of rows, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_grouped_swiglu.cu -o libsm90_grouped_swiglu.so
 //
-// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu checksum=b12ae2d2
+// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu checksum=d5c42675
 // problem: arch=sm_90a dtype=bf16 out=f32 m=32 n=1536 k=2048 batch=128 shared_a=true grouped=true activation=swiglu
 // call: m=4096 batch=128 a_row_stride=2048 b_batch_stride=3145728 b_row_stride=2048 out_row_stride=768
-// config: block_m=64 block_n=192 stages=6 alternate=true stream_b=true
+// config: block_m=64 block_n=128 stages=8 alternate=true stream_b=true
 
 #include "sm90_grouped_swiglu.cuh"
 
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
-#include <string.h>
 
 namespace {
 
@@ -35,10 +34,10 @@ using Accumulator = float;
 using Output = float;
 
 constexpr int kTileRows = 64;
-constexpr int kTileCols = 192;
+constexpr int kTileCols = 128;
 constexpr int kStripRows = 16;  // a warp holds sums in strips of this many rows
 
-// A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
+// A cluster of CTAs computes a patch of adjacent tiles, which here is just one.
 constexpr int kPatchRows = 1;  // in tiles
 constexpr int kPatchCols = 1;
 constexpr int kPatchTiles = kPatchRows * kPatchCols;
@@ -49,7 +48,7 @@ constexpr int kStepBytes = 128;  // of each row, per stage: the width of TMA's w
 constexpr int kInputBytes = 2;
 constexpr int kStepK = kStepBytes / kInputBytes;
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
-constexpr int kStages = 6;
+constexpr int kStages = 8;
 
 constexpr int kMultipliers = 2;
 constexpr int kLoaderWarps = 4;
@@ -133,12 +132,13 @@ struct Ring {
       parity ^= 1;
     }
   }
-
-  __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
-  }
 };
+
+template <int kSlots>
+__device__ __forceinline__ void skip(Ring<kSlots>& ring, uint32_t count) {
+  ring.parity ^= (ring.slot + count) / kSlots % 2;
+  ring.slot = (ring.slot + count) % kSlots;
+}
 
 __device__ __forceinline__ void arrive(Barrier& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
@@ -219,9 +219,10 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // Promoting reads to 256 bytes costs DRAM 2 to 3 % of its speed, and undoes the gain of a prefetch.
   const CUresult result =
       encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -243,15 +244,13 @@ __device__ __forceinline__ uint64_t describe(const void* rows) {
 // d = x * y^T, plus d if `accumulate`. It runs asynchronously.
 __device__ __forceinline__ void mma(Strip& d, uint64_t x, uint64_t y, bool accumulate) {
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %98, 0;"
-      "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 {"
+      "{ .reg .pred p; setp.ne.u32 p, %66, 0;"
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
       "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
       "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
       "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
-      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
-      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-      "}, %96, %97, p, 1, 1, 0, 0; }"
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+      "}, %64, %65, p, 1, 1, 0, 0; }"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
         "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
         "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
@@ -261,11 +260,7 @@ __device__ __forceinline__ void mma(Strip& d, uint64_t x, uint64_t y, bool accum
         "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]), "+f"(d[48]),
         "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
         "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]),
-        "+f"(d[63]), "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]),
-        "+f"(d[70]), "+f"(d[71]), "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]),
-        "+f"(d[77]), "+f"(d[78]), "+f"(d[79]), "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]),
-        "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87]), "+f"(d[88]), "+f"(d[89]), "+f"(d[90]),
-        "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95])
+        "+f"(d[63])
       : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
 }
 
@@ -625,7 +620,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   constexpr int first_row = 0;
   const int multiplier = warp / 4;
   const int first_patch = work.first_patch + multiplier * work.patch_stride;
-  if (multiplier == 1) ring.skip(kSteps);
+  if (multiplier == 1) skip(ring, kSteps);
 
   for (int patch = first_patch; patch < patches; patch += 2 * work.patch_stride) {
     // Taking turns also keeps us within one lap of the loader, beyond which a parity would be ambiguous.
@@ -649,7 +644,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
       previous_slot = ring.slot;
     }
     if (patch + work.patch_stride < patches) pass_turn(multiplier);
-    ring.skip(kSteps);
+    skip(ring, kSteps);
     wait_for_mmas<0>();
     release_stage(shared.stage_empty[previous_slot], lane);
 #pragma unroll

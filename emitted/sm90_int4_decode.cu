@@ -1,17 +1,16 @@
 // C[M, 4096] = epilogue(A[M, 14336] * B[4096, 14336]^T), bf16xint4_g128 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_int4_decode.cu -o libsm90_int4_decode.so
 //
-// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 checksum=c55f058b
+// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 checksum=5fff1aac
 // problem: arch=sm_90a dtype=bf16xint4_g128 out=bf16 m=16 n=4096 k=14336 scale_b=row
 // call: m=16 a_row_stride=14336 b_row_stride=7168 out_row_stride=4096
-// config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 alternate=true stream_b=true fused_decode=true
+// config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 prefetch=2 alternate=true stream_b=true fused_decode=true
 
 #include "sm90_int4_decode.cuh"
 
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
-#include <string.h>
 
 namespace {
 
@@ -41,7 +40,7 @@ constexpr int kTileRows = 64;
 constexpr int kTileCols = 16;
 constexpr int kStripRows = 16;  // a warp holds sums in strips of this many rows
 
-// A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
+// A cluster of CTAs computes a patch of adjacent tiles, which here is just one.
 constexpr int kPatchRows = 1;  // in tiles
 constexpr int kPatchCols = 1;
 constexpr int kPatchTiles = kPatchRows * kPatchCols;
@@ -75,12 +74,10 @@ __host__ __device__ constexpr Integer ceil_div(Integer value, int divisor) {
   return (value + divisor - 1) / divisor;
 }
 
-// A dependent launch starts while the previous kernel in the stream is finishing. Every thread calls this before
-// it reads or writes global memory; it then lets the next kernel start its own set-up.
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-}
+// A dependent launch starts while the previous kernel in the stream is finishing. Every thread waits for that one's
+// end before it reads or writes global memory. One thread of each CTA later lets the next kernel start.
+__device__ __forceinline__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ __forceinline__ void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -137,12 +134,13 @@ struct Ring {
       parity ^= 1;
     }
   }
-
-  __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
-  }
 };
+
+template <int kSlots>
+__device__ __forceinline__ void skip(Ring<kSlots>& ring, uint32_t count) {
+  ring.parity ^= (ring.slot + count) / kSlots % 2;
+  ring.slot = (ring.slot + count) % kSlots;
+}
 
 // The address of the same place in the shared memory of another CTA of this cluster.
 __device__ __forceinline__ uint32_t address_in_cta(const void* pointer, uint32_t rank) {
@@ -217,9 +215,10 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // Promoting reads to 256 bytes costs DRAM 2 to 3 % of its speed, and undoes the gain of a prefetch.
   const CUresult result =
       encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -257,13 +256,6 @@ struct Octet {
   uint32_t low, high;  // codes 0 to 3 and 4 to 7, from the lowest bit; four-bit ones all fit in `low`
 };
 
-// Octet `index` of a row whose byte offsets are XOR-ed with `swizzle`.
-template <typename Code>
-__device__ __forceinline__ Octet load_octet(const uint8_t* row, int index, int swizzle) {
-  const auto at = [&](int byte) { return row + ((index * Code::kBits + byte) ^ swizzle); };
-  return {*reinterpret_cast<const uint32_t*>(at(0)), 0};
-}
-
 // Scales lie in atoms, which have a four-byte cell for each of 128 rows.
 constexpr int kAtomRows = 128;
 constexpr int kBlockK = 128;  // values that share a scale
@@ -278,8 +270,9 @@ struct alignas(16) Atom {
   __device__ uint32_t cell(uint32_t row, int index) const {
     constexpr int kLastBlocks = ceil_div(kK, kBlockK) - (kAtomsAlongK - 1) * kCellBlocks;
     constexpr uint32_t kLastMask = ~0u >> 8 * (kCellBlocks - kLastBlocks);
+    constexpr bool kNeverReadsPadding = kK % 256 == 0;  // the longest step of K
     const uint32_t bits = cells[row % 32][row % kAtomRows / 32];
-    return kK % 256 == 0 || index < kAtomsAlongK - 1 ? bits : index == kAtomsAlongK - 1 ? bits & kLastMask : 0;
+    return kNeverReadsPadding || index < kAtomsAlongK - 1 ? bits : index == kAtomsAlongK - 1 ? bits & kLastMask : 0;
   }
 };
 
@@ -477,6 +470,29 @@ __device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes,
                : "memory");
 }
 
+// DRAM would idle from one kernel's last load to the next one's first. So the next may start as soon as all our loads
+// are issued, and a kernel has L2 fetch its first steps of B while it waits for the one before. That is safe even if
+// the one before is still writing B: its writes go through L2 too.
+constexpr int kPrefetchSteps = 2;
+
+__device__ __forceinline__ void prefetch_b(const Arguments& arguments, const Work& work) {
+  const Tile tile = arguments.schedule.tile(work.first_patch, work.place);
+  const int row = tile.row + work.place % kPatchCols * kBoxRowsX;
+  const int end_step = min(work.first_step + kPrefetchSteps, work.end_step);
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  for (int step = work.first_step; step < end_step; ++step) {
+    const int col = step * kStepCodeBytes;
+    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%2, %3}], %1;"
+                 ::"l"(&arguments.x), "l"(policy), "r"(col), "r"(row));
+  }
+  const int first_atom = work.first_step * kStepAtoms, atoms = min(end_step * kStepAtoms, kAtomsAlongK) - first_atom;
+  for (int band = row / kAtomRows; band * kAtomRows < min(row + kTileRows, kN); ++band) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+                 ::"l"(arguments.x_scales + band * int64_t{kAtomsAlongK} + first_atom), "r"(atoms * int{sizeof(Atom)}));
+  }
+}
+
 __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
   const Schedule& d = arguments.schedule;
   Ring<kStages> ring;
@@ -505,6 +521,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
       }
     }
   }
+  start_next_kernel();
 }
 
 // ---- Multipliers ----
@@ -602,14 +619,11 @@ __device__ __forceinline__ void multiply(Strip (&d)[kStrips], const Operands& op
   }
 }
 
-// Writes 16 bytes to a CTA of the cluster, and credits them to a barrier there. As with TMA's multicast, a plain wait
-// on that barrier shows them: they lie in the waiter's own shared memory.
-template <typename T>
-__device__ __forceinline__ void send_to_cta(uint32_t to, const T* from, uint32_t arrived) {
-  uint4 bits;
-  memcpy(&bits, from, sizeof bits);
+// Writes four words to a CTA of the cluster, and credits their bytes to a barrier there. As with TMA's multicast, a
+// plain wait on that barrier shows them: they lie in the waiter's own shared memory.
+__device__ __forceinline__ void send_to_cta(uint32_t to, const float* words, uint32_t arrived) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-               ::"r"(to), "r"(arrived), "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
+               ::"r"(to), "r"(arrived), "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3])
                : "memory");
 }
 
@@ -636,15 +650,15 @@ __device__ __forceinline__ bool sum_across_cluster(Strip (&d)[kSlabs], const Wor
     const uint32_t barrier = address_in_cta(&arrived, summing_rank);
 #pragma unroll
     for (int quad = 0; quad < kSlabs * kStripQuads; ++quad) {
-      const Accumulator* values = &d[quad / kStripQuads][quad % kStripQuads * 4];
-      send_to_cta(to + quad * uint32_t{32 * sizeof(Quad)}, values, barrier);
+      send_to_cta(to + quad * uint32_t{32 * sizeof(Quad)}, &d[quad / kStripQuads][quad % kStripQuads * 4], barrier);
     }
     return false;
   }
 
   if (lane == 0) arrived.arrive_expecting((kParts - 1) * sizeof(Partial));
   arrived.wait(0);
-#pragma unroll
+  constexpr bool kFitsInRegisters = kParts * kSlabs * kStripRegisters <= 128;  // an unrolled loop loads all at once
+#pragma unroll kFitsInRegisters ? kParts : 1
   for (int distance = 1; distance < kParts; ++distance) {
     const Partial& partial = partials[(part + distance) % kParts];
 #pragma unroll
@@ -676,9 +690,9 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
 #pragma unroll
     for (int i = 0; i < kSlabs * kStripRegisters; ++i) d[i / kStripRegisters][i % kStripRegisters] = 0;
     static_assert(kStages % kMultipliers == 0, "a group has stages of its own, so no parity is ambiguous");
-    ring.skip(warp / 4);
+    skip(ring, warp / 4);
 #pragma unroll 1
-    for (int step = work.first_step + warp / 4; step < work.end_step; step += kMultipliers, ring.skip(kMultipliers)) {
+    for (int step = work.first_step + warp / 4; step < work.end_step; step += kMultipliers, skip(ring, kMultipliers)) {
       shared.stage_full[ring.slot].wait(ring.parity);
 #pragma unroll
       for (int part = 0; part < kStepParts; ++part) {
@@ -719,6 +733,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
     publish_barriers();
   }
   __syncthreads();
+  if (warp == 0 && elect_one()) prefetch_b(arguments, work);
+  __syncwarp();
   wait_for_previous_kernel();
 
   if (warp < kLoaderWarps) {

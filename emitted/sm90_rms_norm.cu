@@ -1,7 +1,7 @@
 // rms_norm of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_rms_norm.cu -o libsm90_rms_norm.so
 //
-// opengemm: version=1 op=rms_norm entry=rms_norm_bf16_16384_4096 checksum=88101906
+// opengemm: version=1 op=rms_norm entry=rms_norm_bf16_16384_4096 checksum=0c408912
 // problem: arch=sm_90a dtype=bf16 rows=8192 cols=4096 weight=bf16 vector=8
 // call: rows=16384 x_row_stride=4096 out_row_stride=4096 eps=1e-06
 // config: row_threads=256
@@ -12,6 +12,7 @@
 #include <cuda_runtime.h>
 #include <float.h>
 #include <stdint.h>
+#include <string.h>
 #include <type_traits>
 
 namespace {

@@ -1,7 +1,7 @@
 // rope of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_rope.cu -o libsm90_rope.so
 //
-// opengemm: version=1 op=rope entry=rope_bf16_4096_32_8_128_1_k_positions_s32 checksum=628b1d6d
+// opengemm: version=1 op=rope entry=rope_bf16_4096_32_8_128_1_k_positions_s32 checksum=d3c0ca94
 // problem: arch=sm_90a dtype=bf16 tokens=4096 heads=32 kv_heads=8 head_dim=128 k=bf16 positions=s32 k_out=bf16 vector=8
 // call: tokens=4096 batch=1 q_batch_stride=16777216 q_token_stride=4096 q_head_stride=128 k_batch_stride=4194304 k_token_stride=1024 k_kv_head_stride=128 positions_batch_stride=4096 positions_token_stride=1 q_out_batch_stride=16777216 q_out_token_stride=4096 q_out_head_stride=128 k_out_batch_stride=4194304 k_out_token_stride=1024 k_out_kv_head_stride=128 theta=500000.0 offset=0
 // config: threads=128 slots=2
@@ -12,6 +12,7 @@
 #include <cuda_runtime.h>
 #include <float.h>
 #include <stdint.h>
+#include <string.h>
 #include <type_traits>
 
 namespace {

@@ -1,7 +1,7 @@
 // C[M, 8192] = A[M, 8192] * B[8192, 8192]^T, s8 in, s32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_s8.cu -o libsm90_s8.so
 //
-// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 checksum=471a81ea
+// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 checksum=0ee87a3c
 // problem: arch=sm_90a dtype=s8 out=s32 m=8192 n=8192 k=8192
 // call: m=8192 a_row_stride=8192 b_row_stride=8192 out_row_stride=8192
 // config: block_m=128 block_n=192 stages=5 cluster_m=2 alternate=true
@@ -11,7 +11,6 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
-#include <string.h>
 
 namespace {
 
@@ -133,12 +132,13 @@ struct Ring {
       parity ^= 1;
     }
   }
-
-  __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
-  }
 };
+
+template <int kSlots>
+__device__ __forceinline__ void skip(Ring<kSlots>& ring, uint32_t count) {
+  ring.parity ^= (ring.slot + count) / kSlots % 2;
+  ring.slot = (ring.slot + count) % kSlots;
+}
 
 // The address of the same place in the shared memory of another CTA of this cluster.
 __device__ __forceinline__ uint32_t address_in_cta(const void* pointer, uint32_t rank) {
@@ -227,9 +227,10 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // Promoting reads to 256 bytes costs DRAM 2 to 3 % of its speed, and undoes the gain of a prefetch.
   const CUresult result =
       encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
@@ -506,7 +507,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   constexpr int first_row = 0;
   const int multiplier = warp / 4;
   const int first_patch = work.first_patch + multiplier * work.patch_stride;
-  if (multiplier == 1) ring.skip(kSteps);
+  if (multiplier == 1) skip(ring, kSteps);
 
   for (int patch = first_patch; patch < patches; patch += 2 * work.patch_stride) {
     // Taking turns also keeps us within one lap of the loader, beyond which a parity would be ambiguous.
@@ -530,7 +531,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
       previous_slot = ring.slot;
     }
     if (patch + work.patch_stride < patches) pass_turn(multiplier);
-    ring.skip(kSteps);
+    skip(ring, kSteps);
     wait_for_mmas<0>();
     release_stage(shared.stage_empty[previous_slot], work, lane);
 #pragma unroll

@@ -1,7 +1,7 @@
 // swiglu of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_swiglu.cu -o libsm90_swiglu.so
 //
-// opengemm: version=1 op=swiglu entry=swiglu_bf16_58720256 checksum=79b3d96a
+// opengemm: version=1 op=swiglu entry=swiglu_bf16_58720256 checksum=b1797065
 // problem: arch=sm_90a dtype=bf16 count=33554432 vector=8
 // call: count=58720256
 // config: threads=256
@@ -12,6 +12,7 @@
 #include <cuda_runtime.h>
 #include <float.h>
 #include <stdint.h>
+#include <string.h>
 #include <type_traits>
 
 namespace {

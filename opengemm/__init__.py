@@ -1,5 +1,8 @@
 """A JIT kernel generator and autotuner that emits standalone CUDA."""
 
+import importlib as _importlib
+from types import ModuleType as _ModuleType
+
 from opengemm.build.cache import FrozenError
 from opengemm.core.simulation import simulator
 from opengemm.formats.packing import pack, pack_e2m1, unpack, unpack_e2m1
@@ -179,3 +182,10 @@ __all__ = [
     "unpermute",
     "warm",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    """`opengemm.sim` is imported on first use, since it is large and most programs never need it."""
+    if name != "sim":
+        raise AttributeError(f"module 'opengemm' has no attribute {name!r}")
+    return _importlib.import_module("opengemm.sim")

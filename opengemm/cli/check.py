@@ -67,7 +67,10 @@ def _check_file(kernel: EmittedKernel, seed: int, timeout: float | None) -> Resu
             return list(worker.ask("check", seed, seconds=timeout or _TIMEOUT_SECONDS[device.type]))
 
     with _device_for(emitted.problem.arch) as device:
-        return {**_check(op, emitted, device, find_faults), "file": kernel.path}
+        result = _check(op, emitted, device, find_faults)
+    if result["status"] == "ok" and result["checked_shape"] != result["shape"]:
+        result["message"] += f". That ran {kernel.manifest.entry}_general, and left the fixed-shape entry unchecked"
+    return {**result, "file": kernel.path}
 
 
 def _check_call(op: Op[Any], call: Call[Any], gpu: Gpu, config: Config | None, seed: int, through_file: bool) -> Result:

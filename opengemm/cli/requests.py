@@ -135,6 +135,8 @@ def requested_calls(arguments: argparse.Namespace, arch: str, default_suite: str
 
     default = arguments.default_dtype or ("bf16" if "bf16" in op.dtypes else op.dtypes[0])
     dtypes = [name for word in arguments.dtype or [default] for name in word.split(",") if name]
+    if not dtypes:
+        raise ValueError("--dtype names no format; `opengemm list` shows them")
     if "all" not in dtypes:
         calls = [op.call_for(arch, dtype, shape, **options) for dtype in dtypes for shape in dict.fromkeys(shapes)]
         for call in calls:

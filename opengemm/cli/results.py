@@ -11,6 +11,7 @@ import torch
 
 from opengemm.build.cache import can_compile
 from opengemm.build.toolchain import find_toolchain
+from opengemm.cli.requests import call_fields
 from opengemm.core.bench import Measurement
 from opengemm.core.gpu import Gpu
 from opengemm.core.op import Call, Op
@@ -25,8 +26,8 @@ TABLE_HEAD = "| Problem | us | TFLOP/s | TB/s | Peer, us | Speed-up | Note |\n|-
 def make_row(op: Op[Any], call: Call[Any], measurement: Measurement, config: object, against: str = "torch") -> Row:
     microseconds = measurement.kernel_us
     return {
+        **call_fields(op, call),
         "problem": problem_name(op, call, against),
-        "dtype": call.problem.dtype,
         **dict(zip(op.size_names, op.shape_of(call), strict=True)),
         "status": measurement.status,
         "kernel_us": microseconds,

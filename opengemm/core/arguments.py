@@ -21,7 +21,9 @@ def require_tensors(**arguments: object) -> dict[str, torch.Tensor]:
     tensors = {}
     for name, tensor in arguments.items():
         if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}; use torch.as_tensor({name})")
+            converts = isinstance(tensor, list | int | float) or hasattr(tensor, "__array__")
+            cure = f"; use torch.as_tensor({name})" * converts
+            raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}{cure}")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor; use {name}.to_dense()")
         if tensor.is_neg():

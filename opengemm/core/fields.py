@@ -70,6 +70,6 @@ def _parse_value(text: str) -> Any:
         return text.lower() == "true"
     if re.fullmatch(r"-?\d+", text):
         return int(text)
-    if re.fullmatch(r"-?\d+(\.\d*)?(e[-+]?\d+)?", text):
+    if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", text, re.IGNORECASE):
         return float(text)
     return text

@@ -12,7 +12,7 @@ from typing import Any
 
 import platformdirs
 
-from opengemm.core.fields import from_fields, to_fields
+from opengemm.core.fields import from_fields, to_fields, whole_number
 from opengemm.core.gpu import Gpu, typical_gpu
 from opengemm.core.op import Config, Op, Problem
 from opengemm.files import FileTooLarge, locked, read_limited, require_readable_size, write_atomically
@@ -125,9 +125,13 @@ def parse_entry(entry: Any, ops: Mapping[str, Op[Any]]) -> tuple[Op[Any], Proble
         return None
     try:
         problem = from_fields(op.problem_type, entry["problem"], "problem")
-        return op, problem, op.kernel_for(problem).parse_config(problem, entry.get("config"))
+        config = op.kernel_for(problem).parse_config(problem, entry.get("config"))
+        whole_number("sms", entry.get("sms"))
     except (TypeError, NotImplementedError) as error:
         raise ValueError(str(error)) from None
+    if _key(entry) != _key(found := _identity(op, op.typical_call(problem).problem)):
+        raise ValueError(f"no call has its problem, which should read {json.dumps(found['problem'])}")
+    return op, problem, config
 
 
 def _identity(op: Op[Any], problem: Problem) -> dict[str, Any]:

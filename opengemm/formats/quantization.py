@@ -12,7 +12,7 @@ SCALE_BLOCK = 128
 _SCALINGS = ("tensor", "row", "1x128", "128x128")
 
 
-def quantize(x: torch.Tensor, dtype: object, *, scale: str | None = None) -> Any:
+def quantize(x: torch.Tensor, format: object, *, scale: str | None = None) -> Any:
     """Rounds `x` to a format, given as a name or a `DTYPES` entry. Values beyond its range saturate.
 
     A dense format gives the data alone, in the format's torch dtype. A block-scaled one gives
@@ -23,7 +23,7 @@ def quantize(x: torch.Tensor, dtype: object, *, scale: str | None = None) -> Any
     `gemm`'s `scale_a` and `scale_b` take them: one for the "tensor", one for each "row", or one for each block of
     "1x128" or "128x128". So `quantize(x, "nvfp4", scale="tensor")` gives `(data, scales, factor)`.
     """
-    entry = parse_format("dtype", dtype)
+    entry = parse_format("format", format)
     require_floats("x", x)
     if entry.is_weight_only:
         raise ValueError(f"{entry.name} is a weight-only format: use og.prepare_weight")

@@ -187,6 +187,9 @@ def resolve_format(
         scales.add(_scale_type("sfa's dtype", sfa))
     if len(scales) > 1:
         raise TypeError("the format's name, sftype and sfa's dtype disagree: the scales are ue4m3 or ue8m0, not both")
+    for name, dtype, named in (("a", a, named_a), ("b", b, named_b)):
+        if dtype == torch.float4_e2m1fn_x2 and not scales and named is None:
+            raise TypeError(f"{name} is {dtype}, which comes with scales: give sfa and sfb, or say {name}type='e2m1'")
     return _combine(element_a.name, element_b.name, scales.pop() if scales else None)
 
 

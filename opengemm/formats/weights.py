@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -202,9 +203,9 @@ def _given_codes(weight: torch.Tensor, kind: str) -> torch.Tensor:
 def _group_size(given: int | None, k: int, groups: int | None) -> int:
     if given is None:
         given = k // groups if groups and k and k % groups == 0 else _DEFAULT_GROUP
-    if type(given) is not int or given < 2 or (given % 2 and given < k):
+    if not isinstance(given, numbers.Real) or given % 1 or given < 2 or (given % 2 and given < k):
         raise ValueError(f"group_size must be a positive even integer, or K; got {given!r}")
-    return given
+    return int(given)
 
 
 def _int4_weight(

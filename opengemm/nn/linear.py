@@ -10,6 +10,7 @@ from opengemm.formats.quantization import quantize
 from opengemm.formats.weights import WEIGHT_FORMATS, QuantizedWeight, prepare_weight
 from opengemm.nn.fp8 import fp8_linear
 from opengemm.pytorch import PUBLIC
+from opengemm.pytorch.autocast import autocast_type
 
 _FROZEN = ("fp8_frozen", *WEIGHT_FORMATS)  # these keep codes in place of the weight
 _FORMATS = (None, "fp8", *_FROZEN)
@@ -50,6 +51,11 @@ class Linear(torch.nn.Linear):
             return fp8_linear(input, self.weight, self.weight_factors if self.format in _FROZEN else None, self.bias)
         if self.format is None:
             return _linear(input, self.weight, self.bias)
+        if input.dtype != self._input_type and autocast_type(input) != self._input_type:
+            raise TypeError(
+                f"the input is {input.dtype}, and this {self.format} layer takes {self._input_type}; convert the model "
+                "to bf16 or f16 before it is given that format, and keep it in that type"
+            )
         shape = self.out_features, self.in_features
         weight = QuantizedWeight(self._kernel_format, shape, self.weight, self.weight_scales, self.weight_factors)
         return _linear(input, weight, self.bias)

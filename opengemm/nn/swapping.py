@@ -41,6 +41,9 @@ def swap_modules(
     modules = _modules_except(model, [skip] if isinstance(skip, str) else list(skip))
     # A subclass may compute anything.
     linears = {name: module for name, module in modules.items() if type(module) is torch.nn.Linear}
+    if format is not None:
+        ours = {name: module for name, module in modules.items() if type(module) is Linear}
+        linears |= {name: module for name, module in ours.items() if _differs(module, format, group_size, zero_points)}
     norms = {name: module for name, module in modules.items() if _is_rms_norm(module)}
     for name, module in {**linears, **norms}.items():
         _check_swappable(name or "the model", module)
@@ -67,8 +70,14 @@ def _modules_except(model: Module, patterns: list[str]) -> dict[str, Module]:
     return {name: module for name, module in model.named_modules() if module not in skipped}
 
 
+def _differs(layer: Linear, *options: object) -> bool:
+    return (layer.format, layer.group_size, layer.zero_points) != options
+
+
 def _check_swappable(name: str, module: Module) -> None:
     weight = module.weight
+    if isinstance(module, Linear) and not module.weight.is_floating_point():
+        raise ValueError(f"{name} holds {module.format} codes; start from the model's floats, or put it in skip")
     if "forward" in vars(module):
         raise ValueError(f"{name} has had its forward replaced, as by offloading; swap before that, or put it in skip")
     if isinstance(weight, torch.Tensor) and weight.dtype not in FLOAT_DTYPES:

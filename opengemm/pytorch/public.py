@@ -1,7 +1,7 @@
 """The functions that users call. Each goes straight to its kernel, unless some part of torch has to see the call."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from types import NoneType
 from typing import Any, TypeVar, cast
 
@@ -58,6 +58,8 @@ def _public(function: Function, diverted: Callable[..., Any] | None = None) -> F
 
 
 def _has_tangent(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_tangent, value))
     return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
@@ -66,12 +68,12 @@ def _needs_autograd(value: object) -> bool:
 
 
 def _needs_dispatcher(value: object) -> bool:
-    """A tensor subclass does. So may the tensors of a list, and those of an iterator, which can be read only once."""
+    """A tensor subclass does. So may the tensors of a list, and those of other iterables, some of which read once."""
     if isinstance(value, Tensor):
         return type(value) not in _PLAIN_TENSORS
     if isinstance(value, list | tuple):
         return any(_needs_dispatcher(each) or _needs_autograd(each) for each in value)
-    return isinstance(value, Iterator)
+    return isinstance(value, Iterable) and not isinstance(value, str | Mapping)
 
 
 _WITH_CONFIG: list[Callable[..., Any]] = [gemm, grouped_gemm, linear, *(op.function for op in DECLARED.values())]

@@ -34,6 +34,10 @@ class ModelConfig:
     def has(self, *names: str) -> bool:
         return any(name in self._fields for name in names)
 
+    def quantization(self) -> "ModelConfig":
+        nested = self._fields.get("quantization_config")
+        return ModelConfig(nested if isinstance(nested, Mapping) else {}, f"{self.origin}: quantization_config")
+
     def text(self, *names: str, default: str) -> str:
         """The first of these fields that is there."""
         return str(next((self._fields[name] for name in names if name in self._fields), default)).strip().lower()

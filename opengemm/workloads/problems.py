@@ -91,6 +91,12 @@ def _format(dtype: object, wide: str) -> Format:
     return parse_format("dtype", f"{wide}x{dtype}" if is_int4 else dtype or wide)
 
 
+def _int4_of(quantization: ModelConfig) -> str:
+    """As AWQ and GPTQ describe theirs."""
+    has_zeros = quantization.flag("zero_point") or not quantization.flag("sym", default=True)
+    return f"int4{'z' * has_zeros}_g{quantization.size('group_size', default=128)}"
+
+
 def _of_shapes(shapes: list[tuple[int, ...]], dtype: object, options: Mapping[str, Any]) -> Iterator[_Product]:
     entry = _format(dtype, "bf16")
     for n, k in dict.fromkeys(shapes):
@@ -112,9 +118,12 @@ def _of_model(
     if own is None and dtype is None:
         raise ValueError(f"{config.origin} has the dtype {saved!r}, so name a format (--dtype), such as bf16")
     half = "f16" if own == "f16" else "bf16"
-    entry = _format(dtype or own, half)
+    quantization = config.quantization()
+    entry = _format(_int4_of(quantization) if str(dtype).lower() == "int4" else dtype or own, half)
     wide = entry.a.name if entry.a.name in _WIDE_TYPES else "f32" if entry.name == "tf32" else half
     factors = {"scales": "row"} if entry.is_fp8 or entry.a.is_integer else {}
+    if entry.is_fp8 and quantization.has("weight_block_size"):
+        factors = {"scales": "block"}
     for weight in model_weights(config, ranks, projections):
         layer = {"out_dtype": wide, "bias": weight.bias, "activation": weight.activation}
         if entry.scale or entry.is_weight_only:  # grouped_gemm takes neither, so each expert is a product

@@ -49,14 +49,16 @@ _FOOTERS = ("total", "total:", "totals", "sum")  # a spreadsheet's last row, whi
 _TIMES = "\N{MULTIPLICATION SIGN}"
 _SEPARATORS = re.compile(rf"""[\s,;|x*{_TIMES}()\[\]"']+""", re.IGNORECASE)
 _COMMENT = re.compile(r"//|#(?!(?:N/A|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!))")  # a spreadsheet's errors are no comments
-_WHOLE_NUMBER = re.compile(r"(\d{1,18})(\.0{0,2})?", re.ASCII)  # 4.000 may be four thousand
+_WHOLE_NUMBER = re.compile(r"(0|[1-9]\d{0,17})(\.0{0,2})?", re.ASCII)  # 4.000 may be four thousand, and 096 part of it
+_THOUSANDS = re.compile(r"(?<!\d)\d{1,3},\d{3}(?!\d)")
 
 
 def parse_shape(text: str, names: Sequence[str]) -> Shape:
     """Takes `4096 4096 4096`, `4096x4096x4096` and `(4096, 4096, 4096)`."""
     words = _words(text)
     numbers = [_WHOLE_NUMBER.fullmatch(word) for word in words]
-    if len(words) != len(names) or not all(numbers):
+    has_thousands = _THOUSANDS.search(text) and set(re.findall(r"(?<=\d)[^\d.]+(?=\d)", text)) != {","}
+    if len(words) != len(names) or not all(numbers) or has_thousands:
         raise ValueError(
             f"expected {len(names)} whole numbers ({' '.join(names).upper()}) with no thousands separators, "
             f"got {text.strip()!r}"

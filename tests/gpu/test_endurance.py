@@ -11,7 +11,7 @@ import opengemm as og
 from opengemm.build.cache import build_library
 from opengemm.core.plan import build_plan
 from opengemm.core.render import jit_source
-from tests.cases import gemm, name_of
+from tests.cases import gemm, grouped, name_of
 from tests.declared_cases import row
 from tests.gpu.launching import bare_tensors
 from tests.gpu.test_families import WIDE
@@ -23,6 +23,7 @@ OTHERS += [
     gemm("bf16xnvfp4", 8192, 4096, "block_m=16 block_n=128 stages=2 swap_ab=true fused_decode=true", m=16),
     gemm("bf16", 1024, 4096, "block_m=16 block_n=64 stages=2 swap_ab=true multipliers=1 split_k=4", m=16),
     gemm("bf16", 1024, 1024, m=1024, portable=True),
+    *(grouped("bf16", 256, k, 12, m=1500) for k in (128, 384)),
     row("embedding_backward"),
     row("l2_norm", "f32", "1x3000000"),
 ]

@@ -182,3 +182,11 @@ def test_mixed_devices_are_refused():
     a = on_gpu(8, 128)
     with pytest.raises(ValueError, match="a is on cuda:0 and b is on cpu"):
         og.gemm(a, a.cpu())
+
+
+def test_torchs_list_of_architectures_does_not_reach_our_builds(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")  # which has no wgmma
+    monkeypatch.setenv("OPENGEMM_CACHE", str(tmp_path))
+    a, b = on_gpu(24, 136), on_gpu(72, 136)
+    assert_same(og.gemm(a, b, config=LARGE_TILES), product(a, b))
+    assert any(tmp_path.rglob("*.so"))

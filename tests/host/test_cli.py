@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from opengemm.cli import main
-from opengemm.workloads.shapes import SUITES, read_suite
+from opengemm.core.fields import parse_fields
+from opengemm.workloads.shapes import SUITES, parse_shape, read_suite
 from tests.conftest import ROOT
 
 MNK = ("m", "n", "k")
@@ -37,7 +38,10 @@ def test_shapes_files_as_people_write_them(tmp_path, text, encoding):
     assert read_suite("shapes", MNK) == [(1, 2, 3), (40, 50, 60)]
 
 
-@pytest.mark.parametrize("line", ["1 2", "1,024,2,3", "4.096 2 3", "4.000 2 3", "-1 2 3", "big ones", "#DIV/0!,2,3"])
+@pytest.mark.parametrize(
+    "line",
+    ["1 2", "1,024,2,3", "4,096,128", "14,336 128", "4.096 2 3", "4.000 2 3", "-1 2 3", "big ones", "#DIV/0!,2,3"],
+)
 def test_a_bad_line_is_named(tmp_path, line):
     (tmp_path / "shapes").write_text(f"1 2 3\n{line}\n")
     with pytest.raises(ValueError, match="shapes, line 2: expected 3 whole numbers"):
@@ -85,3 +89,16 @@ def test_timing_without_a_gpu_is_refused(capsys, monkeypatch, command):
 def test_entry_points(program):
     subprocess.run([sys.executable, *program, "--dtype", "e4m3", "--shape", "8", "16", "32"], check=True)
     assert sorted(os.listdir()) == ["e4m3_e4m3_f32_8_16_32.cu", "e4m3_e4m3_f32_8_16_32.cuh"]
+
+
+def test_commas_alone_separate_sizes_of_three_digits():
+    assert parse_shape("(14,336,128)", MNK) == parse_shape("14, 336, 128", MNK) == (14, 336, 128)
+
+
+def test_no_format_is_refused(capsys):
+    assert main(["emit", "--dtype", ",", "--shape", "8x8x8"]) == 2
+    assert "names no format" in capsys.readouterr().err
+
+
+def test_numbers_as_python_takes_them():
+    assert parse_fields("a=1E-5 b=.5 c=+2. d=e5") == {"a": 1e-5, "b": 0.5, "c": 2.0, "d": "e5"}

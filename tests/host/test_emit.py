@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import opengemm as og
+from opengemm.ops.gemm.op import GEMM
 from tests.conftest import ROOT
 
 SMALL = {"atype": "bf16", "m": 8, "n": 16, "k": 64, "arch": "sm_90a"}
@@ -131,3 +132,10 @@ def test_the_shipped_pairs_are_what_the_templates_give(folder):
         text = (folder / name).read_text()
         assert text == (ROOT / "emitted" / name).read_text(), "run scripts/emit_examples.py"
         assert [line for line in text.splitlines()[7:] if len(line) > 120] == []
+
+
+def test_kernels_that_compute_different_things_have_different_names():
+    options = [{}, {"layout": "nn"}, {"layout": "tn"}, {"alpha": 2.0}, {"column_major": True}]
+    calls = [GEMM.call_for("sm_90a", "bf16", (64, 64, 128), **each) for each in options]
+    calls += [GEMM.call_for("sm_90a", f"bf16x{b}", (64, 64, 128)) for b in ("int4", "int4_g64", "int4z", "mxfp4")]
+    assert len(set(map(GEMM.file_stem, calls))) == len(set(map(GEMM.entry_name, calls))) == len(calls)

@@ -165,3 +165,10 @@ def test_what_people_type(arguments, name):
 def test_refusals_name_the_cause(action, message):
     with pytest.raises((TypeError, ValueError), match=message):
         action()
+
+
+def test_block_scaled_data_without_its_scales_is_refused():
+    data, scales = og.quantize(torch.ones(8, 32), format="nvfp4")
+    assert (og.dtype_name(data, data, scales), og.dtype_name(data, data, atype="e2m1")) == ("nvfp4", "e2m1")
+    with pytest.raises(TypeError, match="give sfa and sfb"):
+        og.dtype_name(data, data)

@@ -61,3 +61,11 @@ def test_a_file_that_is_no_store_stops_the_merge_before_anything_is_written(capf
     for words in ((source, notes), (source, "--output", notes)):
         assert "notes.json cannot be read as a config store: line 1" in ask(capfd, "merge", *words)["error"]["message"]
     assert notes.read_text() == "mine" and not store.exists()
+
+
+@pytest.mark.parametrize("change", [{"m": 100}, {"fast_accum": False}])
+def test_an_entry_that_no_call_would_find_is_named_with_the_cure(capfd, tmp_path, change):
+    good = entry(8, 2, 5.0)
+    edited = write(tmp_path / "edited.json", {**good, "problem": good["problem"] | change}, {**good, "sms": "132"})
+    first, second = ask(capfd, "merge", edited)["invalid"]
+    assert json.dumps(good["problem"]) in first and "sms must be an integer" in second

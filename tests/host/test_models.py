@@ -138,3 +138,17 @@ def test_shapes_come_with_or_without_m(tmp_path, text):
     (tmp_path / "shapes.csv").write_text(text)
     found = problems(tmp_path / "shapes.csv")
     assert found == problems([(64, 128), (5, 32, 256)]) and len(found) == 2 * 17 * len(("f32", "bf16"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fields", "expected"),
+    [
+        ("int4", {"quant_method": "awq", "group_size": 64, "zero_point": True}, ("bf16xint4z_g64", "row")),
+        ("int4", {"quant_method": "gptq", "group_size": 32, "sym": True}, ("bf16xint4_g32", "row")),
+        ("int4_g128", {"group_size": 32, "sym": False}, ("bf16xint4_g128", "row")),
+        ("e4m3", {"quant_method": "fp8", "weight_block_size": [128, 128]}, ("e4m3", "block")),
+    ],
+)
+def test_a_quantised_models_own_groups_and_blocks_are_used(dtype, fields, expected):
+    found = problems({**LLAMA_3_8B, "quantization_config": fields}, dtype=dtype, max_m=8)
+    assert {(problem.dtype, problem.scale_b) for problem in found if problem.dtype != "bf16"} == {expected}

@@ -97,3 +97,8 @@ with og.simulator("sm_90a"):
 print([name for name in sys.modules.keys() - before if name.startswith(("torch", "sympy"))])
 """
     assert subprocess.run([sys.executable, "-c", program], stdout=subprocess.PIPE, text=True).stdout == "[]\n"
+
+
+def test_the_simulator_is_imported_on_first_use():
+    program = "import sys, opengemm as og; print('opengemm.sim' in sys.modules, og.sim.load.__name__, hasattr(og, 'x'))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False load False\n"

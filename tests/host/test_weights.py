@@ -1,5 +1,6 @@
 """og.prepare_weight, and the f32 factors that og.quantize computes."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -150,3 +151,8 @@ def test_factors_that_make_no_sense_are_refused():
     ):
         with pytest.raises(ValueError, match=message):
             og.quantize(WEIGHT, name, scale=scaling)
+
+
+@pytest.mark.parametrize("size", [64.0, np.int64(64)])
+def test_a_group_size_is_any_whole_number(size):
+    assert og.prepare_weight(torch.ones(8, 128), group_size=size).format == "bf16xint4_g64"

@@ -1,12 +1,14 @@
-"""Each way of installing brings all that a kernel needs. The dependencies are this environment's."""
+"""Each way of installing brings all that a kernel needs."""
 
 import json
 import os
 import shutil
 import subprocess
 import sys
+import venv
 
 import pytest
+import torch
 
 from tests.conftest import ROOT
 
@@ -15,6 +17,12 @@ pytestmark = pytest.mark.exhaustive
 
 def run(*command, **options):
     return subprocess.check_output([*map(str, command)], text=True, **options)
+
+
+def assert_it_checks_a_product(prefix, environment):
+    command = [prefix / "bin" / "opengemm", "check", "--dtype", "bf16", "--shape", 128, 128, 128, "--json"]
+    answer = run(*command, cwd=prefix / "bin", env=environment)
+    assert [result["status"] for result in json.loads(answer)["results"]] == ["ok"]
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +40,7 @@ def sources(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_it_installs_whole_and_checks_a_product(kind, sources, tmp_path):
+    """With this environment's dependencies."""
     flags = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--no-compile"]
     run(sys.executable, "-m", "pip", "install", *flags, "--target", tmp_path, sources[kind])
 
@@ -40,6 +49,15 @@ def test_it_installs_whole_and_checks_a_product(kind, sources, tmp_path):
         return {path.relative_to(folder) for path in paths}
 
     assert files_in(tmp_path) == files_in(ROOT)
-    command = [tmp_path / "bin" / "opengemm", "check", "--dtype", "bf16", "--shape", 128, 128, 128, "--json"]
-    answer = run(*command, cwd=tmp_path / "bin", env=os.environ | {"PYTHONPATH": str(tmp_path)})
-    assert [result["status"] for result in json.loads(answer)["results"]] == ["ok"]
+    assert_it_checks_a_product(tmp_path, os.environ | {"PYTHONPATH": str(tmp_path)})
+
+
+@pytest.mark.skipif(not os.environ.get("OPENGEMM_TEST_DOWNLOADS"), reason="downloads a torch, of several gigabytes")
+@pytest.mark.parametrize("requirement", ["torch", f"torch=={torch.__version__.partition('+')[0]}"])
+def test_a_clean_environment_needs_only_nvidias_compiler_wheels(requirement, sources, tmp_path):
+    venv.create(tmp_path, with_pip=True)
+    run(tmp_path / "bin" / "pip", "install", "--quiet", "--no-compile", requirement, f"{sources['wheel']}[nvcc]")
+    bare = {"PATH": os.defpath, "HOME": str(tmp_path)}
+    assert_it_checks_a_product(tmp_path, bare)
+    findings = json.loads(run(tmp_path / "bin" / "opengemm", "doctor", "--json", env=bare))["findings"]
+    assert any(each["name"] == "compiler" and str(tmp_path) in each["detail"] for each in findings)

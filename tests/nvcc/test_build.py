@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import filelock
 import pytest
@@ -147,3 +148,20 @@ def test_parallel_builds_are_bounded_by_memory(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(96))
     monkeypatch.setattr(cache.Path, "read_text", lambda _: str(6 * 2**30))
     assert parallel_builds() == 6
+
+
+def test_builders_that_race_without_locks_each_get_a_whole_library(compiles, monkeypatch):
+    monkeypatch.setattr(filelock.FileLock, "acquire", lambda lock, *_, **__: filelock.AcquireReturnProxy(lock))
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(answer_of, [answering(11)] * 3)) == [11] * 3
+    assert compiles() == 3 and answer_of(answering(11)) == 11 and compiles() == 3
+
+
+def test_a_compiler_that_was_killed_is_not_held_against_the_source(tmp_path, monkeypatch):
+    real, spared = os.environ["OPENGEMM_NVCC"], tmp_path / "spared"
+    body = f'case "$*" in *-shared*) [ -e "{spared}" ] || kill -9 $$;; esac\nexec "{real}" "$@"'
+    monkeypatch.setenv("OPENGEMM_NVCC", script(tmp_path / "mortal", body))
+    with pytest.raises(BuildError, match="ended with -9"):
+        build_library(answering(12))
+    spared.touch()
+    assert answer_of(answering(12)) == 12

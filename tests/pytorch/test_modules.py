@@ -139,3 +139,13 @@ def test_bad_arguments_change_nothing():
         og.nn.Linear(16, 8, format="int4").load_state_dict(model.first.state_dict())
     with pytest.raises(RuntimeError, match="weight was saved as bf16xe5m2, and this layer holds bf16xe4m3"):
         og.nn.Linear(8, 8, format="e4m3").load_state_dict(og.nn.Linear(8, 8, format="e5m2").state_dict())
+
+
+def test_a_swapped_model_can_be_given_a_format_but_its_codes_no_other(launches):
+    model = og.nn.swap_modules(torch.nn.Sequential(torch.nn.Linear(64, 8)))
+    for _ in range(2):
+        assert og.nn.swap_modules(model, "int4")[0].format == "int4" and model[0].weight.itemsize == 1
+    with pytest.raises(ValueError, match="0 holds int4 codes"):
+        og.nn.swap_modules(model, "nvfp4")
+    with pytest.raises(TypeError, match=r"int4 layer takes torch\.bfloat16; convert the model"):
+        model(torch.ones(2, 64))

@@ -114,3 +114,14 @@ def test_the_adapters_know_nothing_of_autograd_or_autocast(launches):
         kernel_set.activation.silu(out, x)
     assert not any(result.requires_grad for result in results) and out.is_leaf
     assert [call.problem.dtype for _, call, _ in launches] == ["bf16", "bf16", "f32", "bf16"]
+
+
+@pytest.mark.parametrize("container", [list, iter, lambda each: dict(enumerate(each)).values(), torch.nn.ParameterList])
+def test_tensors_in_any_container_keep_their_history(container):
+    with pytest.raises(RuntimeError, match="not differentiable"):
+        backward(og.global_grad_norm(container([leaf(8), leaf(16)])))
+
+
+def test_a_tangent_in_a_list_is_refused():
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        og.global_grad_norm([forward_ad.make_dual(torch.ones(8), torch.ones(8))])

@@ -16,6 +16,7 @@ REPORTS = {
     "kReadPastTheEnd": ("out-of-bounds", "at offset 256 of argument 1 of faulty, which has 256 bytes"),
     "kWriteBeforeTheStart": ("out-of-bounds", "at offset -4 of argument 2"),
     "kNullPointer": ("out-of-bounds", "in no buffer"),
+    "kPrefetchPastTheEnd": ("out-of-bounds", "a bulk prefetch"),
     "kMisalignedVector": ("misaligned", "multiple of 8"),
     "kPastSharedMemory": ("out-of-bounds", "shared addresses"),
     "kPastLocalMemory": ("out-of-bounds", "local memory"),

@@ -183,7 +183,7 @@ def pto_gdn_chunk_o(
     require_tensors(S=S)
     heads = V.shape[1]
     states = S.unflatten(0, (len(S) // heads, heads)) if S.ndim == 3 and heads and len(S) % heads == 0 else S
-    return delta_outputs(q, k, v_new, states, gates, **packing.options).flatten(0, 1)
+    return delta_outputs(q, k, v_new, states, gates, 1.0, **packing.options).flatten(0, 1)
 
 
 @as_runtime_errors
@@ -205,4 +205,4 @@ def pto_kda_chunk_o(
     require_tensors(S=S)
     if S.shape[:1] != (whole_number("total_chunks", total_chunks),):
         raise ValueError(f"S is {list(S.shape)}, and must be [total_chunks = {total_chunks}, H, D, D]")
-    return delta_outputs(q, k, v_new, S, gates, **packing.options).flatten(0, 1)
+    return delta_outputs(q, k, v_new, S, gates, 1.0, **packing.options).flatten(0, 1)

@@ -76,6 +76,7 @@ class Skeleton(Kernel[Any, Any]):
                 "cuda_runtime.h",
                 "float.h",
                 "stdint.h",
+                "string.h",
                 "type_traits",
                 *(TYPES[kind].header for kind in values.types.values()),
             }

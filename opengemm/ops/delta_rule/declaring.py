@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from opengemm.ops.chunked import check_sequences, most_chunks, typical_bounds
-from opengemm.ops.declared import BUCKETED, FLOATS, Input, Operator, Output, Values, require
+from opengemm.ops.declared import BUCKETED, FLOATS, Input, Operator, Output, Real, Values, require
 
 KEYS = "*batch tokens key_heads key_dim"
 VALUES = "*batch tokens heads value_dim"
@@ -24,6 +24,19 @@ RUN_TIME = {"tokens": BUCKETED, "batch": lambda v: 1, "bounds": typical_bounds}
 _LARGEST = {"key_dim": 128, "value_dim": 256}  # a warp keeps 16 * key_dim values of the state in registers
 
 
+class _RealOrNone(Real):
+    def parse(self, name: str, value: Any) -> Any:
+        return None if value is None else super().parse(name, value)
+
+
+SCALE = _RealOrNone()
+
+
+def _scale(v: Values) -> float:
+    given = getattr(v, "scale", None)
+    return max(v.key_dim, 1) ** -0.5 if given is None else given
+
+
 def typical_chunks(v: Values) -> int:
     return v.batch * most_chunks(v.tokens, v.chunk_size, v.bounds)
 
@@ -38,6 +51,8 @@ def declare(
     aliases = {"channels": lambda v: v.key_dim, "sequences": lambda v: v.bounds - 1 if v.bounds else v.batch}
     if "value_dim" in sizes:
         aliases["value_channels"] = lambda v: v.value_dim
+    if "scale" in more["options"]:
+        aliases["scale"] = _scale
     head_sizes = tuple(name for name in _LARGEST if name in sizes)
     return Operator(
         function,

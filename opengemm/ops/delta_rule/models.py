@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opengemm.core.dispatch import Knobs, run
 from opengemm.ops.chunked import CU_SEQLENS, ListedKernel
-from opengemm.ops.declared import FLAG, FLOATS, Input, Operator, Output, Real, Values
+from opengemm.ops.declared import FLAG, FLOATS, Input, Operator, Output
 from opengemm.ops.delta_rule import configs, formulas, samples
 from opengemm.ops.delta_rule.declaring import (
     BETA,
@@ -17,6 +17,7 @@ from opengemm.ops.delta_rule.declaring import (
     KEYS,
     PER_CHANNEL,
     PER_HEAD,
+    SCALE,
     VALUES,
     carry_over,
     declare,
@@ -88,16 +89,6 @@ def _pair(results: Any, initial_state: Tensor | None) -> tuple[Tensor, Tensor | 
     return results
 
 
-class _RealOrNone(Real):
-    def parse(self, name: str, value: Any) -> Any:
-        return None if value is None else super().parse(name, value)
-
-
-def _scale(v: Values) -> float:
-    given = getattr(v, "scale", None)
-    return max(v.key_dim, 1) ** -0.5 if given is None else given
-
-
 def _model(function: Callable[..., Any], per_channel: bool) -> Operator:
     gates = Input("g", PER_CHANNEL if per_channel else PER_HEAD, FLOATS, any_strides=True)
     inputs = [Input("q", KEYS), Input("k", KEYS), Input("v", VALUES), gates, BETA, INITIAL_STATE, CU_SEQLENS]
@@ -112,8 +103,7 @@ def _model(function: Callable[..., Any], per_channel: bool) -> Operator:
     return declare(
         function,
         [*inputs, Output("out", VALUES), FINAL_STATE],
-        options={"scale": _RealOrNone(), "output_final_state": FLAG},
-        derived={"scale": _scale},
+        options={"scale": SCALE, "output_final_state": FLAG},
         kernels=[kernel],
         formula=formulas.model,
         samples=functools.partial(samples.model_inputs, per_channel=per_channel),

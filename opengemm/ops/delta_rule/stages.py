@@ -13,7 +13,7 @@ from torch import Tensor
 from opengemm.core.dispatch import Knobs, run
 from opengemm.core.op import Config
 from opengemm.ops.chunked import CU_SEQLENS, ListedKernel, check_sequences, most_chunks, random_bounds
-from opengemm.ops.declared import FLAG, SIZE, Choice, Input, Operator, Output, PlainKernel, Real, Values
+from opengemm.ops.declared import FLAG, SIZE, Choice, Input, Operator, Output, PlainKernel, Values
 from opengemm.ops.delta_rule import configs, formulas, samples
 from opengemm.ops.delta_rule.declaring import (
     BETA,
@@ -23,6 +23,7 @@ from opengemm.ops.delta_rule.declaring import (
     PER_CHANNEL,
     PER_HEAD,
     RUN_TIME,
+    SCALE,
     SIZES,
     VALUES,
     carry_over,
@@ -205,7 +206,7 @@ def delta_outputs(
     v_new: Tensor,
     states: Tensor,
     gates: Tensor,
-    scale: float = 1.0,
+    scale: float | None = None,
     *,
     chunk_size: int = 64,
     per_channel: bool = False,
@@ -214,7 +215,7 @@ def delta_outputs(
     config: Knobs = None,
 ) -> Tensor:
     """scale * ((exp(G) * q) @ S + P @ v_new) in each chunk, where S is its entry of `states`, and
-    P[i, j] = sum(q[i] * k[j] * exp(G[i] - G[j])) for j <= i.
+    P[i, j] = sum(q[i] * k[j] * exp(G[i] - G[j])) for j <= i. The default scale is 1 / sqrt(key_dim).
     """
     return run(DELTA_OUTPUTS, (q, k, v_new, states, gates, cu_seqlens, out), (chunk_size, per_channel, scale), config)
 
@@ -223,7 +224,7 @@ DELTA_OUTPUTS = declare(
     delta_outputs,
     [Input("q", KEYS), _K, Input("v_new", VALUES), Input("states", _STATES), _GATES, CU_SEQLENS, Output("out", VALUES)],
     sizes=_SIZES_WITH_STATES,
-    options={**_OPTIONS, "scale": Real()},
+    options={**_OPTIONS, "scale": SCALE},
     kernels=_kernels("outputs", configs.OutputsConfig, configs.outputs_configs),
     formula=formulas.outputs,
     samples=samples.stage_inputs,

@@ -82,6 +82,8 @@ def linear(
         raise TypeError(f"weight must be a torch.Tensor or come from og.prepare_weight, got {type(weight).__name__}")
     if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"x is {list(x.shape)} and weight is {list(weight.shape)}; they must be [..., K] and [N, K]")
+    if isinstance(weight, torch.Tensor) and weight.dtype != x.dtype:
+        raise TypeError(f"x is {x.dtype} and weight is {weight.dtype}; convert one, or use og.prepare_weight")
     result = gemm(
         x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]),
         weight,

@@ -24,12 +24,13 @@ def shared_context(
     x, y = ("b", "a") if config.swap_ab else ("a", "b")
     sides = [_side(problem, "x", operands[x]), _side(problem, "y", operands[y])]
     store = _store(problem, config, piece_buffers)
+    repacks = problem.repack_a or problem.repack_b
     members = {**_input_members(problem, sides, fused, has_tma), **_output_members(store), **_epilogue_members(problem)}
     order = "{kN, static_cast<int>(m)}" if config.swap_ab else "{static_cast<int>(m), kN}"
     schedule = f"{{{order}, static_cast<int>(batch){', groups' * problem.grouped}}}" if stacked else order
     return {
         "purpose": wording.purpose(problem),
-        "includes": [*(["cuda.h"] if has_tma else []), "cuda_runtime.h", "stdint.h", "string.h"],
+        "includes": [*["cuda.h"] * has_tma, "cuda_runtime.h", "stdint.h", *["string.h"] * repacks],
         "has_tma": has_tma,
         "persistent": has_tma and config.split_k == 1,
         "tiling": Tiling.of(config),

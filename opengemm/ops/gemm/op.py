@@ -79,8 +79,9 @@ class Gemm(Op[GemmProblem]):
 
     def file_stem(self, call: GemmCall) -> str:
         problem, entry = call.problem, call.problem.format
-        types = [entry.a.name, entry.b.name, *([entry.scale.name] if entry.scale else []), problem.out]
-        return "_".join([*types, *map(str, (call.sizes["m"], problem.n, problem.k))]) + _variant(call)
+        parts = [entry.a.name, entry.b.name, *([entry.scale.name] if entry.scale else [])]
+        types = entry.name.split("x", 1) if entry.is_weight_only else parts  # the name has the size of a group
+        return "_".join(map(str, (*types, problem.out, call.sizes["m"], problem.n, problem.k))) + _variant(call)
 
 
 class GroupedGemm(Gemm):
@@ -110,6 +111,9 @@ def _variant(call: GemmCall) -> str:
     problem = call.problem
     words = {
         f"{'groups' if problem.grouped else 'batch'}{call.sizes.get('batch')}": problem.batch,
+        wording.layout(problem): problem.transposed_a or problem.transposed_b,
+        "by_columns": problem.out_order == "col",
+        "alpha": problem.alpha,
         "scaled": (problem.scale_a, problem.scale_b) != ("none", "none") and not problem.format.is_weight_only,
         "add": problem.c != "none",
         "bias": problem.bias != "none",

@@ -40,7 +40,7 @@ _TILES = (
 # Cycles, and bytes per cycle of one SM: round figures from the A100's data sheet.
 _MMA_CYCLES = 8  # for one of an SM's four tensor cores
 _FMA_CYCLES = 64  # for the same 16 x 8 x 8 products in f32
-_SHARED_BYTES = 128
+_SHARED_BYTES_PER_CYCLE = 128
 _L2_BYTES = 36
 _DRAM_BYTES = 13
 _LOAD_LATENCY = 900
@@ -89,7 +89,7 @@ def _estimated_cycles(problem: GemmProblem, config: PortableConfig, sms: int) ->
         x_reads *= problem.format.b.bits / 16
     step = max(
         arithmetic / min(4, warps * together),
-        (stage + (x_reads + y_reads) * row_bytes) / _SHARED_BYTES,
+        (stage + (x_reads + y_reads) * row_bytes) / _SHARED_BYTES_PER_CYCLE,
         stage / _L2_BYTES,
         _LOAD_LATENCY / (max(config.stages - 2, 0.5) * together),
     )

@@ -62,6 +62,7 @@ def _team_values(config: BlackwellConfig) -> dict[str, Any]:
     basics = {
         "common/basics.cuh": True,
         "common/dependent_launch.cuh": not config.prefetch,
+        "common/late_dependent_launch.cuh": config.prefetch,
         "common/shared_address.cuh": True,
         "common/mbarrier.cuh": True,
         "common/local_arrive.cuh": not clustered,

@@ -8,7 +8,7 @@ from opengemm.ops.gemm.tiling import Tiling, input_bytes, patch_count, stores_by
 # None was measured on Blackwell.
 _MMA_CYCLES_PER_COLUMN = 2  # per step: 2.25 PFLOP/s of bf16 is 8192 a cycle for each of 148 SMs at 1.85 GHz
 _DRAM_BYTES = 3900  # nine tenths of 8 TB/s
-_SHARED_BYTES = 128
+_SHARED_BYTES_PER_CYCLE = 128
 _L2_BYTES = 11000  # to all SMs together
 _SM_LOAD_BYTES = 80
 _TMA_STORE_BYTES = 32
@@ -61,8 +61,8 @@ def _step_cycles(problem: GemmProblem, config: BlackwellConfig, busy_sms: float)
     return _soft_max(
         12,
         _QUICKEST_STEP,
-        _MMA_CYCLES_PER_COLUMN * cols + scales / _SHARED_BYTES + _PER_STEP,  # 64 rows take as long as 128
-        stage / _SHARED_BYTES,
+        _MMA_CYCLES_PER_COLUMN * cols + scales / _SHARED_BYTES_PER_CYCLE + _PER_STEP,  # 64 rows take as long as 128
+        stage / _SHARED_BYTES_PER_CYCLE,
         (operand_bytes(real_rows, real_cols, config.pair) + scales) / _SM_LOAD_BYTES,
         (bits_from_l2 * step_k(entry) / 8 + scales) * busy_sms / _L2_BYTES,
         latency / (config.stages - 1),

@@ -50,8 +50,10 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
         basics = {
             "common/basics.cuh": True,
             "common/dependent_launch.cuh": not config.prefetch,
+            "common/late_dependent_launch.cuh": config.prefetch,
             "common/shared_address.cuh": True,
             "common/mbarrier.cuh": True,
+            "common/skip_slots.cuh": config.alternate or problem.has_block_factors,
             "common/cluster.cuh": shares or config.split_k > 1,
             "common/local_arrive.cuh": not shares or problem.has_block_factors,
             "common/remote_arrive.cuh": shares,

@@ -102,7 +102,7 @@ def _variants(problem: GemmProblem, tile: HopperConfig) -> Iterator[HopperConfig
 def _with_prefetch(problem: GemmProblem, configs: Iterable[HopperConfig]) -> Iterator[HopperConfig]:
     for config in configs:
         yield config
-        # A B that was copied just before is in L2 already.
+        # Where a copy into the workspace goes first, the previous kernel is that.
         if problem.m <= _MOST_ROWS_TO_PREFETCH and not uses_workspace(problem, config.fused_decode):
             sizes = _FUSED_PREFETCHED_KIB if config.fused_decode else _PREFETCHED_KIB
             most = -(-k_steps(problem, config) // config.split_k)

@@ -5,12 +5,15 @@ from opengemm.ops.gemm.problem import GATED, GemmProblem
 from opengemm.ops.gemm.tensors import GemmCall, slots
 
 
+def layout(problem: GemmProblem) -> str:
+    return "nt"[problem.transposed_a] + "tn"[problem.transposed_b]
+
+
 def label(call: GemmCall) -> str:
     problem, batch = call.problem, call.sizes.get("batch")
-    order = "nt"[problem.transposed_a] + "tn"[problem.transposed_b]
     remarks = {
         f"{batch} groups" if problem.grouped else f"batch of {batch}": problem.batch,
-        f"layout {order}": order != "nt",
+        f"layout {layout(problem)}": problem.transposed_a or problem.transposed_b,
         f"{problem.scale_a} scale_a": problem.scale_a != "none",
         f"{problem.scale_b} scale_b": problem.scale_b != "none",
         "alpha": problem.alpha,

@@ -133,6 +133,23 @@ def store_later(
     warp.grid.later(warp, functools.partial(queue.write, queue.issued))
 
 
+@instruction("cp.async.bulk.prefetch")
+def bulk_prefetch(d: Decoder) -> Run:
+    """It changes nothing that a kernel can see, so it may precede griddepcontrol.wait."""
+    d.skip("L2", "global", "L2::cache_hint")
+    source, size_slot, what = d.address(d.operands[0]), d.source(d.operands[1]), "a bulk prefetch"
+
+    def run(group: Group, slots: list[Value]) -> None:
+        for lane in each_thread(group):
+            origin, size = in_lane(source(slots), lane), in_lane(slots[size_slot], lane)
+            check_alignment(origin, CHUNK, f"the source of {what}")
+            check_alignment(size, CHUNK, f"the size of {what}")
+            if size:
+                group.warp.grid.memory.find(origin, size, what)
+
+    return run
+
+
 @instruction("cp.async.bulk", "cp.reduce.async.bulk")
 def bulk_copy(d: Decoder) -> Run:
     d.skip("L2::cache_hint", "noftz")

@@ -75,7 +75,7 @@ def trap(d: Decoder) -> Run:
     return run
 
 
-@instruction("prefetch", "prefetchu", "cp.async.bulk.prefetch", "applypriority", "pmevent", "nanosleep")
+@instruction("prefetch", "prefetchu", "cp.async.bulk.prefetch.tensor", "applypriority", "pmevent", "nanosleep")
 @instruction("griddepcontrol.launch_dependents")
 def hint(d: Decoder) -> Run:
     return d.nothing()

@@ -49,9 +49,4 @@ struct Ring {
       parity ^= 1;
     }
   }
-
-  __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
-  }
 };

@@ -1,7 +1,7 @@
 // rms_norm of bf16 values, for sm_80.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_80,code=sm_80 -shared -Xcompiler -fPIC norm.cu -o libnorm.so
 //
-// opengemm: version=1 op=rms_norm entry=rms_norm_bf16_4_256 checksum=0d5989b8
+// opengemm: version=1 op=rms_norm entry=rms_norm_bf16_4_256 checksum=2afb0b25
 // problem: arch=sm_80 dtype=bf16 rows=16 cols=256 weight=bf16 vector=8
 // call: rows=4 x_row_stride=256 out_row_stride=256 eps=1e-06
 // config: row_threads=32
@@ -12,6 +12,7 @@
 #include <cuda_runtime.h>
 #include <float.h>
 #include <stdint.h>
+#include <string.h>
 #include <type_traits>
 
 namespace {

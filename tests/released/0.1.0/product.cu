@@ -1,7 +1,7 @@
 // C[M, 16] = A[M, 64] * B[16, 64]^T, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC product.cu -o libproduct.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_16_64 checksum=ad14070c
+// opengemm: version=1 op=gemm entry=mm_bf16_16_16_64 checksum=a0bf1258
 // problem: arch=sm_90a dtype=bf16 out=f32 m=16 n=16 k=64
 // call: m=16 a_row_stride=64 b_row_stride=64 out_row_stride=16
 // config: block_m=64 block_n=8 stages=11 multipliers=1 stream_b=true
@@ -11,7 +11,6 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
-#include <string.h>
 
 namespace {
 
@@ -38,7 +37,7 @@ constexpr int kTileRows = 64;
 constexpr int kTileCols = 8;
 constexpr int kStripRows = 16;  // a warp holds sums in strips of this many rows
 
-// A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
+// A cluster of CTAs computes a patch of adjacent tiles, which here is just one.
 constexpr int kPatchRows = 1;  // in tiles
 constexpr int kPatchCols = 1;
 constexpr int kPatchTiles = kPatchRows * kPatchCols;
@@ -133,11 +132,6 @@ struct Ring {
       parity ^= 1;
     }
   }
-
-  __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
-  }
 };
 
 __device__ __forceinline__ void arrive(Barrier& barrier) {
@@ -217,9 +211,10 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
                                                            : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // Promoting reads to 256 bytes costs DRAM 2 to 3 % of its speed, and undoes the gain of a prefetch.
   const CUresult result =
       encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }

@@ -10,6 +10,7 @@ enum Fault {
   kReadPastTheEnd,
   kWriteBeforeTheStart,
   kNullPointer,
+  kPrefetchPastTheEnd,
   kMisalignedVector,
   kPastSharedMemory,
   kPastLocalMemory,
@@ -40,6 +41,7 @@ __global__ void faulty_kernel(const int* in, int* out, int fault) {
   if (t == 0) flag = 0;
   if (t == 0 && fault != kUninitialisedMbarrier) init(barrier, 1);
 
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], 256;" ::"l"(in + 4 * (fault == kPrefetchPastTheEnd)));  // <- kPrefetchPastTheEnd
   const int* source = fault == kNullPointer ? nullptr : in + (fault == kReadPastTheEnd);
   if (t != 5 || fault != kUninitialisedShared) shared[t] = source[t];  // <- kReadPastTheEnd kNullPointer kNoBarrierAfterWrite
   if (fault != kNoBarrierAfterWrite) __syncthreads();
