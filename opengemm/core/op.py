@@ -171,6 +171,10 @@ class Op(ABC, Generic[P]):
     def contract(self, call: Call[P]) -> list[str]:
         """What the header says of the arguments, line by line."""
 
+    def in_buckets(self, problem: P) -> P:
+        """A hand-written problem, with its run-time sizes as a call would round them."""
+        return problem
+
     def output_shape(self, name: str, call: Call[P], given: Mapping[str, Layout]) -> tuple[int, ...]:
         """As the caller sees it, which may have more dimensions than the kernel does."""
         return self.layouts(call)[name].shape

@@ -127,9 +127,10 @@ def parse_entry(entry: Any, ops: Mapping[str, Op[Any]]) -> tuple[Op[Any], Proble
         problem = from_fields(op.problem_type, entry["problem"], "problem")
         config = op.kernel_for(problem).parse_config(problem, entry.get("config"))
         whole_number("sms", entry.get("sms"))
+        found = _identity(op, op.in_buckets(problem))
     except (TypeError, NotImplementedError) as error:
         raise ValueError(str(error)) from None
-    if _key(entry) != _key(found := _identity(op, op.typical_call(problem).problem)):
+    if _key(entry) != _key(found):
         raise ValueError(f"no call has its problem, which should read {json.dumps(found['problem'])}")
     return op, problem, config
 

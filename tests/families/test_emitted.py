@@ -54,7 +54,7 @@ def test_check_runs_a_file_as_it_was_edited(tmp_path, capsys):
     assert main(["check", str(path)]) == 0
     path.write_text(path.read_text().replace("args.eps", "0.4f"))
     assert main(["check", str(path)]) == 1
-    assert re.search(r"(?s)\nCORRECT .* to be quick\nINCORRECT", capsys.readouterr().out)
+    assert re.search(r"(?s)\nCORRECT .* to be quick.* unchecked\nINCORRECT", capsys.readouterr().out)
 
 
 def test_the_fewer_rows_of_a_simulated_check_are_whole_vectors(capsys):

@@ -3,10 +3,15 @@ import json
 import pytest
 
 from opengemm.core.gpu import Gpu
+from opengemm.core.merge import flaw_of
 from opengemm.core.store import make_entry, stored_config
 from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.gemm.sm90_config import HopperConfig
+from opengemm.ops.registry import OPS
+from tests.cases import HOPPER_CASES
 from tests.commands import ask
+from tests.declared_cases import DECLARED_CASES
+from tests.feature_cases import FEATURE_CASES
 
 H100, H200 = Gpu("H100", "sm_90a", 132), Gpu("H200", "sm_90a", 132)
 
@@ -69,3 +74,9 @@ def test_an_entry_that_no_call_would_find_is_named_with_the_cure(capfd, tmp_path
     edited = write(tmp_path / "edited.json", {**good, "problem": good["problem"] | change}, {**good, "sms": "132"})
     first, second = ask(capfd, "merge", edited)["invalid"]
     assert json.dumps(good["problem"]) in first and "sms must be an integer" in second
+
+
+def test_what_the_tuner_stores_for_any_operator_is_valid():
+    for case in (*HOPPER_CASES, *FEATURE_CASES, *DECLARED_CASES):
+        call = case.call()
+        assert flaw_of(make_entry(case.op, call.problem, H100, case.config, 1.0), OPS) is None, case.name

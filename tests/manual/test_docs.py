@@ -34,7 +34,7 @@ def test_a_pages_examples_run_in_order(page, quick_device):
 
 
 def test_an_operator_can_be_added_as_the_docs_say(tmp_path):
-    (module,), (template,) = blocks("architecture.md", "python"), blocks("architecture.md", "cpp")
+    (module,), (template, _) = blocks("architecture.md", "python"), blocks("architecture.md", "cpp")
     (tmp_path / "softsign.cuh.j2").write_text(template)
     program = f"""{module.replace("pointwise/softsign", str(tmp_path / "softsign"))}
 import opengemm as og, torch

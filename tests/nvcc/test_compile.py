@@ -49,7 +49,7 @@ def test_split_k_keeps_a_wgmma_in_flight_and_a_wait_would_be_noticed():
     each = case("gemm", "bf16", (128, 2112, 7168), "block_m=64 block_n=80 stages=12 split_k=2 multipliers=1")
     source = jit_source(each.op, each.call(), each.config)
     assert complaints(build(source).log) == []
-    as_bits = re.sub(r'"f"\((values\[\d\])\)', r'"r"(__float_as_uint(\1))', source.cu)
+    as_bits = re.sub(r'"f"\((words\[\d\])\)', r'"r"(__float_as_uint(\1))', source.cu)
     assert any("is injected" in line for line in complaints(build(Source(as_bits, source.arch)).log))
 
 

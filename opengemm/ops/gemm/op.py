@@ -1,12 +1,13 @@
 """The declarations of GEMM and of grouped GEMM."""
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from opengemm.core.layout import Layout
-from opengemm.core.op import Op, Tensors
+from opengemm.core.op import Op, Tensors, bucket
 from opengemm.formats.table import DTYPES, parse_format
 from opengemm.ops.gemm import binding, peer, reference, samples, tensors, wording
 from opengemm.ops.gemm.kernels import KERNELS
@@ -52,6 +53,9 @@ class Gemm(Op[GemmProblem]):
 
     def typical_call(self, problem: GemmProblem, rows: int | None = None) -> GemmCall:
         return samples.typical_call(problem, rows)
+
+    def in_buckets(self, problem: GemmProblem) -> GemmProblem:
+        return dataclasses.replace(problem, m=bucket(problem.m))
 
     def output_shape(self, name: str, call: GemmCall, given: Mapping[str, Layout]) -> tuple[int, ...]:
         batch = None if call.problem.grouped else binding.batch_size(given)
