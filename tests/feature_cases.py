@@ -18,6 +18,7 @@ HOPPER_FEATURES = [
         activation="gelu",
         out_dtype="bf16",
     ),
+    gemm("f16", 72, 1032, "block_m=64 block_n=48 stages=3 alternate=true", bias=True, activation="gelu"),
     gemm("f16", 264, 136, "block_m=128 block_n=256 stages=3", alpha=0.5, beta=2.0, bias=True, activation="relu"),
     gemm(
         "bf16",

@@ -191,6 +191,7 @@ def _epilogue_values(problem: GemmProblem, config: TiledConfig) -> dict[str, Any
         "input_parts": [*(f"common/{name}.cuh" for name in narrow_types), *["gemm/strided.cuh"] * reads_inputs],
         "epilogue_indices": "m" * by_row + "n" * by_col,
         "function": GATED.get(problem.activation, problem.activation),
+        "paces_epilogue": False,
         "result": problem.out,
         "formula": wording.formula(problem),
     }

@@ -14,6 +14,7 @@ from opengemm.ops.gemm.tiling import Tiling
 # 384 threads start with 168 registers each. Beyond this many accumulators, that is too few.
 _ACCUMULATORS_AT_LAUNCH = 104
 _EPILOGUE_REGISTERS = 48
+_STEPS_THAT_HIDE_AN_EPILOGUE = 16
 _REGISTERS = {2: (40, 232, 168), 3: (32, 160, 128)}  # by multipliers: the loader's, each of theirs, and at launch
 
 
@@ -59,11 +60,15 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
             "common/remote_arrive.cuh": shares,
         }
         loop = "_coded" if config.fused_decode else "_promoted" if sm90_config.promotes(problem) else ""
+        alternates = config.alternate and not config.fused_decode
+        is_long = sm90_config.k_steps(problem, config) >= _STEPS_THAT_HIDE_AN_EPILOGUE
         return {
             **values,
             "shares": shares,
             "needs_no_cluster": not shares and config.split_k == 1,
-            "alternates_tiles": config.alternate and not config.fused_decode,
+            "alternates_tiles": alternates,
+            # The other activations wait for their divisions, which leaves gaps enough.
+            "paces_epilogue": alternates and problem.activation == "gelu" and is_long,
             "basic_parts": [part for part, needed in basics.items() if needed],
             "main_loop": f"gemm/sum{loop}.sm90.cuh.j2",
             "step_k": sm90_config.step_k(problem, config),
