@@ -54,7 +54,8 @@ def test_it_installs_whole_and_checks_a_product(kind, sources, tmp_path):
 
 @pytest.mark.skipif(not os.environ.get("OPENGEMM_TEST_DOWNLOADS"), reason="downloads a torch, of several gigabytes")
 @pytest.mark.parametrize("requirement", ["torch", f"torch=={torch.__version__.partition('+')[0]}"])
-def test_a_clean_environment_needs_only_nvidias_compiler_wheels(requirement, sources, tmp_path):
+def test_a_clean_environment_needs_only_nvidias_compiler_wheels(requirement, sources, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")  # or pip would find the checkout, and install nothing
     venv.create(tmp_path, with_pip=True)
     run(tmp_path / "bin" / "pip", "install", "--quiet", "--no-compile", requirement, f"{sources['wheel']}[nvcc]")
     bare = {"PATH": os.defpath, "HOME": str(tmp_path)}
