@@ -28,7 +28,7 @@ def _entries(family: str) -> Iterator[str]:
             points = [point for point in rest if point not in ("Args:", "Returns:")]
             if (op := DECLARED.get(name.rstrip("_"))) and "`[" not in "".join(points):
                 points.append(_shapes(op))
-            gradient = " It is [differentiable](#gradients)." * (name in GRADIENTS)
+            gradient = " It is [differentiable](pytorch.md#gradients)." * (name in GRADIENTS)
             yield _wrapped(f"`og.{name}{_parameters(name)}`: {summary}{gradient}", "- ")
             yield from (_wrapped(point, "  - ") for point in points if point)
 

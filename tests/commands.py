@@ -8,7 +8,7 @@ import pytest
 from opengemm.cli import main
 from tests.conftest import ROOT
 
-DOCUMENTED_FIELDS = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "emitting.md").read_text().partition("## JSON and")[2]))
+DOCUMENTED_FIELDS = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "json.md").read_text()))
 
 
 def fields_of(value):

@@ -45,7 +45,7 @@ with og.simulator("sm_80"):
 
 
 def test_the_command_lines_example_runs(capfd):
-    (example,) = (block for block in blocks("emitting.md", "sh") if block.startswith("opengemm"))
+    (example,) = (block for block in blocks("commands.md", "sh") if block.startswith("opengemm"))
     answers = [ask(capfd, line.removeprefix("opengemm ")) for line in example.splitlines()]
     assert [answer["exit_code"] for answer in answers] == [0] * len(answers)
 
