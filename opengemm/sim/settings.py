@@ -3,7 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
-ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100a", "sm_103a", "sm_120")
+ARCHITECTURES = (
+    "sm_80",
+    "sm_86",
+    "sm_87",
+    "sm_88",
+    "sm_89",
+    "sm_90a",
+    "sm_100a",
+    "sm_103a",
+    "sm_110",
+    "sm_120",
+    "sm_121",
+)
 _COMPLETIONS = ("random", "early", "late")
 
 

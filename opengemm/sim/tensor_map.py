@@ -11,6 +11,10 @@ from opengemm.sim.values import Array
 TENSOR_MAP_BYTES = 128
 _MAGIC = b"opengemm"
 _LAYOUT = struct.Struct("<8sQ4B5Q4Q5H5B")
+# Blackwell's driver sets bit 85 for a tensor that it takes to be large. It errs on small ones with gaps or overlaps,
+# and their copies may then fault (the release notes of driver 595.71.05). So that word is as in a real map.
+_LARGE_BIT, _LARGE_BYTES = 1 << 21, 128 << 10
+_ERRS_ON_SMALL_TENSORS = ("sm_100a", "sm_103a")
 
 
 class Element(NamedTuple):
@@ -64,6 +68,30 @@ class TensorMap:
     strides: tuple[int, ...]  # bytes, from the second dimension on
     box: tuple[int, ...]
     steps: tuple[int, ...]
+    claims_to_be_large: bool
+
+    @functools.cached_property
+    def span(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        return 1 + sum((size - 1) * stride for size, _, _, stride in self.axes)
+
+    @property
+    def is_dense(self) -> bool:
+        """It has no gaps and no overlaps."""
+        expected = 1
+        for stride, size in sorted((stride, size) for size, _, _, stride in self.axes if size > 1):
+            if stride != expected:
+                return False
+            expected *= size
+        return True
+
+    def check_size_claim(self) -> None:
+        if self.claims_to_be_large and self.span < _LARGE_BYTES:
+            raise SimulationError(
+                "descriptor",
+                f"the tensor spans only {self.span} bytes and has gaps, so on Blackwell the driver's map of it can "
+                "fault. After cuTensorMapEncodeTiled, clear bit 21 of the map's second 64-bit word",
+            )
 
     @functools.cached_property
     def axes(self) -> list[tuple[int, int, int, int]]:
@@ -131,8 +159,10 @@ def encode(
     unused = [0] * (5 - len(sizes))
     lists = (number for numbers in (sizes, strides, box, steps) for number in numbers + unused)
     packed = _LAYOUT.pack(_MAGIC, address, data_type, swizzle_code, fill, len(sizes), *lists)
-    # CUTLASS clears a bit of the second word of a real map, to work around a driver: keep that word unused.
-    return (packed[:8] + bytes(8) + packed[8:]).ljust(TENSOR_MAP_BYTES, b"\0")
+    raw = (packed[:8] + bytes(8) + packed[8:]).ljust(TENSOR_MAP_BYTES, b"\0")
+    tensor = decode(raw)
+    is_marked = arch in _ERRS_ON_SMALL_TENSORS and (tensor.span >= _LARGE_BYTES or not tensor.is_dense)
+    return raw[:8] + (_LARGE_BIT * is_marked).to_bytes(8, "little") + raw[16:]
 
 
 @functools.lru_cache(maxsize=256)
@@ -142,6 +172,6 @@ def decode(raw: bytes) -> TensorMap:
     if swizzle is None:
         raise SimulationError("descriptor", "the tensor map was not made by cuTensorMapEncodeTiled")
     sizes, strides, box, steps = lists[:rank], lists[5 : 4 + rank], lists[9 : 9 + rank], lists[14 : 14 + rank]
-    return TensorMap(
-        address, ELEMENTS[data_type], swizzle, bool(fill), tuple(sizes), tuple(strides), tuple(box), tuple(steps)
-    )
+    shape = tuple(sizes), tuple(strides), tuple(box), tuple(steps)
+    is_marked = bool(int.from_bytes(raw[8:16], "little") & _LARGE_BIT)
+    return TensorMap(address, ELEMENTS[data_type], swizzle, bool(fill), *shape, is_marked)

@@ -1,8 +1,10 @@
 """Loading a file, calling it, and the stand-in CUDA runtime."""
 
 import ctypes
+import multiprocessing
 import os
 import pickle
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +16,7 @@ from opengemm.build.compiler import BuildError
 from opengemm.build.toolchain import find_toolchain
 from opengemm.sim.host import build
 from opengemm.sim.host.library import load_source
+from opengemm.sim.machine.grid import Grid
 from tests.probes.formats import aligned
 from tests.sim.faults import Kernel
 
@@ -238,3 +241,43 @@ def test_bad_input_to_load(tmp_path):
             sim.load(path, arch, **options)
     with pytest.raises(FileNotFoundError):
         sim.load(tmp_path / "absent.cu", "sm_90a")
+
+
+def test_load_is_strict(tmp_path):
+    path = tmp_path / "early.cu"
+    path.write_text("""
+        __global__ void write(int* out) { *out = 1; }
+        extern "C" int overlapping(int* out) {
+          cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
+          overlap.val.programmaticStreamSerializationAllowed = 1;
+          const cudaLaunchConfig_t config{1, 1, 0, nullptr, &overlap, 1};
+          return cudaLaunchKernelEx(&config, write, out);
+        }""")
+    out = np.zeros(1, np.int32)
+    with pytest.raises(sim.SimulationError, match="before griddepcontrol"):
+        sim.load(path, "sm_90a").overlapping(out)
+    assert sim.load(path, "sm_90a", strict=False).overlapping(out) == 0 and out[0] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_while_another_thread_simulates_can_simulate(monkeypatch):
+    library, out, parent = fresh(), np.zeros(200, np.float32), os.getpid()
+    inside, forked, run = threading.Event(), threading.Event(), Grid.run
+
+    def run_after_the_fork(grid):
+        if os.getpid() == parent:
+            inside.set()
+            forked.wait()
+        run(grid)
+
+    monkeypatch.setattr(Grid, "run", run_after_the_fork)
+    with ThreadPoolExecutor() as pool:
+        call = pool.submit(library.scale, GIVEN, out, 200)
+        inside.wait()
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: os._exit(library.scale(GIVEN, out, 200) or int(out[199] != 398)), daemon=True
+        )
+        child.start()
+        forked.set()
+        child.join(60)
+        assert child.exitcode == 0 and call.result() == 0

@@ -32,7 +32,7 @@ REPORTS = {
     "kOnlyOneLaneWaits": ("race", "a load reads shared memory that a bulk copy"),
     "kNoWaitForAsyncCopy": ("race", "a cp.async"),
     "kFlagNeverSet": ("deadlock", "a word of shared memory to change"),
-    "kAssertion": ("trap", "assertion"),
+    "kAssertion": ("trap", "assertion failed: fault != kAssertion"),
     "kUnknownInstruction": ("unsupported", "sad.s32"),
     "kUnknownModifier": ("unsupported", "prmt.b32.rc8"),
     "kPrintf": ("unsupported", "vprintf"),

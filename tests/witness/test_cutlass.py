@@ -36,6 +36,7 @@ def test_cutlass_gemm_is_exact(name, completion):
         flags=["--expt-relaxed-constexpr", "-DNDEBUG", *flags],
         include=[Path(PACKAGE.submodule_search_locations[0], "source", "include")],
         completion=completion,
+        strict=False,
         sms=2,  # one cluster, which takes over all the other tiles by cluster launch control
     )
     m, n, k = 300, 520, 640

@@ -61,7 +61,7 @@ def simulate(kernel, arch, stages, pointer_types, arrays, instruction, **constan
     ptx, facts, tile = compiled.asm["ptx"], compiled.metadata, constants["TILE"]
     assert re.search(instruction, ptx)
     for completion in ("early", "late"):
-        library = sim.load(Path(__file__).with_name("triton_launcher.cu"), arch, completion=completion)
+        library = sim.load(Path(__file__).with_name("triton_launcher.cu"), arch, completion=completion, strict=False)
         d = aligned(np.full((M, N), -1, np.int32 if pointer_types[4] == "*i32" else np.float32))
         shape = (M // tile[0], N // tile[1], 32 * facts.num_warps, facts.shared)
         assert library.launch(ptx.encode(), facts.name.encode(), *shape, *arrays, d) == 0

@@ -35,15 +35,20 @@ class Device:
 
 
 _SMALL_SM = {"threads_per_sm": 1536, "shared_per_cta": 99 << 10, "shared_per_sm": 100 << 10}
+_A100_SHARED = {"shared_per_cta": 163 << 10, "shared_per_sm": 164 << 10}
 
 DEVICES = {
-    "sm_80": Device("sm_80", 8, 0, sms=108, l2_bytes=40 << 20, shared_per_cta=163 << 10, shared_per_sm=164 << 10),
+    "sm_80": Device("sm_80", 8, 0, sms=108, l2_bytes=40 << 20, **_A100_SHARED),
     "sm_86": Device("sm_86", 8, 6, sms=82, l2_bytes=6 << 20, ctas_per_sm=16, **_SMALL_SM),
+    "sm_87": Device("sm_87", 8, 7, sms=16, l2_bytes=4 << 20, threads_per_sm=1536, ctas_per_sm=16, **_A100_SHARED),
+    "sm_88": Device("sm_88", 8, 8, sms=12, l2_bytes=1 << 20, ctas_per_sm=16, **_SMALL_SM),
     "sm_89": Device("sm_89", 8, 9, sms=128, l2_bytes=72 << 20, ctas_per_sm=24, **_SMALL_SM),
     "sm_90a": Device("sm_90a", 9, 0, sms=132, l2_bytes=50 << 20),
     "sm_100a": Device("sm_100a", 10, 0, sms=148, l2_bytes=126 << 20),
     "sm_103a": Device("sm_103a", 10, 3, sms=148, l2_bytes=126 << 20),
+    "sm_110": Device("sm_110", 11, 0, sms=20, l2_bytes=32 << 20, threads_per_sm=1536, ctas_per_sm=24),
     "sm_120": Device("sm_120", 12, 0, sms=170, l2_bytes=96 << 20, ctas_per_sm=24, **_SMALL_SM),
+    "sm_121": Device("sm_121", 12, 1, sms=48, l2_bytes=24 << 20, ctas_per_sm=24, **_SMALL_SM),
 }
 
 

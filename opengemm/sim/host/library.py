@@ -31,13 +31,10 @@ def load(
     include: Sequence[str | os.PathLike[str]] = (),
     **settings: Any,
 ) -> "Library":
-    """Builds anyone's .cu file, with further nvcc `flags` and `include` folders. `settings` are those of Settings.
-
-    `strict` is off unless asked for, because well-known kernels break the rules that it adds.
-    """
+    """Builds anyone's .cu file, with further nvcc `flags` and `include` folders. `settings` are those of Settings."""
     if isinstance(flags, str) or isinstance(include, str | os.PathLike):
         raise TypeError("flags and include must each be a list, even of one")
-    chosen = Settings(**{"strict": False, **settings})
+    chosen = Settings(**settings)
     folders = [Path(folder).resolve() for folder in include]
     for folder in folders:
         if not folder.is_dir():

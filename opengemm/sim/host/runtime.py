@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import os
 import subprocess
 import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -67,6 +69,10 @@ class Runtime:
         self._allocations: dict[int, Memory] = {}
         self._variables: dict[Variable, Memory] = {}
         self._origins = Origins()
+        self._forget_call()
+        _runtimes.add(self)
+
+    def _forget_call(self) -> None:
         self._lock = threading.Lock()
         self._memory = GlobalMemory([])
         self._fault: BaseException | None = None
@@ -228,3 +234,15 @@ class Runtime:
             self._variables[variable] = buffer
             self._memory.add(buffer)
         return self._variables[variable].address
+
+
+_runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    """The threads that were within a call do not exist in the child."""
+    for runtime in _runtimes:
+        runtime._forget_call()
+
+
+os.register_at_fork(after_in_child=_after_fork)

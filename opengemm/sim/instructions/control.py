@@ -2,6 +2,7 @@
 
 from opengemm.sim.errors import SimulationError, UnsupportedError
 from opengemm.sim.instructions.table import instruction
+from opengemm.sim.machine.addresses import locate
 from opengemm.sim.machine.cluster import PREVIOUS_KERNEL, Cta
 from opengemm.sim.machine.ordering import NOTHING_KNOWN, advance
 from opengemm.sim.machine.warp import Group, Wait, Warp, wake
@@ -60,19 +61,28 @@ def exit_thread(d: Decoder) -> Run:
 @instruction("trap", "brkpt", "call")
 def trap(d: Decoder) -> Run:
     """Calls to functions of the same file never come here: the decoder inlines them."""
-    problem = f"the kernel ran {d.name}"
-    if d.name == "call":
+    name, message = d.name, None
+    if name == "call":
         callee = next(operand for operand in d.operands if operand[0] != "(")
         if callee != "__assertfail":
             raise UnsupportedError(f"how to call {callee}: it runs no external, indirect or recursive calls")
-        problem = "an assertion failed"
+        message = d.source(d.elements(d.operands[-1])[0])
         d.skip("uni")
     d.op.traps, d.op.falls_through = True, False
 
     def run(group: Group, slots: list[Value]) -> None:
-        raise SimulationError("trap", problem)
+        if message is None:
+            raise SimulationError("trap", f"the kernel ran {name}")
+        raise SimulationError("trap", f"an assertion failed: {_string_argument(group, slots[message])}")
 
     return run
+
+
+def _string_argument(group: Group, parameter: int) -> str:
+    memory, _, offsets = locate(group, "local", parameter, 8, group.warp.access("a call", writes=False))[0]
+    address = int.from_bytes(memory.read(offsets[:1], 8)[0].tobytes(), "little")
+    holder = group.warp.grid.memory.find(address, 1, "a string")
+    return holder.data[address - holder.address :].tobytes().partition(b"\0")[0].decode(errors="replace")
 
 
 @instruction("prefetch", "prefetchu", "cp.async.bulk.prefetch.tensor", "applypriority", "pmevent", "nanosleep")
