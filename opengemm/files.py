@@ -1,6 +1,7 @@
 """File operations that stay right when processes race or are killed, and when a file is not what it should be."""
 
 import contextlib
+import io
 import itertools
 import os
 import uuid
@@ -18,6 +19,11 @@ def read_limited(path: Path) -> bytes:
     with open(path, "rb") as file:
         pieces = list(itertools.islice(iter(lambda: file.read(2**20), b""), LARGEST_FILE // 2**20 + 1))
     return require_readable_size(path, b"".join(pieces))
+
+
+def read_text(path: Path) -> str:
+    """As an editor may have saved it: with a byte-order mark, CRLF or stray bytes in comments."""
+    return io.TextIOWrapper(io.BytesIO(read_limited(path)), "utf-8-sig", errors="replace").read()
 
 
 def require_readable_size(path: Path, data: bytes) -> bytes:

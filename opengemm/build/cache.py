@@ -1,6 +1,6 @@
 """Compiled files, kept under the hash of what they were made from.
 
-The layout is `<cache>/<source digest>/<compiler>-<checksum><suffix>`. A file is published by one rename and
+The layout is `<cache>/<build key>/<product's name>`. A file is published by one rename and
 checked against its own name before use, so the lock only saves work: nothing is wrong without it.
 """
 
@@ -16,8 +16,9 @@ from pathlib import Path
 
 import platformdirs
 
-from opengemm.build import trust
+from opengemm.build import headers, products, trust
 from opengemm.build.compiler import compile_library
+from opengemm.build.products import Suffix
 from opengemm.build.source import Source
 from opengemm.build.toolchain import Toolchain, ToolchainError, find_toolchain
 from opengemm.environment import switch
@@ -27,6 +28,12 @@ from opengemm.messages import warn_once
 LOCK_NAME = ".lock"
 _BYTES_PER_COMPILER = 2**30
 _FOLDER_MODE, _FILE_MODE = 0o755, 0o644  # at most, so that a lax umask does not make the cache untrusted
+
+Maker = Callable[[Source, Toolchain], bytes]
+
+
+class _HeadersChanged(Exception):
+    """One was saved during the build, so the product may not be what its key says."""
 
 
 class FrozenError(RuntimeError):
@@ -58,42 +65,28 @@ def build_library(source: Source) -> Path:
 
 def has_library(source: Source) -> bool:
     """From any compiler."""
-    return _find(cache_folder(), source.digest, "*", ".so") is not None
+    return _find(cache_folder(), build_key(source), ".so", None, _any) is not None
 
 
-def cached(source: Source, suffix: str, make: Callable[[Source, Toolchain], bytes]) -> Path:
+def build_key(source: Source) -> str:
+    """The source's digest, and for a user's file what its headers hold now."""
+    return _key(source, _header_listing(source))
+
+
+def cached(source: Source, suffix: Suffix, make: Maker) -> Path:
     """The file that `make` gives for `source`. `suffix` tells the products of one source apart."""
-    digest = source.digest
-    if is_frozen():
-        if hit := _find(cache_folder(), digest, "*", suffix):
-            return hit
-        names = [path.name for path in (cache_folder() / digest).glob(f"*{suffix}")]
-        if reason := trust.why_untrusted(cache_folder(), digest, *names[:1]):
-            raise FrozenError(trust.refusal(reason))
-        raise FrozenError(
-            f"the build cache {cache_folder()} lacks {source.name} for {source.arch} ({digest}), and "
-            "OPENGEMM_FROZEN forbids compiling it. Add it with `opengemm warm`, or run once without that variable."
-        )
-    try:
-        toolchain = find_toolchain(source.arch)
-    except ToolchainError:
-        if hit := _find(cache_folder(), digest, "*", suffix):  # no compiler here, so any compiler's will do
-            return hit
-        raise
-    if hit := _find(cache_folder(), digest, toolchain.identity, suffix):
-        return hit
-    folder = _writable_folder(digest)
-    with locked(folder / LOCK_NAME):
-        if hit := _find(folder.parent, digest, toolchain.identity, suffix):
-            return hit
+    listing = _header_listing(source)
+
+    def make_from_listed(source: Source, toolchain: Toolchain) -> bytes:
         product = make(source, toolchain)
-        name = f"{toolchain.identity}-{checksum(product)}{suffix}"
-        try:
-            _publish(folder / name, product)
-        except OSError as error:
-            folder = _fallback_folder(digest, error)
-            _publish(folder / name, product)
-    return folder / name
+        if listing and not headers.is_current(source, listing):
+            raise _HeadersChanged
+        return product
+
+    try:
+        return _fetch(source, _key(source, listing), suffix, make_from_listed, _any)
+    except _HeadersChanged:
+        return cached(source, suffix, make)
 
 
 def parallel_builds() -> int:
@@ -107,20 +100,68 @@ def parallel_builds() -> int:
     return max(1, min(int(requested) if requested.isdigit() else cores, memory // _BYTES_PER_COMPILER))
 
 
-def checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+def _header_listing(source: Source) -> bytes:
+    """It is cached too, so that a hit needs no compiler."""
+    if not source.folders:
+        return b""
+    is_current = functools.partial(headers.is_current, source)
+    return _fetch(source, source.digest, ".headers", headers.list_headers, is_current).read_bytes()
 
 
-def _find(root: Path, digest: str, compiler: str, suffix: str) -> Path | None:
-    """Loading a truncated library kills the process with SIGBUS, hence the checksum."""
+def _key(source: Source, listing: bytes) -> str:
+    return hashlib.sha256(source.digest.encode() + listing).hexdigest()[:32] if listing else source.digest
+
+
+def _fetch(source: Source, key: str, suffix: Suffix, make: Maker, accept: Callable[[bytes], bool]) -> Path:
+    root = cache_folder()
+    if is_frozen():
+        if hit := _find(root, key, suffix, None, accept):
+            return hit
+        names = [path.name for path in (root / key).glob(f"*{suffix}")]
+        if reason := trust.why_untrusted(root, key, *names[:1]):
+            raise FrozenError(trust.refusal(reason))
+        cpu, libc = products.Machine.here()
+        raise FrozenError(
+            f"the build cache {root} lacks {source.name} for {source.arch} on {cpu} with libc {libc} ({key}), and "
+            "OPENGEMM_FROZEN forbids compiling it. Add it with `opengemm warm`, or run once without that variable."
+        )
+    try:
+        toolchain = find_toolchain(source.arch)
+    except ToolchainError:
+        if hit := _find(root, key, suffix, None, accept):
+            return hit
+        raise
+    if hit := _find(root, key, suffix, toolchain, accept):
+        return hit
+    folder = _writable_folder(key)
+    with locked(folder / LOCK_NAME):
+        if hit := _find(folder.parent, key, suffix, toolchain, accept):
+            return hit
+        product = make(source, toolchain)
+        name = products.name_for(product, suffix, toolchain)
+        try:
+            _publish(folder / name, product)
+        except OSError as error:
+            folder = _fallback_folder(key, error)
+            _publish(folder / name, product)
+    return folder / name
+
+
+def _find(
+    root: Path, key: str, suffix: Suffix, toolchain: Toolchain | None, accept: Callable[[bytes], bool]
+) -> Path | None:
     with contextlib.suppress(OSError):
-        for path in sorted((root / digest).glob(f"{compiler}-{'?' * 16}{suffix}")):
+        for path in sorted((root / key).iterdir()):
             with contextlib.suppress(OSError):
-                if _is_trusted(root, digest, path.name) and path.name.endswith(
-                    f"-{checksum(path.read_bytes())}{suffix}"
-                ):
-                    return path
+                if products.may_serve(path.name, suffix, toolchain) and _is_trusted(root, key, path.name):
+                    product = path.read_bytes()
+                    if products.is_loadable(path.name, product) and accept(product):
+                        return path
     return None
+
+
+def _any(product: bytes) -> bool:
+    return True
 
 
 def _is_trusted(root: Path, *names: str) -> bool:
@@ -134,29 +175,29 @@ def _publish(path: Path, product: bytes) -> None:
     write_atomically(path, product, _FILE_MODE)
 
 
-def _writable_folder(digest: str) -> Path:
+def _writable_folder(key: str) -> Path:
     root = cache_folder()
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not _is_trusted(root, digest):
-            return _private_folder(digest)
-        (root / digest).mkdir(_FOLDER_MODE, exist_ok=True)
-        tempfile.TemporaryFile(dir=root / digest).close()
+        if not _is_trusted(root, key):
+            return _private_folder(key)
+        (root / key).mkdir(_FOLDER_MODE, exist_ok=True)
+        tempfile.TemporaryFile(dir=root / key).close()
     except OSError as error:
-        return _fallback_folder(digest, error)
-    return root / digest
+        return _fallback_folder(key, error)
+    return root / key
 
 
-def _fallback_folder(digest: str, cause: OSError) -> Path:
+def _fallback_folder(key: str, cause: OSError) -> Path:
     warn_once(
         f"cannot write to the build cache {cache_folder()} ({cause.strerror}), so kernels will be built again by "
         "the next process. Set OPENGEMM_CACHE to a writable folder."
     )
-    return _private_folder(digest)
+    return _private_folder(key)
 
 
-def _private_folder(digest: str) -> Path:
-    folder = _private_root() / digest
+def _private_folder(key: str) -> Path:
+    folder = _private_root() / key
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 

@@ -1,17 +1,16 @@
 """The text that emit writes and that build takes."""
 
 import hashlib
-import io
 import json
-import re
+import os
+import urllib.parse
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opengemm.files import read_limited
+from opengemm.files import read_text
 
-_LOCAL_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', re.MULTILINE)
-_PLAIN_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
+LINK_PREFIX = "opengemm_folder"
 
 
 def compile_flags(arch: str) -> tuple[str, ...]:
@@ -19,55 +18,51 @@ def compile_flags(arch: str) -> tuple[str, ...]:
     return ("-O3", "-std=c++20", f"-gencode=arch=compute_{arch.removeprefix('sm_')},code={arch}")
 
 
-def read_text(path: Path) -> str:
-    """Reads source as an editor may have saved it: with a byte-order mark, CRLF or stray bytes in comments."""
-    return io.TextIOWrapper(io.BytesIO(read_limited(path)), "utf-8-sig", errors="replace").read()
-
-
 @dataclass(frozen=True)
 class Source:
-    """One translation unit, with every local header that it includes."""
+    """One translation unit, and where its headers are."""
 
     cu: str
     arch: str
-    headers: Mapping[str, str] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict)  # those that are not on disk
     name: str = "kernel.cu"  # what diagnostics call it
-
-    @property
-    def flags(self) -> tuple[str, ...]:
-        return compile_flags(self.arch)
-
-    @property
-    def digest(self) -> str:
-        """Holds no path or time, so that a copied cache still hits and a back-dated edit still misses."""
-        content = json.dumps([self.cu, sorted(self.headers.items()), self.flags])
-        return hashlib.sha256(content.encode()).hexdigest()[:32]
-
-    def write_to(self, folder: Path) -> Path:
-        for name, text in {**self.headers, self.name: self.cu}.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text, encoding="utf-8")
-        return folder / self.name
+    folders: tuple[Path, ...] = ()  # of a user's file: its own, and then its include folders
+    extra_flags: tuple[str, ...] = ()
 
     @classmethod
     def from_file(cls, path: Path, arch: str) -> "Source":
-        """The file as it is now, with the headers in and below its folder that it includes."""
-        folder = path.parent.resolve()
-        cu = read_text(path)
-        headers: dict[str, str] = {}
-        pending = [(folder, cu)]
-        while pending:
-            includer_folder, text = pending.pop()
-            for spelling in _LOCAL_INCLUDE.findall(text):
-                header = includer_folder / spelling
-                if not header.is_file() or Path(spelling).is_absolute():
-                    continue  # the compiler finds it on its own path, or says that it cannot
-                header = header.parent.resolve() / header.name
-                if not header.is_relative_to(folder):
-                    raise ValueError(f"{path} includes {spelling!r} from outside its folder; copy the header beside it")
-                name = str(header.relative_to(folder))
-                if name not in headers:
-                    headers[name] = read_text(header)
-                    pending.append((header.parent, headers[name]))
-        # nvcc passes the file's name through a shell.
-        return cls(cu, arch, headers, path.name if _PLAIN_NAME.fullmatch(path.name) else "kernel.cu")
+        return cls(read_text(path), arch, name=path.name, folders=(path.parent.resolve(),))
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return (*compile_flags(self.arch), *self.extra_flags)
+
+    @property
+    def digest(self) -> str:
+        """Holds no path or time, so that a copied cache still hits and a back-dated edit still misses.
+
+        It leaves out the headers in `folders`, which `cache.build_key` adds.
+        """
+        content = json.dumps([self.cu, sorted(self.headers.items()), self.flags, self.name, len(self.folders)])
+        return hashlib.sha256(content.encode()).hexdigest()[:32]
+
+    @property
+    def plain_name(self) -> str:
+        """The name as the compiler has it: ptxas takes no quote or accent in one."""
+        return urllib.parse.quote(os.fsencode(self.name))
+
+    @property
+    def include_flags(self) -> list[str]:
+        """For a compiler that runs in the folder given to `write_to`."""
+        links = [f"{LINK_PREFIX}{number}" for number in range(len(self.folders))]
+        return [*(f"-Xcompiler=-iquote,{link}" for link in links[:1]), *(f"-I{link}" for link in links[1:])]
+
+    def write_to(self, folder: Path) -> Path:
+        """nvcc passes paths through a shell, so the file and its folders get names of ours."""
+        for name, text in self.headers.items():
+            (folder / name).write_text(text, encoding="utf-8")
+        for number, target in enumerate(self.folders):
+            (folder / f"{LINK_PREFIX}{number}").symlink_to(target)
+        path = folder / ("opengemm_source.cpp" if self.name.endswith(".cpp") else "opengemm_source.cu")
+        path.write_text(f'#line 1 "{self.plain_name}"\n{self.cu}', encoding="utf-8")
+        return path

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from opengemm.build.cache import LOCK_NAME, cache_folder, checksum
+from opengemm.build.cache import LOCK_NAME, cache_folder
+from opengemm.build.products import NAME, checksum
 
 _DIGEST = re.compile(r"[0-9a-f]{32}")
-_PRODUCT = re.compile(r"[0-9a-f]{12}-([0-9a-f]{16}).+")
 _PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 _ABANDONED_SECONDS = 3600
 
@@ -26,7 +26,7 @@ def cached_files() -> list[CachedFile]:
     """The least recently used first."""
     files = []
     for path in cache_folder().glob("*/*"):
-        is_ours = _DIGEST.fullmatch(path.parent.name) and (_PRODUCT.fullmatch(path.name) or _is_partial(path))
+        is_ours = _DIGEST.fullmatch(path.parent.name) and (NAME.fullmatch(path.name) or _is_partial(path))
         if is_ours and path.is_file() and not path.parent.is_symlink():
             with contextlib.suppress(FileNotFoundError):
                 status = path.stat()
@@ -36,12 +36,12 @@ def cached_files() -> list[CachedFile]:
 
 def is_damaged(file: CachedFile) -> bool:
     """Whether it fails its checksum, or a killed writer left it."""
-    product = _PRODUCT.fullmatch(file.path.name)
+    product = NAME.fullmatch(file.path.name)
     if product is None:
         return time.time() - file.last_used > _ABANDONED_SECONDS
     try:
         with open(file.path, "rb", opener=_open_unnoticed) as opened:
-            return checksum(opened.read()) != product[1]
+            return checksum(opened.read()) != product["checksum"]
     except OSError:
         return False  # gone, or another user's
 

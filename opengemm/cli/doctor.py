@@ -1,7 +1,6 @@
 """Examine the GPU, the compiler and the caches, and name the cure for each problem."""
 
 import argparse
-import ctypes
 import os
 import shutil
 import tempfile
@@ -15,7 +14,7 @@ from opengemm.build import trust, upkeep
 from opengemm.build.cache import cache_folder, is_frozen
 from opengemm.build.compiler import BuildError, compile_library
 from opengemm.build.source import Source
-from opengemm.build.toolchain import INSTALL_HINT, ToolchainError, find_toolchain
+from opengemm.build.toolchain import ToolchainError, driver_release, find_toolchain, install_advice
 from opengemm.cli import cache
 from opengemm.cli.answer import Answer
 from opengemm.core.emit import target_gpu
@@ -40,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Answer:
-    driver = _driver_release()
+    driver = driver_release()
     gpus = list(_gpus(driver))
     arch = target_gpu(arguments.arch, {}).arch
     findings = [*gpus, *_compiler(arch, driver), *_build_cache(), *_config_store()]
@@ -48,16 +47,6 @@ def run(arguments: argparse.Namespace) -> Answer:
         print(f"{status:<8}{name}: {detail}" + (f"\n        Cure: {cure}" if cure else ""))
     has_problem = any(finding.status == "problem" for finding in findings)
     return Answer(int(has_problem), {"findings": [finding._asdict() for finding in findings]})
-
-
-def _driver_release() -> tuple[int, int] | None:
-    """The newest CUDA that the driver supports."""
-    version = ctypes.c_int()
-    try:
-        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
-        return None
-    return None if failed else (version.value // 1000, version.value % 1000 // 10)
 
 
 def _gpus(driver: tuple[int, int] | None) -> Iterator[Finding]:
@@ -97,10 +86,7 @@ def _compiler(arch: str, driver: tuple[int, int] | None) -> Iterator[Finding]:
         toolchain = find_toolchain(arch)
         compile_library(Source(_PROBE, arch), toolchain)
     except (ToolchainError, BuildError, OSError) as error:
-        cure = (
-            f"Install g++, and point CUDA_HOME at a CUDA toolkit or run: {INSTALL_HINT}. To serve from a warmed cache "
-            "with no compiler, set OPENGEMM_FROZEN=1"
-        )
+        cure = f"To serve from a warmed cache, set OPENGEMM_FROZEN=1. Otherwise install g++. {install_advice(arch)}"
         if "OPENGEMM_NVCC" in os.environ:
             cure = "Point OPENGEMM_NVCC at a working nvcc, or unset it"
         yield Finding("compiler", "problem", str(error), cure)
@@ -109,7 +95,7 @@ def _compiler(arch: str, driver: tuple[int, int] | None) -> Iterator[Finding]:
     yield Finding("compiler", "ok", f"{toolchain.nvcc} is CUDA {major}.{minor}, and builds a library for {arch}")
     if driver and major > driver[0]:
         detail = f"it supports CUDA {driver[0]}.{driver[1]}, so it cannot run what CUDA {major} builds"
-        yield Finding("driver", "problem", detail, f"Update it, or point CUDA_HOME at a toolkit of CUDA {driver[0]}")
+        yield Finding("driver", "problem", detail, f"Update it, or change the compiler. {install_advice(arch)}")
     elif driver:
         yield Finding("driver", "ok", f"it supports CUDA {driver[0]}.{driver[1]}")
 

@@ -9,7 +9,7 @@ import torch
 
 from opengemm.build.cache import refuse_if_frozen
 from opengemm.build.compiler import run_nvcc
-from opengemm.build.source import Source, read_text
+from opengemm.build.source import Source
 from opengemm.build.toolchain import find_toolchain
 from opengemm.core.gpu import Gpu, gpu_of, local_device, parse_arch, typical_gpu
 from opengemm.core.manifest import C_IDENTIFIER, Manifest, manifest_lines, seal, was_emitted
@@ -17,7 +17,7 @@ from opengemm.core.op import Call, Op, Tensors
 from opengemm.core.render import render_pair
 from opengemm.core.selection import untuned_config
 from opengemm.core.simulation import gpu_behind
-from opengemm.files import write_atomically
+from opengemm.files import read_text, write_atomically
 from opengemm.messages import note
 
 DEFAULT_ARCH = "sm_100a"

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from opengemm.build.source import read_text
 from opengemm.core.fields import format_fields, from_fields, parse_fields, to_fields, whole_number
 from opengemm.core.gpu import parse_arch
 from opengemm.core.op import Call, Config, Op
+from opengemm.files import read_text
 
 VERSION = 1
 C_IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)

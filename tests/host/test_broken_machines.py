@@ -17,6 +17,7 @@ import opengemm as og
 from opengemm import files
 from opengemm.build import cache
 from opengemm.build.source import Source
+from opengemm.build.toolchain import Toolchain
 from opengemm.core import store as store_module
 from tests.commands import ask
 from tests.host.test_store import FIRST, PROBLEM, SECOND, lookup, save
@@ -73,7 +74,7 @@ def test_a_full_disk_is_named_and_spoils_no_store_or_pair(store):
 
 @pytest.fixture
 def no_compiler(monkeypatch):
-    monkeypatch.setattr(cache, "find_toolchain", lambda _: type("Toolchain", (), {"identity": "0" * 12}))
+    monkeypatch.setattr(cache, "find_toolchain", lambda _: Toolchain(Path("nvcc"), (13, 0), ""))
 
 
 @pytest.mark.parametrize("number", [errno.ENOSPC, errno.EROFS, errno.EACCES])

@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 
-from opengemm.build.cache import checksum
+from opengemm.build.products import checksum
 from opengemm.cli import doctor
 from tests.commands import ask
 
@@ -110,7 +110,7 @@ def test_folders_that_cannot_be_written(capfd, tmp_path, monkeypatch):
     ],
 )
 def test_why_there_is_no_gpu(capfd, monkeypatch, driver, torch_cuda, cause):
-    monkeypatch.setattr(doctor, "_driver_release", lambda: driver)
+    monkeypatch.setattr(doctor, "driver_release", lambda: driver)
     monkeypatch.setattr(torch.version, "cuda", torch_cuda)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert cause in troubles(capfd)["gpu", "warning"]["detail"]

@@ -9,9 +9,11 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import filelock
 import pytest
+import torch
 
 from opengemm.build import cache, toolchain
 from opengemm.build.cache import build_library, parallel_builds
@@ -57,9 +59,6 @@ def compiles(tmp_path, monkeypatch):
     body = f'case "$*" in *-shared*) echo >> "{log}";; esac\nexec "{real}" "$@"'
     monkeypatch.setenv("OPENGEMM_NVCC", script(tmp_path / "nvcc", body))
     monkeypatch.setenv("OPENGEMM_CACHE", str(tmp_path / "cache"))
-    # A CUDA torch would go round the wrapper. Keep it out, here and in the builder processes.
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    monkeypatch.setattr("opengemm.build.compiler._torch_can_build_with", lambda _: False)
     return lambda: len(log.read_text())
 
 
@@ -132,7 +131,7 @@ def test_an_old_compiler_is_refused_early(tmp_path, monkeypatch):
     monkeypatch.setenv(
         "OPENGEMM_NVCC", script(tmp_path / "old", "echo 'Cuda compilation tools, release 12.2, V12.2.1'")
     )
-    with pytest.raises(ToolchainError, match=r"old is CUDA 12\.2, and sm_100a needs 12\.9"):
+    with pytest.raises(ToolchainError, match=r"old is CUDA 12\.2, and sm_100a needs 12\.8"):
         find_toolchain("sm_100a")
 
 
@@ -161,7 +160,38 @@ def test_a_compiler_that_was_killed_is_not_held_against_the_source(tmp_path, mon
     real, spared = os.environ["OPENGEMM_NVCC"], tmp_path / "spared"
     body = f'case "$*" in *-shared*) [ -e "{spared}" ] || kill -9 $$;; esac\nexec "{real}" "$@"'
     monkeypatch.setenv("OPENGEMM_NVCC", script(tmp_path / "mortal", body))
-    with pytest.raises(BuildError, match="ended with -9"):
+    with pytest.raises(ToolchainError, match="ended with -9"):
         build_library(answering(12))
     spared.touch()
     assert answer_of(answering(12)) == 12
+
+
+@pytest.fixture
+def cuda_torch(tmp_path, monkeypatch):
+    """Lets cpp_extension build, also under a CPU-only torch. Gives the calls of `load`."""
+    from torch.utils import cpp_extension
+
+    monkeypatch.delenv("OPENGEMM_NVCC")
+    found = find_toolchain("sm_90a")
+    if not found.runtime.with_name("libcudart.so").exists():
+        pytest.skip("cpp_extension cannot link with NVIDIA's wheels")
+    for name in ("c10_cuda", "torch_cuda"):
+        subprocess.run(["cc", "-shared", "-xc", os.devnull, "-o", tmp_path / f"lib{name}.so"], check=True)
+    monkeypatch.setenv("LIBRARY_PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("OPENGEMM_NVCC", str(found.root / "bin" / "nvcc"))
+    for name in ("CC", "CXX", "PYTORCH_NVCC"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(torch.version, "cuda", "{}.{}".format(*found.release))
+    monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(found.root))
+    monkeypatch.setattr(cpp_extension, "load", load := mock.Mock(wraps=cpp_extension.load))
+    return load.call_args_list
+
+
+def test_torch_builds_unless_it_would_run_other_compilers_than_the_keys(cuda_torch, monkeypatch):
+    assert (answer_of(answering(13)), len(cuda_torch)) == (13, 1)
+    with pytest.raises(BuildError, match=r"kernel\.cu\(1\).*nonsense"):
+        build_library(answering("nonsense"))
+    for value, (name, setting) in enumerate({"CC": "gcc -pthread", "CXX": "false", "PYTORCH_NVCC": "false"}.items()):
+        with monkeypatch.context() as patch:
+            patch.setenv(name, setting)
+            assert (answer_of(answering(value)), len(cuda_torch)) == (value, 2)
