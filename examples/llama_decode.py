@@ -93,7 +93,7 @@ class Decoder:
             og.reshape_and_cache_(keys, values, k, v, slots)
             mixed = og.paged_attn_decode(q, keys, values, self.tables, lengths)
             x, residual = og.rms_norm_residual(og.linear(mixed.flatten(1), layer.output), residual, layer.mlp_norm, EPS)
-            hidden = og.linear(x, layer.gate_up, activation="swiglu")
+            hidden = og.linear(x, layer.gate_up, activation="swiglu", gate_layout="interleaved")
             x, residual = og.rms_norm_residual(og.linear(hidden, layer.down), residual, layer.next_norm, EPS)
         logits = og.linear(x, weights.head)
         og.argmax(logits, out=self.tokens)

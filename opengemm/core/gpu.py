@@ -23,10 +23,12 @@ SHARED_KIB = {
     "sm_80": 163,
     "sm_86": 99,
     "sm_87": 163,
+    "sm_88": 99,
     "sm_89": 99,
     "sm_90a": 227,
     "sm_100a": 227,
     "sm_103a": 227,
+    "sm_110": 227,
     "sm_120": 99,
     "sm_121": 99,
 }
@@ -47,6 +49,11 @@ def parse_arch(text: object) -> str:
         raise ValueError(f"arch={text!r} is not a GPU architecture; write it like 'sm_90a'")
     number = int(match[1] + match[2])
     return f"sm_{number}a" if number in _ARCH_SPECIFIC else f"sm_{number}"
+
+
+def arch_number(arch: str) -> int:
+    """90 for sm_90a."""
+    return int(arch.removeprefix("sm_").removesuffix("a"))
 
 
 @functools.cache

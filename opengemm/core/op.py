@@ -187,6 +187,13 @@ class Op(ABC, Generic[P]):
         """Whether the kernel builds on what this output holds."""
         return False
 
+    def leaves_gaps(self, call: Call[P]) -> bool:
+        """Whether the kernel may leave elements of its output as they were, which a new output must not show.
+
+        Its `launch` then takes one more argument, false by default, that has it write zeros there.
+        """
+        return False
+
     def bytes_moved(self, call: Call[P]) -> int:
         """The least that any kernel must read and write."""
         return sum(

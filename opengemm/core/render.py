@@ -7,6 +7,7 @@ import functools
 import re
 import shlex
 from collections.abc import Mapping, MutableMapping
+from dataclasses import replace
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -14,7 +15,8 @@ from typing import Any
 import jinja2
 
 from opengemm.build.source import Source, compile_flags
-from opengemm.core.op import Call, Config, Op
+from opengemm.core.gpu import arch_number
+from opengemm.core.op import Call, Config, Op, Problem
 from opengemm.core.pruning import pruned
 
 TEMPLATES = Path(__file__).parent.parent / "templates"
@@ -46,6 +48,7 @@ def render_pair(
         manifest=manifest,
         contract=op.contract(call),
         fixed_scalars=call.scalars,
+        **_targets(op, call.problem),
     )
     return _render("entry.cu.j2", values), _render("entry.cuh.j2", values)
 
@@ -62,11 +65,23 @@ def _values(op: Op[Any], call: Call[Any], config: Config) -> dict[str, Any]:
         "config": config,
         "kernel_template": kernel.template,
         "has_workspace": has_workspace,
+        "leaves_gaps": op.leaves_gaps(call),
         "pointers": pointers,
         "scalars": scalars,
         "workspace_scalars": {name: scalars[name] for name in call.sizes},
         "fixed_parameters": {**pointers, **stream},
         "parameters": {**pointers, **scalars, **({"workspace": "void*"} if has_workspace else {}), **stream},
+    }
+
+
+def _targets(op: Op[Any], problem: Problem) -> dict[str, Any]:
+    """Those that have the kernel's instructions: a few exact ones, such as sm_90a, or else all from the oldest on."""
+    kernel = op.kernel_for(problem)
+    served = [arch for arch in kernel.archs if kernel.refusal(replace(problem, arch=arch)) is None]
+    is_exact = all(arch.endswith("a") for arch in served)
+    return {
+        "exact_targets": [arch_number(arch) for arch in served if is_exact],
+        "oldest_target": 90 if arch_number(problem.arch) >= 90 else 80,
     }
 
 

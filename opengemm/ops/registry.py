@@ -10,6 +10,8 @@ from opengemm.core.emit import Destination, emit_pair, target_gpu
 from opengemm.core.op import Op
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.declared import DECLARED, Operator
+from opengemm.ops.gemm.api import c_if_read
+from opengemm.ops.gemm.epilogue import check_gate_layout
 from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
 
 # A live view, since each family adds its operators when it is imported.
@@ -58,8 +60,12 @@ def emit(
     if len(arguments) > len(op.tensor_names):
         raise TypeError(f"{op.name} takes the tensors {', '.join(op.tensor_names)}; got {len(arguments)} of them")
     by_keyword = [options.pop(tensor_name, None) for tensor_name in op.tensor_names[len(arguments) :]]
+    if not isinstance(op, Operator):
+        check_gate_layout(options.get("activation"), options.pop("gate_layout", None))
     if unknown := [option for option in options if option not in op.option_names]:
         raise TypeError(f"{op.name} has no option {unknown[0]!r}; it has {', '.join(op.option_names)}")
     named = named_tensors(op, [*arguments, *by_keyword])
+    if op is GEMM:
+        c_if_read(named.get("c"), options.get("beta"))  # for its complaint
     gpu = target_gpu(arch, named)
     return emit_pair(op, op.bind(gpu.arch, layouts_of(op, named), **options), gpu, file, config, overwrite, name)

@@ -14,6 +14,7 @@ A, B = torch.zeros(8, 64, dtype=torch.bfloat16), torch.zeros(16, 64, dtype=torch
 FP8, PLAIN_SCALES = og.quantize(A, "mxfp8")
 SCALES = og.to_blocked(PLAIN_SCALES)
 TILE = {"block_m": 128, "block_n": 128, "stages": 4}
+PAIRS = {"gate_layout": "interleaved"}
 
 
 def problem(a=A, b=B, out=None, **options):
@@ -56,8 +57,8 @@ def problem(a=A, b=B, out=None, **options):
         ({"bias": torch.zeros(8)}, ValueError, r"bias has shape \[8\], and must be \[16\]"),
         ({"bias": torch.zeros(16).double()}, TypeError, "bias is torch.float64"),
         ({"activation": torch.relu}, ValueError, "activation must be None or one of relu"),
-        ({"b": B[:15], "activation": "swiglu"}, ValueError, "b has 15 rows"),
-        ({"activation": "geglu", "out": torch.zeros(8, 16)}, ValueError, r"the product is \[8, 8\]"),
+        ({"b": B[:15], "activation": "swiglu", **PAIRS}, ValueError, "b has 15 rows"),
+        ({"activation": "geglu", **PAIRS, "out": torch.zeros(8, 16)}, ValueError, r"the product is \[8, 8\]"),
         ({"scale_a": torch.ones(8)}, ValueError, r"scale_a has shape \[8\]. It must be one value, \[8, 1\]"),
         ({"scale_b": torch.ones(1, 16)}, ValueError, r"scale_b has shape \[1, 16\].*\[16, 1\] for a factor per row"),
         ({"scale_b": torch.ones(16, 1).half()}, TypeError, r"use scale_b.float\(\)"),
@@ -93,6 +94,49 @@ def test_refusals_name_the_argument(arguments, error, message):
 def test_grouped_refusals(arguments, error, message):
     with pytest.raises(error, match=message):
         og.grouped_gemm(**{"a": A, "b": B.expand(2, -1, -1), "offsets": torch.tensor([0, 3, 8]).int(), **arguments})
+
+
+WAYS_IN = {
+    "gemm": lambda **options: og.gemm(A, B, **options),
+    "emit": lambda **options: og.emit("gemm", A, B, file=False, **options),
+    "emit_kernel": lambda **options: og.emit_kernel(A, B, file=False, **options),
+    "linear": lambda **options: og.linear(A, B, **options),
+    "grouped_gemm": lambda **options: og.grouped_gemm(A, B[None], torch.tensor([0, 8]).int(), **options),
+}
+
+
+@pytest.mark.parametrize("way", ["gemm", "emit", "emit_kernel"])
+def test_c_is_never_ignored_unasked(way):
+    with pytest.raises(ValueError, match="pass beta=1 to add c"):
+        WAYS_IN[way](c=torch.zeros(8, 16))
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+@pytest.mark.parametrize(
+    "activation, gate_layout, error, message",
+    [
+        ("swiglu", None, ValueError, 'gate_layout="interleaved".*gate_layout="halves"'),
+        (" GeGLU", "pairs", ValueError, "gate_layout is 'pairs'"),
+        ("geglu_tanh", "halves", NotImplementedError, r"og\.interleave"),
+        ("silu", "interleaved", ValueError, "gate_layout is for swiglu"),
+        (None, "interleaved", ValueError, "gate_layout is for swiglu"),
+    ],
+)
+def test_a_gates_layout_is_never_guessed(way, activation, gate_layout, error, message):
+    with pytest.raises(error, match=message):
+        WAYS_IN[way](activation=activation, gate_layout=gate_layout)
+
+
+@pytest.mark.parametrize("dtype, longest", [("u8", 33025), ("s8", 131071), ("s8xu8", 65793), ("u8xs8", 65793)])
+def test_integer_sums_that_could_wrap_are_refused_unless_s32_is_asked_for(dtype, longest):
+    def bound(k, **options):
+        return GEMM.call_for("sm_90a", dtype, (8, 8, k), **options).problem
+
+    assert (bound(longest).out, bound(longest, out_dtype="f32").out) == ("s32", "f32")
+    assert bound(longest + 1, out_dtype="s32").k == longest + 1
+    for options in ({}, {"out_dtype": "f32"}, {"scales": "row"}):
+        with pytest.raises(ValueError, match=f"can overflow beyond K={longest}"):
+            bound(longest + 1, **options)
 
 
 def test_interleave_takes_packed_codes_and_stacks_of_experts():

@@ -10,6 +10,7 @@ import pytest
 import opengemm as og
 from opengemm.build.source import Source
 from opengemm.build.toolchain import find_toolchain
+from opengemm.cli import main
 from opengemm.core.render import jit_source
 from opengemm.sim.host.build import build
 from tests.blackwell_cases import BLACKWELL_CASES
@@ -19,8 +20,9 @@ from tests.declared_cases import DECLARED_CASES, PLAIN, row
 from tests.feature_cases import FEATURE_CASES
 from tests.sampling import sampled
 
-OTHER_CASES = [case("gemm", "bf16", (4096, 4096, 4096), arch=arch) for arch in ("sm_87", "sm_121")]
-OTHER_CASES += [row("rms_norm", "f16", "256x40000", arch=arch) for arch in ("sm_87", "sm_121")]
+ONLY_COMPILED = ("sm_87", "sm_88", "sm_110", "sm_121")
+OTHER_CASES = [case("gemm", "bf16", (4096, 4096, 4096), arch=arch) for arch in ONLY_COMPILED]
+OTHER_CASES += [row("rms_norm", "f16", "256x40000", arch=arch) for arch in ONLY_COMPILED]
 
 
 def complaints(log):
@@ -57,6 +59,31 @@ def test_split_k_keeps_a_wgmma_in_flight_and_a_wait_would_be_noticed():
 def test_shipped_pairs_compile_with_all_warnings_on(path):
     arch = re.search(r"arch=(sm_\w+)", path.read_text())[1]
     assert complaints(build(Source.from_file(path, arch), ["-Xcompiler=-Wall,-Wextra"]).log) == []
+
+
+@pytest.mark.parametrize(
+    "op, shape, arch, config, own_targets",
+    [
+        ("gemm", "64x64x67", "sm_90a", "", ["90a"]),
+        ("gemm", "64x64x64", "sm_100a", "", ["100a"]),
+        ("flash_attn", "64x64x2x2x64x1", "sm_90a", "", ["90a"]),
+        ("rms_norm", "8x40000", "sm_90a", "row_threads=512 ctas=2", ["90", "90a", "100a"]),
+    ],
+)
+def test_a_pair_builds_among_other_targets_whose_kernels_cannot_be_launched(
+    op, shape, arch, config, own_targets, tmp_path
+):
+    knobs = ["--config", config] if config else []
+    assert main(["emit", "--op", op, "--shape", shape, "--arch", arch, "--file", str(tmp_path / "k"), *knobs]) == 0
+    targets = ["80", "90", "90a", "100a"]
+    flags = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in targets]
+    command = [find_toolchain("sm_100a").nvcc, "-std=c++20", *flags, "--keep", "-c", "k.cu"]
+    built = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (built.returncode, built.stdout, built.stderr) == (0, "", "")
+    for number in targets:
+        ptx = (tmp_path / f"k.compute_{number}.ptx").read_text()
+        one_thread = len(re.findall(r"\.maxntid 1\b", ptx))
+        assert ".entry" in ptx and one_thread == (0 if number in own_targets else ptx.count(".entry"))
 
 
 def test_two_pairs_build_by_their_own_line_and_link_into_a_c_program(tmp_path):

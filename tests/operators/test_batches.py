@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 
 import opengemm as og
@@ -68,17 +69,55 @@ def test_a_batch_that_was_emitted_as_one_product_runs_as_a_batch(device, tmp_pat
 
 
 @on("sm_90a", "sm_100a", "sm_80")
-def test_groups_may_be_empty_or_ragged_and_bad_offsets_are_clamped(device):
+def test_groups_may_be_empty_or_ragged_and_a_given_out_keeps_its_other_rows(device):
     a, b = integers(45, K, device=device), integers(3, N, K, device=device)
-    for given, meant in (
-        ([0, 0, 9, 9], None),
-        ([0, 17, 18, 45], None),
-        ([5, 5, 5, 5], None),
-        ([-7, 30, 4, 2**31 - 1], [0, 30, 30, 45]),
-    ):
+    for bounds in ([0, 0, 9, 9], [0, 17, 18, 45], [5, 5, 5, 5], [7]):
         out = torch.full((45, N), -1.0, device=device)
-        og.grouped_gemm(a, b, torch.tensor(given, dtype=torch.int32, device=device), out)
-        assert_same(out, grouped_products(a, b, meant or given, untouched=-1.0))
+        og.grouped_gemm(a, b[: len(bounds) - 1], torch.tensor(bounds, dtype=torch.int32, device=device), out)
+        assert_same(out, grouped_products(a, b[: len(bounds) - 1], bounds, untouched=-1.0))
+
+
+@pytest.fixture
+def dirty_memory():
+    """New tensors start as NaN."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@on("sm_90a")
+@pytest.mark.parametrize("n, dtype", [(N, torch.float32), (13, torch.bfloat16)])
+def test_rows_in_no_group_of_a_new_result_are_zeros(device, dirty_memory, tmp_path, n, dtype):
+    a, b = integers(75, K, device=device), integers(3, n, K, device=device)
+    for bounds in ([3, 3, 9, 40], [0, 0, 0, 0], [75, 75, 75, 75], [4, 20, 21, 70]):
+        offsets = torch.tensor(bounds, dtype=torch.int32, device=device)
+        assert_same(og.grouped_gemm(a, b, offsets, out_dtype=dtype), grouped_products(a, b, bounds).to(dtype))
+    if n == N:
+        og.emit("grouped_gemm", a, b, offsets, file=tmp_path / "k")
+        assert_same(og.run_kernel(tmp_path / "k.cu", a, b, offsets=offsets), grouped_products(a, b, bounds))
+
+
+@on("sm_90a", "sm_100a", "sm_80")
+def test_offsets_that_fall_or_leave_the_rows_give_nan(device):
+    a, b = integers(45, K, device=device), integers(3, N, K, device=device)
+    for bounds in ([0, 30, 4, 45], [-1, 4, 30, 45], [0, 4, 30, 46], [-(2**31), 2**31 - 1, 0, 0]):
+        guarded = torch.ones(47, N, device=device)
+        og.grouped_gemm(a, b, torch.tensor(bounds, dtype=torch.int32, device=device), guarded[1:-1])
+        assert guarded[1:-1].isnan().all() and guarded[[0, -1]].eq(1).all()
+
+
+def test_bad_offsets_stop_a_product_of_integers():
+    a = torch.ones(8, 64, dtype=torch.int8)
+    with og.simulator("sm_80"), pytest.raises(og.sim.SimulationError, match="trap"):
+        og.grouped_gemm(a, a[None], torch.tensor([0, 9], dtype=torch.int32))
+
+
+@on("sm_80")
+def test_more_groups_than_a_warp_has_lanes(device):
+    a, b = integers(45, K, device=device), integers(70, N, K, device=device)
+    bounds = [min(index // 31 * 20 + (index > 32), 45) for index in range(71)]
+    offsets = torch.tensor(bounds, dtype=torch.int32, device=device)
+    assert_same(og.grouped_gemm(a, b, offsets), grouped_products(a, b, bounds))
 
 
 @on("sm_90a")

@@ -49,7 +49,7 @@ def test_c_broadcasts_and_every_input_may_be_strided(device):
 @on("sm_90a")
 def test_c_is_not_read_when_beta_is_zero(device):
     a, b = integers(M, K, device=device), integers(N, K, device=device)
-    assert_same(og.gemm(a, b, c=torch.full((M, N), torch.nan, device=device)), product(a, b))
+    assert_same(og.gemm(a, b, c=torch.full((M, N), torch.nan, device=device), beta=0), product(a, b))
 
 
 @on("sm_90a")
@@ -80,7 +80,7 @@ def test_a_gated_linear_layer(device):
     x = integers(2, 7, K, device=device) / 8
     gate, up = integers(N, K, device=device, seed=1), integers(N, K, device=device, seed=2)
     biases = integers(2, N, device=device)
-    result = og.linear(x, og.interleave(gate, up), og.interleave(*biases), "swiglu")
+    result = og.linear(x, og.interleave(gate, up), og.interleave(*biases), "swiglu", gate_layout="interleaved")
     sums = [
         functional.linear(x.double(), w.double(), bias.double()) for w, bias in zip((gate, up), biases, strict=True)
     ]

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from opengemm.core import dispatch
+from opengemm.core.torch_cuda import f32_format
 from opengemm.formats.weights import QuantizedWeight
+from opengemm.ops.gemm.epilogue import check_gate_layout
 from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
 
 
@@ -22,10 +24,11 @@ def gemm(
     *,
     out_dtype: object = None,
     alpha: float = 1.0,
-    beta: float = 0.0,
+    beta: float | None = None,
     c: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     activation: str | None = None,
+    gate_layout: str | None = None,
     scale_a: torch.Tensor | None = None,
     scale_b: torch.Tensor | None = None,
     fast_accum: bool = False,
@@ -45,10 +48,11 @@ def gemm(
         atype, btype: The format's name, needed for uint8 tensors. `btype` follows `atype` if the dtypes match.
         out_dtype: f32, bf16, f16 or s32. The default is f32; s32 for a plain product of integers; bf16 when
             block-scaled; a's type for a prepared weight.
-        c: Broadcasts to [M, N]. It is not read when beta is 0.
+        c: Broadcasts to [M, N]. It needs a `beta`, and is not read when that is 0.
         bias: [N], in f32, bf16 or f16.
-        activation: relu, gelu, gelu_tanh or silu. With swiglu, geglu or geglu_tanh, b's rows alternate between a gate
-            and an up projection (see `interleave`), and the result has N / 2 columns.
+        activation: relu, gelu, gelu_tanh or silu. With swiglu, geglu or geglu_tanh, b holds a gate and an up
+            projection, and the result has N / 2 columns.
+        gate_layout: Needed with those three. "interleaved" says that b's rows alternate, as `interleave` gives them.
         scale_a, scale_b: f32 factors: one value, [rows, 1], or for fp8 [M, K/128] and [N/128, K/128].
         fast_accum: On Hopper, keep fp8 sums in the tensor cores' 14-bit accumulator: faster and less exact.
         batch_invariant: A row's bits do not depend on M or on the other rows.
@@ -57,9 +61,12 @@ def gemm(
     """
     if type(b) is QuantizedWeight:
         b, sfb, scale_b, atype = unwrap_weight(a, b, sfb, scale_b, atype)
-    options = (atype, btype, out_dtype, alpha, beta, activation, fast_accum, batch_invariant, portable)
     if c is not None:
         c = c_if_read(c, beta)
+    if activation is not None or gate_layout is not None:
+        check_gate_layout(activation, gate_layout)
+    beta = 0.0 if beta is None else beta
+    options = (atype, btype, out_dtype, alpha, beta, activation, fast_accum, batch_invariant, portable)
     return dispatch.run(GEMM, (a, b, sfa, sfb, c, bias, scale_a, scale_b, out), options, config)
 
 
@@ -69,10 +76,11 @@ def linear(
     bias: torch.Tensor | None = None,
     activation: str | None = None,
     *,
+    gate_layout: str | None = None,
     batch_invariant: bool = False,
     config: Mapping[str, Any] | None = None,
 ) -> torch.Tensor:
-    """activation(x @ weight.T + bias), in x's dtype: bf16, f16, or true f32.
+    """activation(x @ weight.T + bias), in x's dtype: bf16, f16 or f32, which is tf32 only if torch's is.
 
     `x` is [..., K]. `weight` is [N, K] in the same dtype, or comes from `prepare_weight`. The rest is as in `gemm`.
     """
@@ -87,10 +95,11 @@ def linear(
     result = gemm(
         x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]),
         weight,
-        atype="f32" if x.dtype == torch.float32 and isinstance(weight, torch.Tensor) else None,
+        atype=f32_format() if x.dtype == torch.float32 and isinstance(weight, torch.Tensor) else None,
         out_dtype=x.dtype,
         bias=bias,
         activation=activation,
+        gate_layout=gate_layout,
         batch_invariant=batch_invariant,
         config=config,
     )
@@ -108,6 +117,7 @@ def grouped_gemm(
     out_dtype: object = None,
     bias: torch.Tensor | None = None,
     activation: str | None = None,
+    gate_layout: str | None = None,
     scale_a: torch.Tensor | None = None,
     scale_b: torch.Tensor | None = None,
     fast_accum: bool = False,
@@ -118,12 +128,14 @@ def grouped_gemm(
     """Multiplies rows offsets[e] to offsets[e + 1] - 1 of a[M, K] by b[e].T, for each of b's [E, N, K] matrices.
 
     `offsets` is int32 [E + 1], and only the GPU reads it, so a captured graph follows its changes. Groups may have any
-    size, 0 included. An offset is raised to the one before it and lowered to M. Rows in no group are not written.
+    size, 0 included. Rows in no group are zeros, but a given `out` keeps its own. Offsets that fall, or lie outside 0
+    to M, make all of the result NaN; for an s32 result they stop the kernel, as a device assert does.
 
     `bias` and `scale_b` may have E in front, for a value per group. The rest is as in `gemm`.
     """
     if type(b) is QuantizedWeight:
         raise TypeError("b is a prepared weight, which is one matrix; grouped_gemm takes an [E, N, K] tensor")
+    check_gate_layout(activation, gate_layout)
     options = (atype, btype, out_dtype, activation, fast_accum, batch_invariant, portable)
     return dispatch.run(GROUPED_GEMM, (a, b, offsets, bias, scale_a, scale_b, out), options, config)
 
@@ -146,6 +158,8 @@ def interleave(gate: torch.Tensor, up: torch.Tensor, dim: int = 0) -> torch.Tens
 
 def c_if_read(c: torch.Tensor | None, beta: object) -> torch.Tensor | None:
     """As in BLAS, NaN in c does no harm when beta is 0."""
+    if c is not None and beta is None:
+        raise ValueError("c is given without beta, which multiplies it; pass beta=1 to add c, or beta=0 to ignore it")
     return c if c is None or isinstance(beta, torch.Tensor) or beta != 0 else None
 
 

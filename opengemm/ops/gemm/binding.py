@@ -1,5 +1,6 @@
 """Validates the arguments of a GEMM and sorts them into what is compiled in and what is passed at run time."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -56,6 +57,8 @@ def bind(
     fields.update(alpha=alpha != 1, activation=epilogue.activation_name(activation, n))
     in_floats = bool(stacks) or alpha != 1 or fields["activation"] != "none"
     result = _result_type(entry, tensors.get("out"), out_dtype, in_floats)
+    if entry.a.is_integer and not (result.is_integer and (out_dtype is not None or "out" in tensors)):
+        _check_sums_fit(entry, k)
     shape = (*(() if batch is None or grouped else (batch,)), m, n // 2 if fields["activation"] in GATED else n)
     out = tensors.get("out") or Layout.contiguous(shape, result.dtype)
     if out.shape != shape:
@@ -218,6 +221,16 @@ def _result_type(entry: Format, out: Layout | None, out_dtype: object, in_floats
         source = f"{entry.name} with factors, a bias or an activation" if entry.a.is_integer else entry.name
         raise TypeError(f"{'out_dtype' if out is None else 'out'} is s32, but {source} gives f32, bf16 or f16")
     return result
+
+
+def _check_sums_fit(entry: Format, k: int) -> None:
+    """Tensor cores add integers modulo 2^32, which only a caller who names s32 for the result can have meant."""
+    largest_product = math.prod(255 if element.name == "u8" else 128 for element in (entry.a, entry.b))
+    if k > (longest := (2**31 - 1) // largest_product):
+        raise ValueError(
+            f"K is {k}, and the 32-bit sums of {entry.name} can overflow beyond K={longest}. Multiply shorter slices "
+            'of K, and add them with c= and beta=1; or, for sums modulo 2^32, ask for out_dtype="s32"'
+        )
 
 
 def _folded(stacks: Mapping[str, Layout], batch: int, m: int, fields: Mapping[str, Any]) -> dict[str, Layout] | None:

@@ -13,6 +13,11 @@ from opengemm.ops.gemm.placement import stacked
 from opengemm.ops.gemm.problem import ACTIVATIONS, FLOAT_TYPES, GATED
 from opengemm.ops.gemm.tensors import factor_shapes
 
+_FROM_HALVES = (
+    "Convert such a weight once, with og.interleave(*weight.chunk(2, -2), dim=-2), and likewise its bias and factors; "
+    'then pass gate_layout="interleaved"'
+)
+
 
 def factor(name: str, value: object) -> float:
     if not isinstance(value, numbers.Real):
@@ -30,6 +35,22 @@ def activation_name(activation: object, n: int) -> str:
     if name in GATED and n % 2:
         raise ValueError(f"{name} takes b's rows as pairs of gate and up (see og.interleave), but b has {n} rows")
     return name
+
+
+def check_gate_layout(activation: object, gate_layout: object) -> None:
+    """Both layouts fit any weight, and the wrong one gives plausible numbers, so the caller has to say which."""
+    name = activation_name(activation, 0)
+    if name not in GATED:
+        if gate_layout is not None:
+            raise ValueError(f"gate_layout is for {', '.join(GATED)}, and the activation is {activation!r}")
+    elif gate_layout == "halves":
+        raise NotImplementedError(f'no kernel takes gate_layout="halves". {_FROM_HALVES}')
+    elif gate_layout != "interleaved":
+        raise ValueError(
+            f"{name} needs to know how the weight's rows are ordered, and gate_layout is {gate_layout!r}. "
+            'With gate_layout="interleaved" they alternate: gate, up, gate, up. '
+            f'With gate_layout="halves" all gates come first and then all ups, as in checkpoints. {_FROM_HALVES}'
+        )
 
 
 def bind_tensors(

@@ -106,6 +106,9 @@ class GroupedGemm(Gemm):
             raise ValueError("grouped_gemm takes no alpha or beta")
         return super().call_for(arch, dtype, shape, **options)
 
+    def leaves_gaps(self, call: GemmCall) -> bool:
+        return True
+
     def shape_of(self, call: GemmCall) -> tuple[int, ...]:
         return *super().shape_of(call), call.sizes["batch"]
 

@@ -15,7 +15,8 @@ from opengemm.ops.gemm.sm100_config import BlackwellConfig
 from opengemm.ops.gemm.tiling import ATOM_ROWS, Tiling
 
 _DENSE_KINDS = {"f16": "f16", "bf16": "f16", "tf32": "tf32", "u8": "i8", "s8": "i8"}
-_SCALED_KINDS = {"mxfp8": "mxf8f6f4", "mxfp4": "mxf4", "nvfp4": "mxf4nvf4"}
+# With the scales that a row has in one MMA. The other spelling of those, .block16, needs nvcc 12.9.
+_SCALED_KINDS = {"mxfp8": ("mxf8f6f4", 1), "mxfp4": ("mxf4", 2), "nvfp4": ("mxf4nvf4", 4)}
 # As the instruction descriptor spells them.
 _TYPE_CODES = {"f16": 0, "bf16": 1, "tf32": 2, "u8": 0, "s8": 1, "e4m3": 0, "e5m2": 1, "e2m3": 3, "e3m2": 4, "e2m1": 5}
 _SCALED_E2M1_CODE = 1
@@ -83,7 +84,7 @@ def _team_values(config: BlackwellConfig) -> dict[str, Any]:
 
 def _mma_values(problem: GemmProblem, config: BlackwellConfig) -> dict[str, Any]:
     entry, ctas = problem.mma_format, 2 if config.pair else 1
-    scaled_kind = entry.scale and f"{_SCALED_KINDS[entry.name]}.block_scale.block{entry.block}"
+    scaled_kind = entry.scale and "{}.block_scale.scale_vec::{}X".format(*_SCALED_KINDS[entry.name])
     return {
         "kind": scaled_kind or _DENSE_KINDS.get(entry.a.name, "f8f6f4"),
         "mma_ctas": ctas,

@@ -71,6 +71,10 @@ def contract(call: GemmCall) -> list[str]:
         )
     if problem.grouped:
         lines.append("offsets [batch + 1] s32: rows offsets[g] to offsets[g + 1] - 1 of a are multiplied by b[g]")
+        outcome = "the kernel traps" if problem.out_element.is_integer else "all of out is NaN"
+        lines.append(f"     They lie from 0 to m and do not fall; else {outcome}. Rows in no group are not written")
+    if problem.is_gated:
+        lines.append("The rows of b alternate between the gate and the up projection, as og.interleave gives them")
     if problem.c != "none":
         rule = "any strides" if problem.strided_along_n else "rows contiguous"
         lines.append(f"{shape('c', 'm', problem.n)} {problem.c}; {rule}; may be out itself")
