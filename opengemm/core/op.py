@@ -111,6 +111,7 @@ class Op(ABC, Generic[P]):
     tensor_names: tuple[str, ...]  # in the C entry's order
     option_names: tuple[str, ...]
     outputs: tuple[str, ...] = ("out",)  # a call has those of them that `layouts` gives
+    gapped_outputs: tuple[str, ...] = ("out",)  # those of which `leaves_gaps` speaks
     in_place: tuple[tuple[str, str], ...] = ()  # an output, and an input that it may be the very view of
     doubles: tuple[str, ...] = ()  # the scalars for which a float would be too coarse
     dtypes: tuple[str, ...]  # what `--dtype all` stands for

@@ -5,11 +5,13 @@ import dataclasses
 import pytest
 import torch
 
+import opengemm as og
 from opengemm.core.render import jit_source
 from opengemm.sim import SimulationError
 from tests.blackwell.running import exact_result, on_one_cluster
 from tests.blackwell_cases import PAIR, STEAL, SWAP, row, split
 from tests.cases import name_of
+from tests.exact import assert_same, integers, product
 from tests.sampling import sampled
 
 SCALED = row("mxfp8", 128, 64, PAIR)
@@ -80,3 +82,13 @@ def test_the_kernels_are_right_before_they_are_edited(case):
 def test_fault_is_caught(fault):
     case, old, new, symptom = FAULTS[fault]
     assert verdict(case, old, new) == symptom
+
+
+def test_a_small_view_with_gaps_needs_the_drivers_bit_cleared(tmp_path):
+    last_tokens, weight = integers(4, 9, 64)[:, -1], integers(16, 64)
+    source, _ = og.emit_kernel(last_tokens, weight, arch="sm_100a", file=tmp_path / "k")
+    with og.simulator("sm_100a"):
+        assert_same(og.run_kernel(tmp_path / "k.cu", last_tokens, weight), product(last_tokens, weight))
+        (tmp_path / "k.cu").write_text(source.replace("< 128 * 1024", "< 0"))
+        with pytest.raises(SimulationError, match="bit 85"):
+            og.run_kernel(tmp_path / "k.cu", last_tokens, weight)

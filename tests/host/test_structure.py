@@ -16,6 +16,8 @@ CORE = [
     "layout",
     "torch_cuda",
     "fields",
+    "json_files",
+    "entry_names",
     "op",
     "pruning",
     "render",

@@ -1,4 +1,4 @@
-"""The public interface, as subjects with their facts. As a program, it adds the new facts to interface.txt."""
+"""What the user docs show, as subjects with their facts. As a program, it adds the new facts to interface.txt."""
 
 import argparse
 import dataclasses
@@ -18,11 +18,13 @@ from opengemm.formats.weights import WEIGHT_FORMATS
 from opengemm.ops.registry import OPS
 from opengemm.workloads.shapes import SUITES
 from opengemm.workloads.warming import WarmKernel
-from tests.commands import DOCUMENTED_FIELDS
+from tests.conftest import ROOT
 from tests.declared_cases import PLAIN
 from tests.released import FOLDER
 
 PINNED = FOLDER / "interface.txt"
+USER_DOCS = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.stem != "architecture")]
+SHOWN = {word for page in USER_DOCS for word in re.findall(r"\w+", page.read_text())}
 FORMAT_MEMBERS = "name impl bits block torch_dtype torch_dtype_b sf_dtype out_dtype"
 PRODUCTS = [
     *(("gemm", dtype, (16, 64, 128), {}) for dtype in og.DTYPES),
@@ -61,17 +63,18 @@ def signature_facts(name, function):
 
 
 def python_facts():
-    modules = og, sim, kernel_set, kernel_craft, pto_kernels
-    for name, value in [*(each for module in modules for each in public_objects(module)), ("warm's", WarmKernel)]:
+    ours = [each for module in (og, sim) for each in public_objects(module) if each[0].rpartition(".")[2] in SHOWN]
+    # An adapter promises its original's names, whether or not our docs spell them out.
+    adapted = [each for module in (kernel_set, kernel_craft, pto_kernels) for each in public_objects(module)]
+    for name, value in [*ours, *adapted, ("warm's", WarmKernel), ("simulator's", sim.Settings)]:
         yield name, "exists"
         if inspect.isfunction(value) or name.startswith("opengemm.nn."):
             yield from signature_facts(name, value)
         elif inspect.isclass(value):
             fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-            yield from ((name, f".{member}") for member in (*vars(value), *fields) if not member.startswith("_"))
-            yield from (
-                (name, f"is a {base.__name__}") for base in value.__mro__[1:-1] if base.__module__ == "builtins"
-            )
+            members = (member for member in (*vars(value), *fields) if not member.startswith("_"))
+            yield from ((name, f".{member}") for member in members if member in SHOWN or ".compat." in name)
+            yield from ((name, f"is a {base.__name__}") for base in (RuntimeError, Warning) if issubclass(value, base))
     for entry in og.DTYPES.values():
         yield (
             f"format {entry.name}",
@@ -83,11 +86,11 @@ def command_facts():
     (commands,) = (each for each in cli._parser(argparse.ArgumentParser)._actions if isinstance(each.choices, dict))
     for name, parser in commands.choices.items():
         for action in parser._actions:
-            for flag in action.option_strings or [action.dest.upper()]:
-                yield from ((f"command {name}", f"{flag} {choice}".strip()) for choice in ["", *(action.choices or ())])
+            for flag in action.option_strings or [""]:
+                spellings = (f"{flag} {choice}".strip() for choice in ["", *(action.choices or ())])
+                yield from ((f"command {name}", each) for each in spellings if each)
     yield from (("suites", name) for name in SUITES)
-    yield from (("JSON", name) for name in DOCUMENTED_FIELDS)
-    sources = "".join(path.read_text() for path in (FOLDER.parent.parent / "opengemm").rglob("*.py"))
+    sources = "".join(path.read_text() for path in (ROOT / "opengemm").rglob("*.py"))
     yield from (("variables", name) for name in re.findall(r'"(OPENGEMM_\w+)"', sources))
 
 
