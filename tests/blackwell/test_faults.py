@@ -90,5 +90,5 @@ def test_a_small_view_with_gaps_needs_the_drivers_bit_cleared(tmp_path):
     with og.simulator("sm_100a"):
         assert_same(og.run_kernel(tmp_path / "k.cu", last_tokens, weight), product(last_tokens, weight))
         (tmp_path / "k.cu").write_text(source.replace("< 128 * 1024", "< 0"))
-        with pytest.raises(SimulationError, match="bit 85"):
+        with pytest.raises(SimulationError, match="clear bit 21"):
             og.run_kernel(tmp_path / "k.cu", last_tokens, weight)
