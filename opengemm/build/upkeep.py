@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from opengemm.build.cache import LOCK_NAME, cache_folder
 from opengemm.build.products import NAME, checksum
+from opengemm.files import PARTIAL_NAME
 
 _DIGEST = re.compile(r"[0-9a-f]{32}")
-_PARTIAL = re.compile(r"\.[0-9a-f]{32}\.partial")
 _ABANDONED_SECONDS = 3600
 
 
@@ -71,7 +71,7 @@ def delete(files: Iterable[CachedFile]) -> None:
 
 
 def _is_partial(path: Path) -> bool:
-    return _PARTIAL.fullmatch(path.name) is not None
+    return PARTIAL_NAME.fullmatch(path.name) is not None
 
 
 def _open_unnoticed(path: str, flags: int) -> int:

@@ -25,7 +25,6 @@ from tests.host.test_store import FIRST, PROBLEM, SECOND, lookup, save
 WRITERS = """
 import dataclasses, os, signal
 from concurrent.futures import ThreadPoolExecutor
-import filelock
 from tests.host.test_store import PROBLEM, save
 def write(first):
     problems = [dataclasses.replace(PROBLEM, n=8 * n) for n in range(first, first + 20)]

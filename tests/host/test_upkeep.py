@@ -66,6 +66,13 @@ def test_the_damaged_go_and_what_is_not_ours_or_is_being_written_stays(capfd, ca
     assert ask(capfd, "cache prune --all")["pruned_files"] == 0 and all(path.exists() for path in spared)
 
 
+@pytest.mark.parametrize("ending", [".my-notes.txt", ".bak", "~", " (copy).so"])
+def test_a_name_that_only_starts_as_ours_is_not_ours(capfd, cache, ending):
+    library = put(cache, 1, 0)
+    (mine := library.with_name(library.name + ending)).write_text("mine")
+    assert ask(capfd, "cache prune --all")["pruned_files"] == 1 and mine.exists() and not library.exists()
+
+
 def troubles(capfd):
     answer = ask(capfd, "doctor")
     found = {(each["name"], each["status"]): each for each in answer["findings"] if each["status"] != "ok"}

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 import shutil
 import signal
@@ -11,7 +12,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
-import filelock
 import pytest
 import torch
 
@@ -102,7 +102,7 @@ def test_a_truncated_library_is_built_again_even_without_locks(compiles, monkeyp
     def no_locks(*_, **__):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr(filelock.FileLock, "acquire", no_locks)
+    monkeypatch.setattr(fcntl, "flock", no_locks)
     os.truncate(build_library(answering(7)), 2000)
     assert (answer_of(answering(7)), compiles()) == (7, 2)
 
@@ -150,7 +150,7 @@ def test_parallel_builds_are_bounded_by_memory(monkeypatch):
 
 
 def test_builders_that_race_without_locks_each_get_a_whole_library(compiles, monkeypatch):
-    monkeypatch.setattr(filelock.FileLock, "acquire", lambda lock, *_, **__: filelock.AcquireReturnProxy(lock))
+    monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(answer_of, [answering(11)] * 3)) == [11] * 3
     assert compiles() == 3 and answer_of(answering(11)) == 11 and compiles() == 3
