@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--file", help="the pair's path, or a folder (default: a name made of the types and sizes)")
     parser.add_argument("--name", help="the C entry's name")
     parser.add_argument("--ptx", action="store_true", help="also compile the kernels into a .ptx beside the pair")
-    parser.add_argument("--overwrite", action="store_true", help="replace files that opengemm did not write")
+    parser.add_argument("--overwrite", action="store_true", help="replace others' files too, keeping a copy")
 
 
 def run(arguments: argparse.Namespace) -> Answer:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import stat
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,13 +12,14 @@ from opengemm.build.cache import refuse_if_frozen
 from opengemm.build.compiler import run_nvcc
 from opengemm.build.source import Source
 from opengemm.build.toolchain import find_toolchain
+from opengemm.core.entry_names import require_free_name, require_unused_name
 from opengemm.core.gpu import Gpu, gpu_of, local_device, parse_arch, typical_gpu
-from opengemm.core.manifest import C_IDENTIFIER, Manifest, manifest_lines, seal, was_emitted
+from opengemm.core.manifest import Manifest, is_sealed, manifest_lines, seal, was_emitted
 from opengemm.core.op import Call, Op, Tensors
 from opengemm.core.render import render_pair
 from opengemm.core.selection import untuned_config
 from opengemm.core.simulation import gpu_behind
-from opengemm.files import read_text, write_atomically
+from opengemm.files import clear_partial_files, read_limited, read_text, write_atomically
 from opengemm.messages import note
 
 DEFAULT_ARCH = "sm_100a"
@@ -57,8 +59,8 @@ def emit_pair(
     overwrite: bool = False,
     name: str | None = None,
 ) -> tuple[str, str]:
-    if name is not None and not (isinstance(name, str) and C_IDENTIFIER.fullmatch(name)):
-        raise ValueError(f"name becomes a C function's name, so it takes letters, digits and _ only; got {name!r}")
+    if name is not None:
+        require_free_name(name)
     if not op.has_work(op.typical_call(call.problem)):
         raise ValueError(f"{op.label(call)} has a compile-time size of 0, so there is no kernel to emit")
     kernel = op.kernel_for(call.problem)
@@ -66,9 +68,11 @@ def emit_pair(
     paths = pair_paths(op, call, file)
     manifest = Manifest(op, call, name or op.entry_name(call))
     cu, cuh = render_pair(op, call, chosen, manifest.entry, paths[0].name[:-3], manifest_lines(manifest, chosen))
+    if name is not None:
+        require_unused_name(name, cu)
     texts = seal(cu), seal(cuh)
     if file is not False:
-        _write(dict(zip(paths, texts, strict=True)), overwrite)
+        _write({paths[1]: texts[1], paths[0]: texts[0]}, overwrite)  # so that no .cu is ever without a header
     return texts
 
 
@@ -84,18 +88,26 @@ def emit_ptx(path: Path, arch: str, overwrite: bool = False) -> Path:
 
 
 def _write(texts: dict[Path, str], overwrite: bool) -> None:
-    existing = {} if overwrite else {path: read_text(path) for path in texts if path.exists()}
-    for path, old in existing.items():
-        if old and not was_emitted(old):
+    """Whatever is replaced is kept as a copy, unless it is what an emit wrote."""
+    existing = {path: read_limited(path) for path in texts if path.is_file()}
+    unsealed = {path: old for path, old in existing.items() if old and not is_sealed(old)}
+    for path in texts:
+        if path.exists() and path not in existing:
+            raise FileExistsError(f"{path} exists and is not a regular file; name another")
+        if path in unsealed and not overwrite and not was_emitted(read_text(path)):
             raise FileExistsError(
                 f"{path} exists and opengemm did not write it; name another file, or pass overwrite=True (--overwrite)"
             )
-    for path, old in existing.items():
-        if seal(old) != old:
-            names = (path.with_name(f"{path.name}.edited-{number}") for number in itertools.count(1))
-            backup = next(name for name in names if not name.exists())
-            write_atomically(backup, path.read_bytes())
-            note(f"{path} had been edited; that version is kept as {backup}")
+    for path, old in unsealed.items():
+        note(f"{path} was not as opengemm wrote it; that version is kept as {_keep_copy(path, old)}")
     for path, text in texts.items():
         path.parent.mkdir(parents=True, exist_ok=True)
+        clear_partial_files(path.resolve().parent)
         write_atomically(path, text.encode())
+
+
+def _keep_copy(path: Path, data: bytes) -> Path:
+    names = (path.with_name(f"{path.name}.edited-{number}") for number in itertools.count(1))
+    copy = next(name for name in names if not os.path.lexists(name))
+    write_atomically(copy, data, stat.S_IMODE(path.stat().st_mode))
+    return copy

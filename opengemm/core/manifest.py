@@ -1,21 +1,24 @@
 """The lines at the head of an emitted file that say what it computes, so that it can be run and checked later."""
 
 import hashlib
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opengemm.core.entry_names import C_IDENTIFIER
 from opengemm.core.fields import format_fields, from_fields, parse_fields, to_fields, whole_number
 from opengemm.core.gpu import parse_arch
 from opengemm.core.op import Call, Config, Op
 from opengemm.files import read_text
 
 VERSION = 1
-C_IDENTIFIER = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 _UNSEALED = "checksum=00000000"
 _CHECKSUM = re.compile(r"checksum=\w{8}")
+_PAIR_MARK = re.compile(r"\bpair=(\w+)")
+_INCLUDED_HEADER = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+\.cuh)"', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,14 @@ class Manifest:
 
 
 def manifest_lines(manifest: Manifest, config: Config) -> list[str]:
-    return [
-        f"opengemm: version={VERSION} op={manifest.op.name} entry={manifest.entry} {_UNSEALED}",
-        f"problem: {format_fields(to_fields(manifest.call.problem))}",
-        f"call: {format_fields(manifest.call.scalars)}",
-        f"config: {config}",
-    ]
+    about = f"version={VERSION} op={manifest.op.name} entry={manifest.entry} pair={pair_mark(manifest, config)}"
+    return [f"opengemm: {about} {_UNSEALED}", *_description(manifest, config)]
+
+
+def pair_mark(manifest: Manifest, config: Config) -> str:
+    """Both halves carry it, whatever else is edited in them, and no other kernel's do."""
+    facts = [manifest.op.name, manifest.entry, *_description(manifest, config)]
+    return f"0x{hashlib.sha256(' '.join(facts).encode()).hexdigest()[:8]}"
 
 
 def seal(text: str) -> str:
@@ -40,18 +45,27 @@ def seal(text: str) -> str:
     return unsealed.replace(_UNSEALED, f"checksum={hashlib.sha256(unsealed.encode()).hexdigest()[:8]}", 1)
 
 
+def is_sealed(data: bytes) -> bool:
+    """Whether it is, to the byte, what was emitted."""
+    text = data.decode(errors="replace")
+    return was_emitted(text) and seal(text).encode() == data
+
+
 def was_emitted(text: str) -> bool:
-    return _line(text, "opengemm") is not None
+    """Whether it has an emitted file's head, edited since or not."""
+    return _CHECKSUM.search(_line(text, "opengemm") or "") is not None
 
 
 def read_manifest(path: Path, ops: Mapping[str, Op[Any]]) -> Manifest:
     text = read_text(path)
-    if not was_emitted(text):
+    if _line(text, "opengemm") is None:
         raise ValueError(f"{path} was not emitted by opengemm, or has lost the `// opengemm:` line of its head")
     try:
-        return _parse(text, ops)
+        manifest = _parse(text, ops)
     except (TypeError, ValueError) as error:
         raise ValueError(f"the head of {path} is damaged: {error}. Restore it from a newly emitted file.") from None
+    _require_own_header(path, text)
+    return manifest
 
 
 def recorded_knobs(path: Path) -> dict[str, Any]:
@@ -60,6 +74,33 @@ def recorded_knobs(path: Path) -> dict[str, Any]:
         return parse_fields(_line(read_text(path), "config") or "")
     except ValueError:
         return {}
+
+
+def _description(manifest: Manifest, config: Config) -> list[str]:
+    return [
+        f"problem: {format_fields(to_fields(manifest.call.problem))}",
+        f"call: {format_fields(manifest.call.scalars)}",
+        f"config: {config}",
+    ]
+
+
+def _require_own_header(path: Path, text: str) -> None:
+    """It may include other pairs' headers beside its own, or none at all."""
+    included = (path.parent / name for name in _INCLUDED_HEADER.findall(text))
+    headers = {header: read_text(header) for header in included if os.path.isfile(header)}
+    kernels = {header: _which_kernel(each) for header, each in headers.items() if was_emitted(each)}
+    if kernels and _which_kernel(text) not in kernels.values():
+        raise ValueError(
+            f"{path} and its header {next(iter(kernels))} were emitted for different kernels, as when an emit is "
+            "interrupted or only one half is copied. Emit the pair again, or restore the header that belongs to it."
+        )
+
+
+def _which_kernel(text: str) -> list[str]:
+    """A pair with no mark is known by the lines of its head that must not be edited."""
+    about = _line(text, "opengemm") or ""
+    lines = (_CHECKSUM.sub("", about), _line(text, "problem"), _line(text, "call"))
+    return _PAIR_MARK.findall(about) or [word for line in lines for word in (line or "").split()]
 
 
 def _parse(text: str, ops: Mapping[str, Op[Any]]) -> Manifest:

@@ -1,14 +1,20 @@
 import importlib.util
 import os
 import shlex
+import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 
 import opengemm as og
+from opengemm.core.manifest import read_manifest
 from opengemm.ops.gemm.op import GEMM
+from opengemm.ops.registry import OPS
 from tests.conftest import ROOT
+from tests.released import FOLDER
 
 SMALL = {"atype": "bf16", "m": 8, "n": 16, "k": 64, "arch": "sm_90a"}
 A, B = torch.zeros(8, 64, dtype=torch.bfloat16), torch.zeros(16, 64, dtype=torch.bfloat16)
@@ -52,13 +58,82 @@ def test_what_file_may_be(folder):
     assert files(folder) == [stem + suffix for stem in stems for suffix in (".cu", ".cuh")]
 
 
+@pytest.mark.parametrize("text", ["// my life's work\n", "// opengemm: tile=128 was best\n"])
 @pytest.mark.parametrize("foreign", ["mine.cu", "mine.cuh"])
-def test_a_foreign_file_is_replaced_only_on_request(folder, foreign):
-    (folder / foreign).write_text("// my life's work\n")
+def test_a_foreign_file_is_replaced_only_on_request_and_even_then_kept(folder, foreign, text):
+    (folder / foreign).write_text(text)
+    (folder / foreign).chmod(0o600)
     with pytest.raises(FileExistsError, match="overwrite=True"):
         og.emit_kernel(**SMALL, file="mine")
-    assert files(folder) == [foreign] and (folder / foreign).read_text() == "// my life's work\n"
+    assert files(folder) == [foreign] and (folder / foreign).read_text() == text
     assert og.emit_kernel(**SMALL, file="mine", overwrite=True)[0] == (folder / "mine.cu").read_text()
+    copy = folder / f"{foreign}.edited-1"
+    assert (copy.read_text(), copy.stat().st_mode & 0o777) == (text, 0o600)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("old, new", [(b"\n", b"\r\n"), (b"namespace", b"/* \xe9 */ namespace"), (b"sum=", b"sum=0")])
+def test_no_byte_of_an_edit_is_lost(folder, old, new, overwrite):
+    edited = og.emit_kernel(**SMALL, file="k")[0].encode().replace(old, new)
+    (folder / "k.cu").write_bytes(edited)
+    og.emit_kernel(**SMALL, file="k", overwrite=overwrite)
+    assert (folder / "k.cu.edited-1").read_bytes() == edited
+
+
+def test_an_emit_that_was_killed_is_noticed_and_the_next_clears_up(folder):
+    og.emit_kernel(**SMALL, file="k")
+    program = f"""
+import os, opengemm as og
+replace = os.replace
+os.replace = lambda old, new: os.kill(os.getpid(), 9) if new.suffix == ".cu" else replace(old, new)
+og.emit_kernel(**{SMALL}, alpha=2.0, file="k")
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -9 and len(files(folder)) == 3
+    with pytest.raises(ValueError, match=r"k\.cu and its header k\.cuh were emitted for different kernels"):
+        og.run_kernel("k.cu", A, B)
+    og.emit_kernel(**SMALL, file="k")
+    assert files(folder) == ["k.cu", "k.cuh"]
+
+
+def test_halves_belong_together_through_edits_and_not_across_configs(folder):
+    stages = [{"block_m": 128, "block_n": 64, "stages": count} for count in (2, 3)]
+    other_header = og.emit_kernel(**SMALL, config=stages[0], file="k")[1]
+    source, header = og.emit_kernel(**SMALL, config=stages[1], file="k")
+    (folder / "k.cu").write_text(source.replace("stages=3", "stages=4, I think"))
+    (folder / "k.cuh").write_text(header + "int mine(void);\n")
+    assert read_manifest(folder / "k.cu", OPS).entry == "mm_bf16_8_16_64"
+    released = (FOLDER / "0.1.0" / "product.cuh").read_text()
+    for text in (other_header, released):
+        (folder / "k.cuh").write_text(text)
+        with pytest.raises(ValueError, match="different kernels"):
+            read_manifest(folder / "k.cu", OPS)
+
+
+def test_a_released_pair_is_tied_too_and_is_known_as_unedited(folder):
+    for name in ("product.cu", "product.cuh"):
+        shutil.copy(FOLDER / "0.1.0" / name, folder)
+    assert read_manifest(folder / "product.cu", OPS).op is GEMM
+    shutil.copy(FOLDER / "0.1.0" / "norm.cuh", folder / "product.cuh")
+    with pytest.raises(ValueError, match="different kernels"):
+        read_manifest(folder / "product.cu", OPS)
+    og.emit_kernel(**SMALL, file="product")
+    assert files(folder) == ["product.cu", "product.cuh"]
+
+
+TAKEN = """int class xor restrict main printf open y1 half dim3 max threadIdx size_t std NULL errno linux cudaMalloc
+cuInit __mine _Mine launch RETURN_IF_FAILED"""
+
+
+@pytest.mark.parametrize("name", TAKEN.split())
+def test_a_name_that_would_not_compile_or_link_is_refused(folder, name):
+    with pytest.raises(ValueError, match=f"'{name}' is taken by"):
+        og.emit_kernel(**SMALL, name=name)
+    assert files(folder) == []
+
+
+@pytest.mark.parametrize("name", ["gemm", "GEMM", "matmul", "linear", "out", "cuda_gemm", "_mine", "gemm_kernel"])
+def test_a_free_name_is_taken(name):
+    assert f"int {name}(const void* a" in og.emit_kernel(**SMALL, name=name, file=False)[1]
 
 
 def test_emitting_again_keeps_a_copy_of_edits_only(folder):
