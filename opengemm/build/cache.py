@@ -9,7 +9,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -19,6 +18,7 @@ import platformdirs
 from opengemm.build import headers, products, trust
 from opengemm.build.compiler import compile_library
 from opengemm.build.products import Suffix
+from opengemm.build.scratch import scratch_folder
 from opengemm.build.source import Source
 from opengemm.build.toolchain import Toolchain, ToolchainError, find_toolchain
 from opengemm.environment import switch
@@ -30,10 +30,6 @@ _BYTES_PER_COMPILER = 2**30
 _FOLDER_MODE, _FILE_MODE = 0o755, 0o644  # at most, so that a lax umask does not make the cache untrusted
 
 Maker = Callable[[Source, Toolchain], bytes]
-
-
-class _HeadersChanged(Exception):
-    """One was saved during the build, so the product may not be what its key says."""
 
 
 class FrozenError(RuntimeError):
@@ -80,13 +76,10 @@ def cached(source: Source, suffix: Suffix, make: Maker) -> Path:
     def make_from_listed(source: Source, toolchain: Toolchain) -> bytes:
         product = make(source, toolchain)
         if listing and not headers.is_current(source, listing):
-            raise _HeadersChanged
+            raise ToolchainError(f"a header of {source.name} was changed while it was being compiled; run again")
         return product
 
-    try:
-        return _fetch(source, _key(source, listing), suffix, make_from_listed, _any)
-    except _HeadersChanged:
-        return cached(source, suffix, make)
+    return _fetch(source, _key(source, listing), suffix, make_from_listed, _any)
 
 
 def parallel_builds() -> int:
@@ -178,7 +171,9 @@ def _publish(path: Path, product: bytes) -> None:
 def _writable_folder(key: str) -> Path:
     root = cache_folder()
     try:
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (*reversed(root.parents), root):
+            if not folder.exists():
+                folder.mkdir(0o700 if folder == root else _FOLDER_MODE, exist_ok=True)
         if not _is_trusted(root, key):
             return _private_folder(key)
         (root / key).mkdir(_FOLDER_MODE, exist_ok=True)
@@ -197,13 +192,14 @@ def _fallback_folder(key: str, cause: OSError) -> Path:
 
 
 def _private_folder(key: str) -> Path:
-    folder = _private_root() / key
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = _private_root(os.getpid()) / key
+    folder.mkdir(_FOLDER_MODE, exist_ok=True)
     return folder
 
 
 @functools.cache
-def _private_root() -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="opengemm-cache-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
+def _private_root(process: int) -> Path:
+    """A forked child has its own, since its parent's goes when the parent does."""
+    lifetime = contextlib.ExitStack()
+    atexit.register(lifetime.close)
+    return lifetime.enter_context(scratch_folder())

@@ -38,13 +38,14 @@ def scratch_folder() -> Iterator[Path]:
         stderr=subprocess.DEVNULL,
         start_new_session=True,
     ) as janitor:
-        outcome = b"busy\n"
+        outcome, owner = b"busy\n", os.getpid()
         try:
             folder.mkdir(0o700)
             yield folder
             outcome = b"idle\n"
         finally:
-            janitor.communicate(outcome)
+            if os.getpid() == owner:  # not a forked child, for the folder is still its parent's
+                janitor.communicate(outcome)
 
 
 def _plain_temporary_folder() -> Path:

@@ -65,15 +65,12 @@ class Toolchain:
         banner = _banner(Path(program), os.stat(program).st_ctime_ns) if program else ""
         return _hash(banner.partition("\n")[0], *(os.environ.get(name, "") for name in _HOST_VARIABLES))
 
-    @functools.cached_property
+    @property
     def root(self) -> Path:
         """The toolkit's folder. `nvcc` may be a wrapper script, so its own path does not tell."""
-        with scratch_folder() as folder:
-            plan = self.run(folder, ["--dryrun", "-E", "-x", "cu", os.devnull])
-        top = re.search(r"^#\$ TOP=(.+)$", plan.stdout, re.MULTILINE)
-        return Path(top[1]).resolve() if top else self.nvcc.resolve().parent.parent
+        return _root(self)
 
-    @functools.cached_property
+    @property
     def runtime(self) -> Path:
         """The shared CUDA runtime, by its versioned name: NVIDIA's wheels have no plain libcudart.so."""
         name = f"libcudart.so.{self.release[0]}"
@@ -96,7 +93,7 @@ class Toolchain:
         )
 
 
-def find_toolchain(arch: str) -> Toolchain:
+def find_toolchain(arch: str = "") -> Toolchain:
     """Of those new enough for `arch`: one that the driver can run, then one that was named, then torch's kind."""
     places, needed = _places(), _OLDEST_RELEASE_FOR.get(arch, _OLDEST_RELEASE)
     driver, usable, flaws = driver_release(), [], []
@@ -107,7 +104,7 @@ def find_toolchain(arch: str) -> Toolchain:
         major, minor = toolchain.release
         if toolchain.release < needed:
             flaws.append(f"{nvcc} is CUDA {major}.{minor}, and {arch} needs {needed[0]}.{needed[1]} or later")
-        elif _ACTIVE_IN_QUOTES.search(f"{toolchain.nvcc}{toolchain.nvcc.resolve()}"):
+        elif _ACTIVE_IN_QUOTES.search(str(toolchain.nvcc)) and toolchain.nvcc.with_name("nvcc.profile").exists():
             flaws.append(f'{nvcc} would pass its own path through a shell, which would act on a $, `, " or \\ in it')
         else:
             is_too_new = driver is not None and major > driver[0]
@@ -174,13 +171,19 @@ def _places() -> dict[str, Path | None]:
 
 
 def _identify(nvcc: Path) -> Toolchain | None:
-    return _toolchain(nvcc, _banner(nvcc, nvcc.stat().st_ctime_ns))
-
-
-@functools.cache
-def _toolchain(nvcc: Path, banner: str) -> Toolchain | None:
+    banner = _banner(nvcc, nvcc.stat().st_ctime_ns)
     release = re.search(r"release (\d+)\.(\d+)", banner)
     return Toolchain(nvcc, (int(release[1]), int(release[2])), banner) if release else None
+
+
+@functools.cache  # not cached_property, which holds a lock before Python 3.12 that a forked child would wait for
+def _root(toolchain: Toolchain) -> Path:
+    with scratch_folder() as folder:
+        plan = toolchain.run(folder, ["--dryrun", "-E", "-x", "cu", os.devnull])
+    top = re.search(r"^#\$ TOP=(.+)$", plan.stdout, re.MULTILINE)
+    if top is None and plan.returncode != 0:
+        raise ToolchainError(f"{toolchain.nvcc} ended with {plan.returncode} before it began:\n{plan.stdout.strip()}")
+    return Path(top[1]).resolve() if top else toolchain.nvcc.resolve().parent.parent
 
 
 @functools.cache

@@ -3,6 +3,8 @@
 import grp
 import os
 import pwd
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -67,6 +69,17 @@ def test_neither_a_link_nor_an_access_list_hides_other_writers(planted, tmp_path
     assert trust.why_untrusted(root) is None
     monkeypatch.setattr(os, "listxattr", lambda _: ["system.posix_acl_access"])
     assert trust.why_untrusted(root) == f"other users can write to {root}"
+
+
+def test_a_cache_that_others_could_swap_for_their_own_is_not_loaded():
+    with tempfile.TemporaryDirectory(dir="/tmp") as name:
+        above = Path(name)
+        (above / "shared" / "cache").mkdir(0o700, parents=True)
+        (above / "link").symlink_to("shared/cache")
+        for top, shared, is_trusted in [(0o755, 0o777, False), (0o755, 0o1777, True), (0o700, 0o777, True)]:
+            above.chmod(top), (above / "shared").chmod(shared)
+            reason = None if is_trusted else f"other users can write to {above / 'shared'}"
+            assert trust.why_untrusted(above / "shared" / "cache") == trust.why_untrusted(above / "link") == reason
 
 
 def test_a_lax_umask_and_a_closed_cache_cost_nothing(planted):

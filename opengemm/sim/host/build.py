@@ -27,11 +27,7 @@ class Build:
     library: bytes
     ptx: str
     log: str  # the compiler's, with ptxas's report
-
-    @functools.cached_property
-    def registers(self) -> dict[str, int]:
-        """Per thread, by kernel, as ptxas allotted them."""
-        return {kernel: int(count) for kernel, count in _REGISTERS.findall(self.log)}
+    registers: dict[str, int]  # per thread, by kernel, as ptxas allotted them
 
     @property
     def resizes_registers(self) -> bool:
@@ -47,7 +43,9 @@ def build(source: Source, flags: Sequence[str] = (), include: Sequence[Path] = (
     refusals = _text("refusals.h") + "".join(f"REFUSE({name})\n" for name in facts.pop("calls"))
     linked_with = hashlib.sha256(_text("runtime.cpp").encode() + host_code).hexdigest()  # puts them into the key
     linked = Source(f"{refusals}// {linked_with}\n", source.arch, name="refusals.cpp", extra_flags=_LINK)
-    return Build(cached(linked, ".sim", functools.partial(_link, host_code)).read_bytes(), **facts)
+    library = cached(linked, ".sim", functools.partial(_link, host_code)).read_bytes()
+    registers = {kernel: int(count) for kernel, count in _REGISTERS.findall(facts["log"])}
+    return Build(library, facts["ptx"], facts["log"], registers)
 
 
 @functools.cache
