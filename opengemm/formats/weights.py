@@ -17,11 +17,14 @@ from opengemm.formats.table import CHUNK, DTYPES, Format, format_named
 
 WEIGHT_FORMATS = ("int4", "nvfp4", "mxfp4", "e4m3", "e5m2")
 _DEFAULT_GROUP = 128
+_USUAL_GROUPS = (16, 32, 64, 128, 256, 512, 1024)
 _LARGEST_BLOCK = 256  # a kernel takes this many int4 values in a step; larger groups repeat their scale
 _MIDDLE_CODE = 8
 _EXPONENT_BIAS = {"bf16": 127, "f16": 15}
 _TOP_STEP = 256.0  # with zero points, a scale need not be huge; this keeps its products clear of subnormals
 _NVFP4_TOP = 256.0  # the greatest power of two that its scales reach
+# How far below its row's top a scale may lie before an f16 kernel's values are subnormal, and lose bits.
+_F16_OCTAVES = {"int4": 5, "int4z": 13, "mxfp4": 24}
 # Where the 16 bits of four fp4 codes go, so that a shift and a mask make most of them a bf16.
 _SPREAD = (6, 7, 8, 15, 3, 4, 5, 12, 0, 1, 2, 9, 14, 10, 11, 13)
 
@@ -64,7 +67,8 @@ def prepare_weight(
         weight: Floats; or fp8; or uint8 `[N, K/2]` with two 4-bit codes a byte, the even one in the low bits.
         format: int4, nvfp4, mxfp4, e4m3 or e5m2.
         dtype: The activations' type, bf16 or f16. It is f16 by default if the floats or the scales are, else bf16.
-        group_size: For int4, the values along K that share a scale: any even number, by default 128.
+        group_size: For int4, the values along K that share a scale: any even number. The default is 128, or what
+            `scales` implies if it implies only one size.
         zero_points: For int4 from floats, give each group a zero point, rather than centring it on code 8.
         scales: `[N, groups]` for int4, nvfp4 and mxfp4. For fp8, one value or `[N, 1]`.
         zeros: For int4 codes, `[N, groups]` integers or floats. A value is (code - zero) * scale; the default is 8.
@@ -96,10 +100,12 @@ def prepare_weight(
         return _from_floats(weight.detach().float(), kind, wide, group_size, zero_points)
     codes = _given_codes(weight, kind)
     if kind == "int4":
-        group = _group_size(group_size, codes.shape[1], scales.shape[-1] if scales.ndim else 1)
-        return _int4_weight(codes, scales.detach(), zeros, group, wide)
+        return _from_int4_codes(codes, scales.detach(), zeros, group_size, wide)
     if DTYPES[kind].scale:
-        return _fp4_weight(codes, scales, tensor_scale, kind, wide)
+        prepared = _fp4_weight(codes, scales, tensor_scale, kind, wide)
+        if (wide.name, kind) == ("f16", "mxfp4"):
+            _require_f16_range(_mxfp4_scales(codes, scales), kind)
+        return prepared
     return _assembled(f"{wide.name}x{kind}", codes, None, _factors("scales", scales, len(codes)))
 
 
@@ -168,11 +174,12 @@ def _int4_codes(
     rows, k = x.shape
     groups = pad(x, (0, -k % group)).view(rows, -(-k // group), group)
     low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
-    scales = ((high - low if zero_points else 2 * torch.maximum(high, -low)) / 15).to(wide.dtype)
-    steps = scales.float()
+    exact = (high - low if zero_points else 2 * torch.maximum(high, -low)) / 15
+    tops = _row_tops(exact)  # scales are stored relative to these, so they need not lie in f16's range
+    steps = ((exact / tops).to(wide.dtype) * tops).float()
     zeros = (-low / steps).nan_to_num(0).round().clamp(0, 15) if zero_points else torch.full_like(low, _MIDDLE_CODE)
     codes = ((groups / steps[..., None]).nan_to_num(0).round() + zeros[..., None]).clamp(0, 15)
-    return codes.flatten(1)[:, :k].byte(), scales, zeros if zero_points else None
+    return codes.flatten(1)[:, :k].byte(), steps, zeros if zero_points else None
 
 
 def _from_floats(
@@ -191,6 +198,54 @@ def _from_floats(
     return _assembled(f"{wide.name}x{kind}", data.view(torch.uint8), None, factors)
 
 
+def _from_int4_codes(
+    codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, group_size: int | None, wide: Element
+) -> QuantizedWeight:
+    group = _group_size(group_size, codes.shape[1], scales.shape[-1] if scales.ndim else 1)
+    require_floats("scales", scales)
+    for name, table in (("scales", scales), ("zeros", scales if zeros is None else zeros)):
+        _require_shape(name, table, *codes.shape, group)
+    if zeros is not None and not zeros.is_floating_point() and not zeros.is_meta and ((zeros < 0) | (zeros > 16)).any():
+        raise ValueError("whole zeros must be from 0 to 16, one to an element; pass others as floats")
+    if wide.name == "f16":
+        _require_f16_range(scales, "int4z")
+        if zeros is None and _exceeds_f16_range(scales, "int4"):
+            zeros = torch.full_like(scales, _MIDDLE_CODE)
+    return _int4_weight(codes, scales, zeros, group, wide)
+
+
+def _exceeds_f16_range(scales: torch.Tensor, kind: str) -> bool:
+    """Whether a kernel would drop bits of the values that these scales give."""
+    if scales.is_meta or (scales.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
+    sizes = scales.double().abs()
+    floors = _row_tops(sizes) * 2.0 ** -_F16_OCTAVES[kind]
+    if kind != "mxfp4":  # whose values are exact, where int4's are rounded to f16
+        floors = floors * (floors > torch.finfo(torch.float16).tiny)
+    return bool(((sizes > 0) & (sizes < floors)).any())
+
+
+def _require_f16_range(scales: torch.Tensor, kind: str) -> None:
+    if _exceeds_f16_range(scales, kind):
+        raise ValueError(
+            f"a row has scales more than 2^{_F16_OCTAVES[kind]} apart, and with f16 activations its smaller values "
+            "would lose bits; prepare the weight with dtype='bf16'"
+        )
+
+
+def _mxfp4_scales(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Their values, with 0 for a block of zeros, whose scale may be anything."""
+    entry = DTYPES["mxfp4"]
+    blocks = pad(codes & 7, (0, -codes.shape[1] % entry.block)).unflatten(1, (scales.shape[1], entry.block))
+    return decode(scales.detach(), entry.scale or entry.a) * blocks.bool().any(2)
+
+
+def _row_tops(scales: torch.Tensor) -> torch.Tensor:
+    """The greatest power of two that each row's scales reach."""
+    peaks = pad(scales.double().abs(), (0, 1), value=2.0**-120).amax(1, keepdim=True)
+    return peaks / (2 * peaks.frexp().mantissa)
+
+
 def _given_codes(weight: torch.Tensor, kind: str) -> torch.Tensor:
     """One code a byte."""
     if weight.dtype != torch.uint8 and (kind == "int4" or weight.dtype != DTYPES[kind].torch_dtype):
@@ -203,6 +258,11 @@ def _given_codes(weight: torch.Tensor, kind: str) -> torch.Tensor:
 def _group_size(given: int | None, k: int, groups: int | None) -> int:
     if given is None:
         given = k // groups if groups and k and k % groups == 0 else _DEFAULT_GROUP
+        if usual := [size for size in _USUAL_GROUPS if size != given and size < k and -(-k // size) == groups]:
+            raise ValueError(
+                f"{groups} scales for a row of {k} may be for groups of {usual[0]}, the last one short, "
+                "or for groups of another size; pass group_size"
+            )
     if not isinstance(given, numbers.Real) or given % 1 or given < 2 or (given % 2 and given < k):
         raise ValueError(f"group_size must be a positive even integer, or K; got {given!r}")
     return int(given)
@@ -211,16 +271,10 @@ def _group_size(given: int | None, k: int, groups: int | None) -> int:
 def _int4_weight(
     codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, group: int, wide: Element
 ) -> QuantizedWeight:
-    rows, k = codes.shape
-    require_floats("scales", scales)
-    for name, table in (("scales", scales), ("zeros", scales if zeros is None else zeros)):
-        _require_shape(name, table, rows, k, group)
-    if zeros is not None and not zeros.is_floating_point() and not zeros.is_meta and ((zeros < 0) | (zeros > 16)).any():
-        raise ValueError("whole zeros must be from 0 to 16, one to an element; pass others as floats")
+    k = codes.shape[1]
     # A kernel takes a code's bits for a subnormal 16-bit float, which is tiny. So each row's scales are moved, by a
     # power of two, to where their products are not. The row's factor undoes the move.
-    peaks = pad(scales.double().abs(), (0, 1), value=2.0**-120).amax(1, keepdim=True)
-    tops = peaks / (2 * peaks.frexp().mantissa)
+    tops = _row_tops(scales)
     relative, largest_power = (scales.double() / tops).to(wide.dtype).double(), 2.0 ** _EXPONENT_BIAS[wide.name]
     unit = largest_power * _least_subnormal(wide)
     if zeros is None:

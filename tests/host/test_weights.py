@@ -16,7 +16,7 @@ def error_of(values, exact):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
-@pytest.mark.parametrize("magnitude", [0.002, 2000])
+@pytest.mark.parametrize("magnitude", [1e-9, 0.002, 2000, 1e7])
 @pytest.mark.parametrize(
     "name, options, error",
     [
@@ -86,11 +86,12 @@ def test_existing_fp8_codes_take_a_scale_for_each_row():
 
 @pytest.mark.parametrize("name", ["int4", "nvfp4", "mxfp4", "e4m3"])
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
-def test_zeros_stay_zeros_and_nan_spoils_only_its_row(name, dtype):
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_zeros_stay_zeros_and_nan_or_infinity_spoils_only_its_row(name, dtype, bad):
     weight = WEIGHT[:4].clone()
-    weight[0], weight[1, 7] = 0, torch.nan
+    weight[0], weight[1, 7] = 0, bad
     values = og.prepare_weight(weight, name, dtype=dtype).dequantize()
-    assert not values[0].any() and values[1, 7].isnan() and error_of(values[2:], weight[2:]) < 0.13
+    assert not values[0].any() and not values[1, 7].isfinite() and error_of(values[2:], weight[2:]) < 0.13
 
 
 @pytest.mark.parametrize(
@@ -156,3 +157,31 @@ def test_factors_that_make_no_sense_are_refused():
 @pytest.mark.parametrize("size", [64.0, np.int64(64)])
 def test_a_group_size_is_any_whole_number(size):
     assert og.prepare_weight(torch.ones(8, 128), group_size=size).format == "bf16xint4_g64"
+
+
+@pytest.mark.parametrize("k, groups, size", [(960, 8, 128), (96, 2, 64), (1000, 8, 128), (200, 4, 64)])
+def test_scales_that_fit_two_group_sizes_need_one_named(k, groups, size):
+    codes, scales = torch.full((2, k // 2), 0x99, dtype=torch.uint8), 1 + torch.arange(groups).float().repeat(2, 1)
+    with pytest.raises(ValueError, match=f"groups of {size}.*pass group_size"):
+        og.prepare_weight(codes, scales=scales)
+    values = og.prepare_weight(codes, scales=scales, group_size=size).dequantize()
+    assert torch.equal(values, scales.repeat_interleave(size, 1)[:, :k])
+
+
+@pytest.mark.parametrize("octaves, format", [(4, "f16xint4_g32"), (6, "f16xint4z_g32"), (12, "f16xint4z_g32")])
+def test_int4_codes_keep_their_f16_values_under_scales_far_apart(octaves, format):
+    codes = torch.arange(64).repeat(2, 1) % 16
+    scales = torch.tensor([[0.9, 0.7 * 2**-octaves], [0.3, 0]]).half()
+    prepared = og.prepare_weight((codes[:, 0::2] + 16 * codes[:, 1::2]).byte(), scales=scales)
+    assert prepared.format == format
+    assert torch.equal(prepared.dequantize(), ((codes - 8) * scales.repeat_interleave(32, 1)).float())
+
+
+@pytest.mark.parametrize(
+    "name, scales", [("int4", torch.tensor([[4, 2**-12]])), ("mxfp4", torch.tensor([[127, 100]], dtype=torch.uint8))]
+)
+def test_codes_whose_values_f16_cannot_keep_are_refused(name, scales):
+    codes = torch.full((1, 32), 0x11, dtype=torch.uint8)
+    with pytest.raises(ValueError, match="prepare the weight with dtype='bf16'"):
+        og.prepare_weight(codes, name, scales=scales, dtype="f16")
+    assert og.prepare_weight(codes, name, scales=scales, dtype="bf16").dequantize().all()
