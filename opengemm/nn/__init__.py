@@ -2,6 +2,6 @@
 
 from opengemm.nn.linear import Linear
 from opengemm.nn.norm import RMSNorm
-from opengemm.nn.swapping import swap_modules
+from opengemm.nn.swapping import dequantize, swap_modules
 
-__all__ = ["Linear", "RMSNorm", "swap_modules"]
+__all__ = ["Linear", "RMSNorm", "dequantize", "swap_modules"]

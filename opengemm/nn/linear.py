@@ -1,35 +1,199 @@
 """The linear layer, in each of its formats."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module, Parameter
 
-from opengemm.formats.quantization import quantize
-from opengemm.formats.weights import WEIGHT_FORMATS, QuantizedWeight, prepare_weight
+from opengemm.formats.weights import QuantizedWeight
+from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, encode
 from opengemm.nn.fp8 import fp8_linear
+from opengemm.nn.tensor import QuantizedTensor, refusal
+from opengemm.ops.declared.types import FLOAT_DTYPES
 from opengemm.pytorch import PUBLIC
 from opengemm.pytorch.autocast import autocast_type
 
-_FROZEN = ("fp8_frozen", *WEIGHT_FORMATS)  # these keep codes in place of the weight
-_FORMATS = (None, "fp8", *_FROZEN)
-_BUFFERS = ("weight", "weight_scales", "weight_factors", "weight_format")
+_PARTS = ("weight_codes", "weight_scales", "weight_factors")
+_BUFFERS = (*_PARTS, "weight_format")
 _linear = PUBLIC["linear"]
 
 
-class Linear(torch.nn.Linear):
+class LinearBase(Module):
+    """What `Linear` shares with the layers whose weight is `[K, N]`.
+
+    Codes are plain buffers, so whatever moves, copies or traces a model needs to know nothing of them. Only code that
+    asks for `weight` meets a `QuantizedTensor`.
+    """
+
+    weight: Tensor
+    bias: Tensor | None
+    weight_codes: Tensor
+    weight_scales: Tensor | None
+    weight_factors: Tensor
+    format: str | None
+    group_size: int | None
+    zero_points: bool
+
+    _is_transposed = False
+    _path = ""  # in the model that was swapped
+    _encoding: Encoding | None = None
+    _weight_type: torch.dtype
+    _tied_to: tuple[Parameter, ...] = ()  # the floats that other modules go on using; a tuple is not registered
+
+    def forward(self, input: Tensor) -> Tensor:
+        if type(input) is not Tensor and hasattr(input, "device_mesh"):
+            raise TypeError(
+                f"{self._label()} got a DTensor, but opengemm's layers do not support tensor parallelism; "
+                "parallelise the model first, and swap_modules will leave its sharded layers to torch"
+            )
+        encoding = self._encoding
+        if encoding is None:
+            weight = self.weight.T if self._is_transposed else self.weight
+            return fp8_linear(input, weight, None, self.bias) if self.format else _linear(input, weight, self.bias)
+        if self._tied_to and self._tied_to[0].requires_grad and torch.is_grad_enabled():
+            raise refusal("training the floats that are tied", self._label(), encoding.format)
+        codes, scales, factors = self._parts()
+        if encoding.format == "fp8_frozen":
+            return fp8_linear(input, codes, factors, self.bias)
+        prepared = QuantizedWeight(encoding.kernel_format, encoding.shape, codes, scales, factors)
+        dtype = autocast_type(input)
+        if dtype == encoding.input_type or dtype not in FLOAT_DTYPES:
+            return _linear(input, prepared, self.bias)
+        if encoding.input_type == torch.float16:  # whose range may be too narrow for this input
+            return _linear(input, prepared.dequantize().to(dtype), self.bias)
+        with torch.autocast(input.device.type, enabled=False):
+            return _linear(input.bfloat16(), prepared, self.bias).to(dtype)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (f", format={self.format}" if self.format else "")
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "weight" or self._encoding is None:
+            return super().__getattr__(name)
+        if torch.compiler.is_exporting():  # an exported graph cannot make a subclass
+            return self._encoding.decode(*self._parts()).to(self._weight_type)
+        # A graph that held the layer's name could not serve the other layers.
+        label = "a layer" if torch.compiler.is_compiling() else self._label()
+        return QuantizedTensor(self._parts(), tuple(self._encoding), self._weight_type, label)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight" or self._encoding is None:
+            super().__setattr__(name, value)
+        elif isinstance(value, QuantizedTensor) and value.encoding == self._encoding and not value.is_view:
+            self._buffers.update(zip(_PARTS, value.parts, strict=True))
+        elif self._tied_to and isinstance(value, Parameter) and value.shape == self._encoding.weight_shape:
+            self.weight.copy_(value.detach())
+            self._tie_to(value)
+        else:
+            raise refusal("assignment", self._label(), self._encoding.format)
+
+    def register_parameter(self, name: str, param: Parameter | None) -> None:
+        if name == "weight" and self._encoding is not None:
+            raise refusal("register_parameter", self._label(), self._encoding.format)
+        super().register_parameter(name, param)
+
+    def _label(self) -> str:
+        return self._path or repr(self)
+
+    def _parts(self) -> Parts:
+        buffers: Any = self._buffers  # quicker than attributes
+        return buffers["weight_codes"], buffers["weight_scales"], buffers["weight_factors"]
+
+    def _hold_codes(self, encoding: Encoding, parts: Parts) -> None:
+        """In place of the float weight."""
+        self._weight_type = self.weight.dtype
+        del self.weight
+        self._encoding = encoding
+        for name, tensor in zip(_BUFFERS, (*parts, _as_bytes(encoding.kernel_format, parts[0].device)), strict=True):
+            self.register_buffer(name, tensor)
+
+    def _hold_floats(self, weight: Parameter) -> None:
+        """In place of the codes."""
+        for name in _BUFFERS:
+            delattr(self, name)
+        self.format, self.group_size, self.zero_points, self._encoding, self._tied_to = None, None, False, None, ()
+        self._parameters = {"weight": weight, **self._parameters}  # in torch's order, which optimisers' states follow
+
+    def _tie_to(self, floats: Parameter) -> None:
+        self._tied_to = (floats.requires_grad_(False),)
+
+    def _move_codes(self, device: torch.device) -> None:
+        for name in _BUFFERS:
+            if (tensor := self._buffers[name]) is not None:
+                self._buffers[name] = tensor.to(device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Codes follow the layer to another device, but not to another type."""
+        if self._encoding is None:
+            return super()._apply(fn, recurse)
+        before = {name: tensor for name in _BUFFERS if (tensor := self._buffers[name]) is not None}
+        self._weight_type = fn(self.weight_codes.new_empty(0, dtype=self._weight_type)).dtype
+        super()._apply(fn, recurse)
+        for name, old in before.items():
+            if (new := getattr(self, name)).dtype != old.dtype:
+                self._buffers[name] = old.to(new.device)
+        if self.weight_format is not before["weight_format"]:  # `to_empty` leaves it unwritten
+            self.weight_format = _as_bytes(self._encoding.kernel_format, self.weight_codes.device)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """The codes are saved as `weight`, so that a float model cannot load without them, and never in the floats'
+        shape, so that it cannot load with them."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._encoding is not None:
+            codes = destination.pop(f"{prefix}weight_codes")
+            fits_floats = sorted(codes.shape) == sorted(self._encoding.shape)
+            destination[f"{prefix}weight"] = codes[..., None] if fits_floats else codes
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        strict: bool,
+        missing: list[str],
+        *others: Any,
+    ) -> None:
+        encoding, name = self._encoding, state_dict.get(f"{prefix}weight_format")
+        if name is not None and not name.is_meta:
+            # The codes of two formats can have one shape, and would load as nonsense.
+            saved, own = bytes(name.byte().tolist()).decode(), encoding.kernel_format if encoding else "floats"
+            if saved != own:
+                raise RuntimeError(f"{prefix}weight was saved as {saved}, and this layer holds {own}")
+        if encoding is not None and (weight := state_dict.pop(f"{prefix}weight", None)) is not None:
+            if name is None and weight.is_floating_point() and weight.itemsize > 1:
+                state_dict.update(self._encoded_entries(encoding, weight, prefix))
+                if metadata.get("assign_to_params_buffers"):
+                    self._weight_type = weight.dtype
+            else:
+                state_dict[f"{prefix}weight_codes"] = weight.squeeze(2) if weight.ndim == 3 else weight
+        for key in _PARTS if encoding else ():
+            given, held = state_dict.get(prefix + key), self._buffers[key]
+            if given is not None and held is not None and given.dtype != held.dtype:
+                raise RuntimeError(f"{prefix}{key} is {given.dtype}, and must be {held.dtype}; do not convert it")
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *others)
+        if encoding is not None and missing.count(f"{prefix}weight_codes"):
+            missing[missing.index(f"{prefix}weight_codes")] = f"{prefix}weight"
+
+    def _encoded_entries(self, encoding: Encoding, weight: Tensor, prefix: str) -> dict[str, Tensor]:
+        if weight.shape != encoding.weight_shape:
+            raise RuntimeError(f"{prefix}weight is {list(weight.shape)}, and must be {list(encoding.weight_shape)}")
+        tensors = *encoding.encode(weight), _as_bytes(encoding.kernel_format, weight.device)
+        return {prefix + key: tensor for key, tensor in zip(_BUFFERS, tensors, strict=True) if tensor is not None}
+
+
+class Linear(LinearBase, torch.nn.Linear):
     """`torch.nn.Linear` by our kernels. It loads torch's state dicts in every format.
 
     Args:
         format: None multiplies in the parameters' type. "fp8" rounds the input and the weight to e4m3 on each call,
             and can be trained. "fp8_frozen" rounds the weight once. "int4", "nvfp4", "mxfp4", "e4m3" and "e5m2" are
-            weight-only, as in `prepare_weight`, and take f16 inputs if `dtype` is f16, and else bf16 ones.
+            weight-only, as in `prepare_weight`, and multiply in f16 if `dtype` is f16, and else in bf16.
         group_size, zero_points: For int4, as in `prepare_weight`.
     """
-
-    weight_scales: Tensor | None
-    weight_factors: Tensor
 
     def __init__(
         self,
@@ -43,84 +207,45 @@ class Linear(torch.nn.Linear):
         group_size: int | None = None,
         zero_points: bool = False,
     ) -> None:
+        check_format(format, group_size, zero_points)
         super().__init__(in_features, out_features, bias, device, dtype)
-        self._take_format(format, group_size, zero_points)
+        self.format, self.group_size, self.zero_points = format, group_size, zero_points
+        if format in CODED_FORMATS:
+            self._hold_codes(*encode(self.weight, format, group_size, zero_points, is_transposed=False))
 
-    def forward(self, input: Tensor) -> Tensor:
-        if self.format in ("fp8", "fp8_frozen"):
-            return fp8_linear(input, self.weight, self.weight_factors if self.format in _FROZEN else None, self.bias)
-        if self.format is None:
-            return _linear(input, self.weight, self.bias)
-        if input.dtype != self._input_type and autocast_type(input) != self._input_type:
-            raise TypeError(
-                f"the input is {input.dtype}, and this {self.format} layer takes {self._input_type}; convert the model "
-                "to bf16 or f16 before it is given that format, and keep it in that type"
-            )
-        shape = self.out_features, self.in_features
-        weight = QuantizedWeight(self._kernel_format, shape, self.weight, self.weight_scales, self.weight_factors)
-        return _linear(input, weight, self.bias)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A layer pickled by version 0.1.0 has its codes in a buffer named `weight`."""
+        super().__setstate__(state)
+        if "_kernel_format" in state:
+            options = (state[name] for name in ("format", "group_size", "zero_points", "_input_type", "_kernel_format"))
+            self._encoding = Encoding._make((*options, (self.out_features, self.in_features), False))
+            self._weight_type = vars(self).pop("_input_type") if self.bias is None else self.bias.dtype
+            self._buffers["weight_codes"] = self._buffers.pop("weight")
+            del self._kernel_format
 
-    def reset_parameters(self) -> None:
-        if self.weight.is_floating_point():
-            return super().reset_parameters()
-        fresh = torch.nn.Linear(self.in_features, self.out_features, self.bias is not None, self.weight.device)
-        self.load_state_dict(fresh.state_dict())
+
+class _Transposed(LinearBase):
+    _is_transposed = True
+    __repr__ = Module.__repr__
 
     def extra_repr(self) -> str:
-        return super().extra_repr() + (f", format={self.format}" if self.format else "")
+        inputs, outputs = self._encoding.weight_shape if self._encoding else self.weight.shape
+        return f"in_features={inputs}, out_features={outputs}, format={self.format}"
 
-    def _take_format(self, format: str | None, group_size: int | None, zero_points: bool) -> None:
-        """Of a layer whose weight is still floats."""
-        check_format(format, group_size, zero_points)
-        self.format, self.group_size, self.zero_points = format, group_size, zero_points
-        if format in _FROZEN:
-            self._input_type = torch.float16 if self.weight.dtype == torch.float16 else torch.bfloat16
-            buffers = self._encoded(self.weight.detach())
-            del self.weight
-            for name, tensor in zip(_BUFFERS, buffers, strict=True):
-                self.register_buffer(name, tensor)
-
-    def _encoded(self, weight: Tensor) -> tuple[Tensor | None, ...]:
-        """The values of `_BUFFERS`."""
-        if self.format == "fp8_frozen":
-            codes, factors = quantize(weight, "e4m3", scale="row")
-            # As bytes, which `Module.to(dtype)` leaves alone.
-            prepared = QuantizedWeight(
-                "e4m3", (self.out_features, self.in_features), codes.view(torch.uint8), None, factors
-            )
-        else:
-            options: dict[str, Any] = {"group_size": self.group_size, "zero_points": self.zero_points}
-            prepared = prepare_weight(weight, self.format, dtype=self._input_type, **options)
-        self._kernel_format = prepared.format
-        name = torch.tensor(list(prepared.format.encode()), dtype=torch.uint8, device=weight.device)
-        return prepared.data, prepared.scales, prepared.factors, name
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **named: Any) -> None:
-        weight, name = state_dict.get(f"{prefix}weight"), state_dict.get(f"{prefix}weight_format")
-        if name is not None and not name.is_meta:
-            # The codes of two formats can have one shape, and would load as nonsense.
-            saved, own = bytes(name.tolist()).decode(), self._kernel_format if self.format in _FROZEN else "floats"
-            if saved != own:
-                raise RuntimeError(f"{prefix}weight was saved as {saved}, and this layer holds {own}")
-        elif self.format in _FROZEN and isinstance(weight, Tensor) and weight.is_floating_point():
-            shape = [self.out_features, self.in_features]
-            if list(weight.shape) != shape:
-                raise RuntimeError(f"{prefix}weight is {list(weight.shape)}, and must be {shape}")
-            buffers = zip(_BUFFERS, self._encoded(weight), strict=True)
-            state_dict.update({prefix + key: tensor for key, tensor in buffers if tensor is not None})
-        super()._load_from_state_dict(state_dict, prefix, *arguments, **named)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Linear":
-        """The factors follow the layer to another device, but not to another type."""
-        factors = self._buffers.get("weight_factors")
-        super()._apply(fn, recurse)
-        if factors is not None and self.weight_factors.dtype != factors.dtype:
-            self.weight_factors = factors.to(self.weight_factors.device)
-        return self
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _new_transposed, (type(self).__bases__[1],), self.__getstate__()
 
 
-def check_format(format: str | None, group_size: int | None, zero_points: bool) -> None:
-    if format not in _FORMATS:
-        raise ValueError(f"format must be one of {', '.join(map(str, _FORMATS))}; got {format!r}")
-    if format != "int4" and (group_size is not None or zero_points):
-        raise ValueError(f"group_size and zero_points are for int4, not for format={format!r}")
+@functools.cache
+def transposed_linear(original: type[Module]) -> type[LinearBase]:
+    """Our layer for a class whose weight is `[K, N]`, such as transformers' `Conv1D`. It derives from that class and
+    not from `torch.nn.Linear`, since that is how other code tells which way round a weight is."""
+    return type(original.__name__, (_Transposed, original), {})
+
+
+def _new_transposed(original: type[Module]) -> LinearBase:
+    return object.__new__(transposed_linear(original))
+
+
+def _as_bytes(text: str, device: torch.device) -> Tensor:
+    return torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)

@@ -13,6 +13,8 @@ _rms_norm = PUBLIC["rms_norm"]
 class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` along the last dimension, by `og.rms_norm`. The result has the input's type."""
 
+    _result_type = "input"  # a swapped norm keeps its own class's rule, which may be "weight" or "wider"
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -29,4 +31,8 @@ class RMSNorm(torch.nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         weight = x.new_ones(self.normalized_shape) if self.weight is None else self.weight
         # Torch's default is the epsilon of the type that it computes in.
-        return _rms_norm(x.contiguous(), weight, torch.finfo(torch.float32).eps if self.eps is None else self.eps)
+        eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
+        if self._result_type == "input" or x.dtype == weight.dtype:
+            return _rms_norm(x.contiguous(), weight, eps)
+        result = _rms_norm(x.float().contiguous(), weight, eps)
+        return result.to(weight.dtype) if self._result_type == "weight" else result

@@ -1,21 +1,28 @@
 """Puts our modules into an existing model."""
 
+import collections
 import fnmatch
-import inspect
+import re
+import warnings
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch.nn import Module
+from torch.nn import Module, Parameter
+from torch.nn.utils.parametrize import is_parametrized
 
-from opengemm.messages import warn_once
-from opengemm.nn.linear import Linear, check_format
+from opengemm.messages import OpenGemmWarning
+from opengemm.nn import probing, roles
+from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, encode
+from opengemm.nn.linear import Linear, LinearBase, transposed_linear
 from opengemm.nn.norm import RMSNorm
 from opengemm.ops.declared.types import FLOAT_DTYPES
 
 Model = TypeVar("Model", bound=Module)
 
-_EPS_NAMES = ("variance_epsilon", "eps")
+_NO_PRODUCTS = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.modules.conv._ConvNd, torch.nn.LayerNorm)
+_FSDP_MARKS = ("_get_fsdp_state", "_fsdp_wrapped_module")
+_MOST_NAMES = 8  # in the warning, for each reason
 
 
 def swap_modules(
@@ -23,60 +30,167 @@ def swap_modules(
     format: str | None = None,
     *,
     skip: str | Iterable[str] = (),
+    include: str | Iterable[str] = (),
     group_size: int | None = None,
     zero_points: bool = False,
 ) -> Model:
-    """Turns the linear layers and RMS norms of `model` into `Linear` and `RMSNorm`, in place, and returns the model.
+    """Makes the linear layers and RMS norms of `model` run our kernels, in place, and returns the model.
 
     Each stays the same object with the same parameters, so hooks, tied weights and optimisers go on working. Only a
-    format that keeps codes replaces a weight.
+    format that keeps codes replaces a weight. One warning lists what was left, and an error leaves the model as it was.
 
     Args:
         format, group_size, zero_points: As in `Linear`.
         skip: Names of modules to leave alone, with all that is in them. They may have wildcards, as "*.mlp.gate" does.
+        include: Names, likewise, of output heads, routers, tied layers and adapters that are to get the format too.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    _require_module(model)
     check_format(format, group_size, zero_points)
-    modules = _modules_except(model, [skip] if isinstance(skip, str) else list(skip))
-    # A subclass may compute anything.
-    linears = {name: module for name, module in modules.items() if type(module) is torch.nn.Linear}
-    if format is not None:
-        ours = {name: module for name, module in modules.items() if type(module) is Linear}
-        linears |= {name: module for name, module in ours.items() if _differs(module, format, group_size, zero_points)}
-    norms = {name: module for name, module in modules.items() if _is_rms_norm(module)}
-    for name, module in {**linears, **norms}.items():
-        _check_swappable(name or "the model", module)
-    for width in {module.in_features for module in linears.values()} if group_size is not None else ():
-        Linear(width, 1, device="meta", format=format, group_size=group_size)  # refuses a bad size before any change
+    skipped, included = _named(model, "skip", skip), _named(model, "include", include)
+    names = {module: name for name, module in model.named_modules() if module not in skipped}
+    linears, norms, left = _sorted_out(model, names, format, included)
+    options = format, group_size, zero_points
+    linears = [layer for layer in linears if not isinstance(layer, LinearBase) or _differs(layer, *options)]
+    for module in (*linears, *norms):
+        _check_swappable(names[module] or "the model", module)
 
-    for module in linears.values():
-        module.__class__ = Linear
-        module._take_format(format, group_size, zero_points)  # type: ignore[operator]
-    for module in norms.values():
-        if type(module) is not torch.nn.RMSNorm:
-            shape = tuple(module.get_parameter("weight").shape)
-            vars(module).update(eps=_eps_of(module), normalized_shape=shape, elementwise_affine=True)
-        module.__class__ = RMSNorm
+    devices = {layer: layer.weight.device for layer in linears}
+    staged = {layer: _staged(layer, format, group_size, zero_points) for layer in linears if format in CODED_FORMATS}
+    tied = set(roles.tied(model))
+    if left:  # before any change, since a warning may be set to raise
+        warnings.warn(_report({names[module]: reason for module, reason in left.items()}), OpenGemmWarning, 2)
+
+    for module, result_type in norms.items():
+        _become_norm(module, result_type)
+    for layer in linears:
+        if not isinstance(layer, LinearBase):
+            layer.__class__ = transposed_linear(type(layer)) if _is_transposed(layer) else Linear
+        vars(layer).update(format=format, group_size=group_size, zero_points=zero_points, _path=names[layer])
+        if layer in staged:
+            if layer in tied:
+                layer._tie_to(layer.weight)
+            layer._hold_codes(*staged[layer])
+    for layer in staged:
+        layer._move_codes(devices[layer])
     return model
 
 
-def _modules_except(model: Module, patterns: list[str]) -> dict[str, Module]:
-    modules, skipped = dict(model.named_modules(remove_duplicate=False)), set[Module]()
-    for pattern in patterns:
+def dequantize(model: Model) -> Model:
+    """Gives each layer that keeps codes a float weight of their values, in place, and returns the model.
+
+    The new parameters are frozen, as the codes were. A tied layer gets back the parameter that it shared.
+    """
+    _require_module(model)
+    for layer in model.modules():
+        if isinstance(layer, LinearBase) and layer._encoding:
+            layer._hold_floats(layer._tied_to[0] if layer._tied_to else Parameter(layer.weight.clone(), False))
+    return model
+
+
+def _require_module(model: object) -> None:
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def _named(model: Module, argument: str, patterns: str | Iterable[str]) -> set[Module]:
+    modules, found = dict(model.named_modules(remove_duplicate=False)), set[Module]()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not (names := fnmatch.filter(modules, pattern)):
-            raise ValueError(f"skip has {pattern!r}, which names no module of the model; see model.named_modules()")
-        skipped.update(inner for name in names for inner in modules[name].modules())
-    return {name: module for name, module in model.named_modules() if module not in skipped}
+            raise ValueError(f"{argument} has {pattern!r}, which names no module of the model; see named_modules()")
+        found.update(inner for name in names for inner in modules[name].modules())
+    return found
 
 
-def _differs(layer: Linear, *options: object) -> bool:
+def _sorted_out(
+    model: Module, candidates: Iterable[Module], format: str | None, included: set[Module]
+) -> tuple[list[Any], dict[Module, str], dict[Module, str]]:
+    """The linear layers to swap, the norms to swap with their result types, and the reasons for what is left."""
+    layers = _linear_layers(model)
+    spared = {module: reason for module, reason in _spared(model, layers, format).items() if module not in included}
+    wrappers = (module for module in model.modules() if any(hasattr(module, mark) for mark in _FSDP_MARKS))
+    sharded = {inner for wrapper in wrappers for inner in wrapper.modules()}
+    linears, norms, left = [], {}, {}
+    for module in candidates:
+        is_norm = type(module).__name__.endswith("RMSNorm") and not isinstance(module, RMSNorm)
+        if isinstance(module, LinearBase) and (format is None or module.format == format):
+            linears += [module] if format else []
+        elif module not in layers and not is_norm:
+            if _multiplies_by_itself(module):
+                left[module] = "weights that are in no linear layer, such as stacked experts"
+        elif reason := _obstacle(module, module in sharded) or (None if is_norm else spared.get(module)):
+            left[module] = reason
+        elif not is_norm:
+            linears.append(module)
+        elif result_type := _result_type(module):
+            norms[module] = result_type
+        else:
+            left[module] = f"{type(module).__name__} is not a plain RMS norm along the last dimension"
+    return linears, norms, left
+
+
+def _linear_layers(model: Module) -> roles.Layers:
+    layers, verdicts = roles.Layers(), dict[object, bool]()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            layers[module] = module.out_features
+        elif (bias := module._parameters.get("bias")) is not None and roles.own_matrices(module):
+            settings = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+            kind = type(module), repr(settings), *(each.shape for each in (*module.parameters(), *module.buffers()))
+            if kind not in verdicts:  # a probe is as large as the layer, so one serves all that are alike
+                verdicts[kind] = isinstance(module, LinearBase) or probing.is_transposed_linear(module)
+            if verdicts[kind]:
+                layers[module] = len(bias)
+    return layers
+
+
+def _spared(model: Module, layers: roles.Layers, format: str | None) -> dict[Module, str]:
+    """The layers that are swapped only on request."""
+    found: dict[str, Iterable[Module]] = {}
+    if format in CODED_FORMATS:
+        found |= {
+            "tied weights": roles.tied(model),
+            "trained beside frozen layers": roles.trained_beside_frozen(layers),
+        }
+    if format is not None:
+        found |= {"routers": roles.routers(model, layers), "output heads": roles.heads(model, layers)}
+    found["adapters"] = roles.adapters(model)
+    return {module: f"{role}, unless named in include=" for role, modules in found.items() for module in modules}
+
+
+def _obstacle(module: Module, is_sharded: bool) -> str | None:
+    parameters = list(module.parameters(recurse=False))
+    if is_sharded or any(hasattr(each, "device_mesh") for each in parameters):
+        return "sharded by FSDP or DTensor (for FSDP, swap before sharding)"
+    if is_parametrized(module) or isinstance(vars(module).get("weight"), torch.Tensor):
+        return "pruned or parametrised"
+    if isinstance(module, torch.nn.Linear) and type(module) not in (torch.nn.Linear, Linear):
+        return "subclasses of torch.nn.Linear, which may compute anything"
+    if any(type(each) is not Parameter for each in parameters) or "weight" in module._buffers:
+        return "weights that are not plain parameters"
+    return None
+
+
+def _multiplies_by_itself(module: Module) -> bool:
+    return not isinstance(module, _NO_PRODUCTS) and any(min(each.shape) > 1 for each in roles.own_matrices(module))
+
+
+def _result_type(norm: Module) -> str | None:
+    if type(norm) is torch.nn.RMSNorm:
+        return "input" if len(norm.normalized_shape) == 1 else None
+    return probing.rms_norm_result_type(norm)
+
+
+def _is_transposed(layer: Module) -> bool:
+    return not isinstance(layer, torch.nn.Linear)
+
+
+def _differs(layer: LinearBase, *options: object) -> bool:
     return (layer.format, layer.group_size, layer.zero_points) != options
 
 
 def _check_swappable(name: str, module: Module) -> None:
     weight = module.weight
-    if isinstance(module, Linear) and not module.weight.is_floating_point():
+    if isinstance(module, LinearBase) and module._encoding:
         raise ValueError(f"{name} holds {module.format} codes; start from the model's floats, or put it in skip")
     if "forward" in vars(module):
         raise ValueError(f"{name} has had its forward replaced, as by offloading; swap before that, or put it in skip")
@@ -84,34 +198,28 @@ def _check_swappable(name: str, module: Module) -> None:
         raise TypeError(f"{name} has a weight of {weight.dtype}; convert it to bf16, f16 or f32, or put it in skip")
 
 
-def _eps_of(module: Module) -> float | None:
-    return next((value for name in _EPS_NAMES if isinstance(value := getattr(module, name, None), float)), None)
+def _staged(layer: Any, format: Any, group_size: int | None, zero_points: bool) -> tuple[Encoding, Parts]:
+    """The codes wait on the host until all are made, since the GPU may have no room for them beside the floats."""
+    encoding, (codes, scales, factors) = encode(layer.weight, format, group_size, zero_points, _is_transposed(layer))
+    host = "meta" if codes.is_meta else "cpu"
+    return encoding, (codes.to(host), None if scales is None else scales.to(host), factors.to(host))
 
 
-def _is_rms_norm(module: Module) -> bool:
-    kind = type(module)
-    if kind is RMSNorm or not kind.__name__.endswith("RMSNorm"):
-        return False
-    is_plain = len(module.normalized_shape) == 1 if type(module) is torch.nn.RMSNorm else _computes_rms_norm(module)
-    if not is_plain:
-        warn_once(f"{kind.__name__} is not a plain RMS norm along one dimension, so swap_modules leaves it alone.")
-    return is_plain
+def _become_norm(module: Module, result_type: str) -> None:
+    if type(module) is not torch.nn.RMSNorm:
+        shape = tuple(module.get_parameter("weight").shape)
+        vars(module).update(eps=probing.eps_of(module), normalized_shape=shape, elementwise_affine=True)
+    vars(module).update(_result_type=result_type)
+    module.__class__ = RMSNorm
 
 
-def _computes_rms_norm(module: Module) -> bool:
-    """Models bring their own classes, and some with this name scale by 1 + weight or take a gate. So each is tried."""
-    kind, eps, parameters = type(module), _eps_of(module), dict(module.named_parameters())
-    if eps is None or list(parameters) != ["weight"] or parameters["weight"].ndim != 1:
-        return False
-    if list(module.buffers()) or len(inspect.signature(kind.forward).parameters) != 2:
-        return False
-    width, generator = len(parameters["weight"]), torch.Generator().manual_seed(0)
-    weight, *rows = torch.randn(3, width, generator=generator, device="cpu", dtype=torch.float32)
-    x = torch.stack([1 + rows[0], eps**0.5 * rows[1]])[None]  # off centre, and small enough for eps to matter
-    probe = kind.__new__(kind)
-    vars(probe).update(vars(module), _parameters={"weight": weight})
-    try:
-        torch.testing.assert_close(kind.forward(probe, x), torch.nn.functional.rms_norm(x, (width,), weight, eps))
-    except Exception:  # it differs, or runs only on a GPU
-        return False
-    return True
+def _report(reasons: dict[str, str]) -> str:
+    """Names that differ only in their numbers are given once, with a wildcard."""
+    groups: dict[str, dict[str, list[str]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+    for name, reason in reasons.items():
+        groups[reason][re.sub(r"\b\d+\b", "*", name)].append(name or "the model")
+    lines = ["swap_modules left these as they were:"]
+    for reason, alike in groups.items():
+        shown = [f"{pattern} ({len(names)})" if names[2:] else ", ".join(names) for pattern, names in alike.items()]
+        lines.append(f"- {reason}: {', '.join(shown[:_MOST_NAMES])}" + ", and more" * (len(shown) > _MOST_NAMES))
+    return "\n".join(lines)

@@ -25,7 +25,8 @@ def test_state_dicts(format, launches):
     if format in (None, "fp8"):
         torch.testing.assert_close(loaded.state_dict(), original.state_dict(), rtol=0, atol=0)
     else:
-        assert loaded.weight.itemsize == 1 and [name for name, _ in loaded.named_parameters()] == ["bias"]
+        assert loaded.state_dict()["weight"].itemsize == 1
+        assert [name for name, _ in loaded.named_parameters()] == ["bias"]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -113,13 +114,12 @@ def test_a_swap_keeps_parameters_and_hooks_and_leaves_what_it_does_not_know(laun
     model.first.register_forward_hook(lambda *_: seen.append("hook"))
     with pytest.warns(Warning, match="OffsetRMSNorm is not a plain RMS norm"):
         assert swapped_names(og.nn.swap_modules(model, skip="he*")) == ["first", "norm"]
-    assert swapped_names(og.nn.swap_modules(model)) == ["first", "norm", "head.0"]
+        assert swapped_names(og.nn.swap_modules(model)) == ["first", "norm", "head.0"]
     assert all(before is after for before, after in zip(parameters, model.parameters(), strict=True))
     model.first(torch.ones(8))
     assert seen == ["hook"] and len(launches) == 1
 
 
-@pytest.mark.filterwarnings("ignore:.*OffsetRMSNorm")
 def test_bad_arguments_change_nothing():
     model = small_model()
     model.head.double()
@@ -128,6 +128,7 @@ def test_bad_arguments_change_nothing():
         (ValueError, "group_size and zero_points are for int4", {"format": "fp8", "group_size": 32}),
         (ValueError, "group_size must be a positive even", {"format": "int4", "group_size": 3, "skip": "head"}),
         (ValueError, "'lm_head', which names no module", {"skip": ["lm_head"]}),
+        (ValueError, "include has 'tail'", {"include": "tail"}),
         (TypeError, "head.0 has a weight of torch.float64", {}),
     ):
         with pytest.raises(error, match=message):
@@ -144,8 +145,6 @@ def test_bad_arguments_change_nothing():
 def test_a_swapped_model_can_be_given_a_format_but_its_codes_no_other(launches):
     model = og.nn.swap_modules(torch.nn.Sequential(torch.nn.Linear(64, 8)))
     for _ in range(2):
-        assert og.nn.swap_modules(model, "int4")[0].format == "int4" and model[0].weight.itemsize == 1
+        assert og.nn.swap_modules(model, "int4")[0].format == "int4"
     with pytest.raises(ValueError, match="0 holds int4 codes"):
         og.nn.swap_modules(model, "nvfp4")
-    with pytest.raises(TypeError, match=r"int4 layer takes torch\.bfloat16; convert the model"):
-        model(torch.ones(2, 64))
