@@ -11,25 +11,68 @@ from opengemm.core.op import Op, Tensors
 from opengemm.core.simulation import gpu_behind
 
 
+class NoMemoryError(ValueError):
+    """A tensor's elements are not where its address says."""
+
+
 def named_tensors(op: Op[Any], tensors: Sequence[object]) -> dict[str, torch.Tensor]:
     """Those that were given, by name."""
     given = zip(op.tensor_names, tensors, strict=False)
-    return require_tensors(**{name: tensor for name, tensor in given if tensor is not None})
+    return require_tensors(op.outputs, **{name: tensor for name, tensor in given if tensor is not None})
 
 
-def require_tensors(**arguments: object) -> dict[str, torch.Tensor]:
+def require_tensors(written: Collection[str] = (), /, **arguments: object) -> dict[str, torch.Tensor]:
     tensors = {}
     for name, tensor in arguments.items():
         if not isinstance(tensor, torch.Tensor):
             converts = isinstance(tensor, list | int | float) or hasattr(tensor, "__array__")
-            cure = f"; use torch.as_tensor({name})" * converts
+            cure = f"; use torch.as_tensor({name})" * (converts and name not in written)
             raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}{cure}")
         if tensor.layout != torch.strided or tensor.is_nested:
-            raise TypeError(f"{name} must be a dense tensor; use {name}.to_dense()")
+            raise TypeError(f"{name} must be a dense tensor; {advise_copy(name, 'to_dense()', name in written)}")
         if tensor.is_neg():
-            raise ValueError(f"{name} is a lazily negated view; use {name}.resolve_neg()")
+            raise ValueError(f"{name} is a lazily negated view; {advise_copy(name, 'resolve_neg()', name in written)}")
         tensors[name] = tensor
     return tensors
+
+
+def advise_copy(name: str, method: str, is_written: bool) -> str:
+    """For a tensor that a kernel cannot take where it lies. `method` makes a copy that it can take."""
+    if is_written:  # passing a copy would silence the error, and leave the tensor as it was
+        return f"it is written, so pass a copy that meets this, and then store the result with {name}.copy_(the copy)"
+    return f"use {name}.{method}"
+
+
+def room_after(tensor: torch.Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its storage. A null storage has none."""
+    storage = tensor.untyped_storage()
+    start = storage.data_ptr()
+    return start and start + storage.nbytes() - tensor.data_ptr()
+
+
+def require_memory(**tensors: torch.Tensor) -> None:
+    """Of tensors that may be launched on directly. A kernel would take the address on trust."""
+    for name, tensor in tensors.items():
+        if tensor.is_meta or tensor._is_zerotensor() or not tensor.numel():
+            continue
+        try:
+            room, span = room_after(tensor), Layout.of(tensor).span
+        except RuntimeError:
+            raise NoMemoryError(f"{name} is a wrapper with no memory of its own; pass a plain tensor") from None
+        if room < span:
+            raise NoMemoryError(
+                f"{name} is {list(tensor.shape)} and needs {span} bytes, but its storage has {max(room, 0)} for it. "
+                "The storage was resized or freed, as FSDP does to a parameter outside its module's forward pass"
+            )
+
+
+def in_memory(op: Op[Any], tensors: Tensors) -> dict[str, torch.Tensor]:
+    """With real zeros for each of autograd's ZeroTensors, whose address is null."""
+    require_memory(**tensors)
+    zeros = {name: tensor for name, tensor in tensors.items() if tensor._is_zerotensor()}
+    for name in zeros.keys() & op.outputs:
+        raise NoMemoryError(f"{name} is a ZeroTensor, which has no memory to write; pass torch.zeros(...)")
+    return {**tensors, **{name: torch.zeros(x.shape, dtype=x.dtype, device=x.device) for name, x in zeros.items()}}
 
 
 def layouts_of(op: Op[Any], tensors: Tensors) -> dict[str, Layout]:
@@ -51,7 +94,7 @@ def common_device(tensors: Tensors) -> torch.device:
         if tensor.device != first_tensor.device:
             raise ValueError(
                 f"{first} is on {first_tensor.device} and {name} is on {tensor.device}; "
-                f"move them to one GPU, e.g. {name}.to({first}.device)"
+                f"keep them on one GPU, e.g. {name} = {name}.to({first}.device)"
             )
     return first_tensor.device
 
@@ -74,7 +117,7 @@ class OverlapCheck:
         self, layouts: Mapping[str, Layout], outputs: Collection[str], in_place: Collection[tuple[str, str]] = ()
     ) -> None:
         self._names, self._layouts = list(layouts), list(layouts.values())
-        self._in_place = in_place
+        self._outputs, self._in_place = outputs, in_place
         self._pairs = [
             (output, other, self._layouts[output].span, self._layouts[other].span)
             for output, name in enumerate(self._names)
@@ -94,10 +137,8 @@ class OverlapCheck:
         if (name, other_name) in self._in_place and views[0] == views[1]:
             return
         if share_memory(*views[0], *views[1]):
-            raise ValueError(
-                f"{name} overlaps {other_name} in memory, and would change it while it is read; "
-                f"pass another {name}, or {other_name}.clone()"
-            )
+            cure = "give each its own memory" if other_name in self._outputs else f"pass {other_name}.clone()"
+            raise ValueError(f"{name} overlaps {other_name} in memory, and would change it while it is read; {cure}")
 
 
 def refuse_overlap(inputs: Tensors, outputs: Tensors) -> None:

@@ -2,15 +2,25 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import lt
 from typing import Any, NamedTuple
 
 import torch
+from torch._C import _get_deterministic_algorithms as _is_deterministic
 
-from opengemm.core.arguments import OverlapCheck, common_device, layouts_of, named_tensors, require_gpu
+from opengemm.core.arguments import (
+    OverlapCheck,
+    common_device,
+    in_memory,
+    layouts_of,
+    named_tensors,
+    require_gpu,
+    room_after,
+)
 from opengemm.core.gpu import Gpu
 from opengemm.core.layout import ALIGNMENT
-from opengemm.core.op import Call, Config, Op, Problem
-from opengemm.core.plan import Plan, build_plan
+from opengemm.core.op import Call, Config, Op, Problem, Tensors
+from opengemm.core.plan import Plan, build_plan, c_scalars
 from opengemm.core.selection import tuned_config, untuned_config
 from opengemm.core.simulation import gpu_behind
 from opengemm.core.torch_cuda import allocator, current_device
@@ -32,7 +42,7 @@ class _Output:
     place: int  # among the operator's tensors
     position: int  # among the entry's pointers
     allocate: Callable[[], torch.Tensor]
-    is_updated: bool
+    is_cleared: bool  # since no kernel runs, and an empty sum is 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,30 +53,40 @@ class _Recipe:
     device: torch.device
     gpu_index: int | None  # None in the simulator
     scalars: tuple[Any, ...]
+    spans: list[int]  # the bytes that each given tensor reaches over
     outputs: tuple[_Output, ...]
     check_overlap: OverlapCheck | None
+    allocate_result: Callable[[], torch.Tensor] | None  # if the one output is new, and the entry's last pointer
 
 
 _recipes: dict[tuple[Any, ...], _Recipe] = {}
-_plans: dict[tuple[Problem, torch.device, Config | None], Plan] = {}
+_plans: dict[tuple[Problem, torch.device, Config | None, bool], Plan] = {}
 
 
 def run(op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ...], config: Any) -> Any:
-    """`tensors` and `options` follow the operator's `tensor_names` and `option_names`. Returns its outputs."""
-    if type(config) is Diversion:
+    """`tensors` and `options` follow the operator's `tensor_names` and `option_names`. Returns its outputs.
+
+    Unless it is diverted, torch sees nothing of this call.
+    """
+    if config is not None and type(config) is Diversion:
         return config.run(op, tensors, options, config.config)
     key: tuple[Any, ...] | None
     try:
         # The key holds every fact that validation reads, so a hit needs none. Options count by value: True is 1.
-        facts = [op, options, tuple(config.items()) if isinstance(config, dict) else config]
-        addresses = []
+        knobs = tuple(config.items()) if config is not None and isinstance(config, dict) else config
+        key = op, options, knobs, _is_deterministic()
+        addresses, rooms = [], []
+        place = 0
         for tensor in tensors:
-            if tensor is None:
-                facts.append(None)
-            else:
+            place += 1  # noqa: SIM113, as enumerate is slower
+            if tensor is not None:
                 address = tensor.data_ptr()
                 addresses.append(address)
-                facts += (
+                rooms.append(
+                    room_after(tensor) if tensor.storage_offset() else address and tensor.untyped_storage().nbytes()
+                )
+                key += (
+                    place,
                     tensor.shape,
                     tensor.stride(),
                     tensor.dtype,
@@ -75,17 +95,30 @@ def run(op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ...], config: A
                     tensor.is_neg(),
                     address % ALIGNMENT,
                 )
-        key = tuple(facts)
         recipe = _recipes.get(key)
     except (AttributeError, TypeError, RuntimeError):  # not tensors, or not hashable: validation says which
         key = recipe = None
-    if recipe is None:
-        recipe = _prepare(op, tensors, options, config, key)
-        addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
+    # A storage may shrink under its tensors. Most tensors fill theirs, which the first comparison tells quickly.
+    if recipe is None or (rooms != recipe.spans and any(map(lt, rooms, recipe.spans))):
+        given = named_tensors(op, tensors)
+        stored = in_memory(op, given)
+        if any(stored[name] is not tensor for name, tensor in given.items()):
+            return run(op, [stored.get(name) for name in op.tensor_names], options, config)
+        recipe = _prepare(op, given, options, config, key)
+        addresses = [tensor.data_ptr() for tensor in given.values()]
 
     if recipe.gpu_index is not None and recipe.gpu_index != current_device():
         with torch.cuda.device(recipe.gpu_index):
             return run(op, tensors, options, config)
+    if recipe.allocate_result is None or recipe.plan is None:
+        return _write_outputs(recipe, tensors, addresses)
+    out = recipe.allocate_result()
+    addresses.append(out.data_ptr())
+    recipe.plan.launch(recipe.device, addresses, recipe.scalars)
+    return out
+
+
+def _write_outputs(recipe: _Recipe, tensors: Sequence[Any], addresses: list[int]) -> Any:
     if recipe.check_overlap is not None:
         recipe.check_overlap(addresses)
     results = []
@@ -96,8 +129,8 @@ def run(op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ...], config: A
             addresses.insert(output.position, out.data_ptr())
         else:
             torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved `out`
-        if recipe.plan is None and out.numel() and not output.is_updated:
-            out.detach().zero_()  # empty sums
+        if output.is_cleared:
+            out.detach().zero_()
         results.append(out)
     if recipe.plan is not None:
         recipe.plan.launch(recipe.device, addresses, recipe.scalars)
@@ -111,9 +144,8 @@ def forget() -> None:
 
 
 def _prepare(
-    op: Op[Any], arguments: Sequence[Any], options: tuple[Any, ...], config: Any, key: tuple[Any, ...] | None
+    op: Op[Any], tensors: Tensors, options: tuple[Any, ...], config: Any, key: tuple[Any, ...] | None
 ) -> _Recipe:
-    tensors = named_tensors(op, arguments)
     device, layouts = common_device(tensors), layouts_of(op, tensors)
     gpu = gpu_behind(device)
     call = op.bind(gpu.arch if gpu else "none", layouts, **dict(zip(op.option_names, options, strict=True)))
@@ -123,19 +155,27 @@ def _prepare(
     entry_layouts = op.layouts(call)
     if op.has_work(call):
         plan, settled = _plan_for(op, call, gpu, device, config)
+    gapped = set(op.gapped_outputs if op.leaves_gaps(call) else ())
+    if plan is not None and gapped & entry_layouts.keys() - tensors.keys():
+        plan = plan.zeroing()
+    kept = {name for name in op.outputs if op.updates(call, name) or (name in gapped and name in tensors)}
     outputs = tuple(
         _Output(
             op.tensor_names.index(name),
             list(entry_layouts).index(name),
             allocator(op.output_shape(name, call, layouts), entry_layouts[name].dtype, device),
-            op.updates(call, name),
+            plan is None and entry_layouts[name].numel > 0 and name not in kept,
         )
         for name in op.outputs
         if name in entry_layouts
     )
     check_overlap = OverlapCheck(layouts, op.outputs, op.in_place) if layouts.keys() & op.outputs else None
     gpu_index = device.index if device.type == "cuda" else None
-    recipe = _Recipe(plan, device, gpu_index, tuple(call.scalars.values()), outputs, check_overlap)
+    scalars = c_scalars(op, call) if settled else tuple(call.scalars.values())
+    spans = [layout.span for layout in layouts.values()]
+    is_usual = check_overlap is None and [output.position for output in outputs] == [len(tensors)]
+    allocate_result = outputs[0].allocate if is_usual else None
+    recipe = _Recipe(plan, device, gpu_index, scalars, spans, outputs, check_overlap, allocate_result)
     if settled and key is not None:
         if len(_recipes) >= _MOST_RECIPES:
             _recipes.clear()
@@ -149,7 +189,7 @@ def _plan_for(op: Op[Any], call: Call[Any], gpu: Gpu, device: torch.device, give
     config = None if given is None else op.kernel_for(problem).parse_config(problem, given)
     if device.type == "cpu":
         return build_plan(op, call, config or untuned_config(op, problem, gpu), device), False
-    key = (problem, device, config)
+    key = (problem, device, config, _is_deterministic())
     if key not in _plans:
         config = config or tuned_config(op, problem, device)
         if config is None:

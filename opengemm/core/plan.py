@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opengemm.build.cache import FrozenError
+from opengemm.build.cache import FrozenError, build_key
 from opengemm.build.loader import load_library
 from opengemm.build.source import Source
 from opengemm.core.layout import Layout
@@ -31,6 +31,7 @@ class Plan:
     """Immutable, and holds no tensor or workspace, so any thread, stream or graph may use it."""
 
     library: Any
+    name: str
     entry: Any
     workspace_bytes: Any  # a C function of the call's sizes, or None
     takes_scalars: bool  # a fixed-shape entry has them built in
@@ -54,10 +55,18 @@ class Plan:
         with torch.cuda.device(device.index) if device.type == "cuda" else contextlib.nullcontext():
             self.launch(device, [tensor.data_ptr() for tensor in tensors.values()], scalars)
 
+    def zeroing(self) -> "Plan":
+        """Through the entry that also writes zeros where an operator `leaves_gaps`."""
+        entry = self.library[f"{self.name}_zeroing"]
+        entry.argtypes, entry.restype = self.entry.argtypes, self.entry.restype
+        return replace(self, entry=entry)
+
     def _workspace_size(self, scalars: Sequence[Any]) -> int:
         return int(self.workspace_bytes(*scalars[: len(self.workspace_bytes.argtypes)]))
 
     def error(self, status: int) -> LaunchError:
+        if clear := getattr(self.library, "cudaGetLastError", None):
+            clear()  # an edited or older entry may leave the error for torch's next call to find
         describe = getattr(self.library, "cudaGetErrorString", None)
         if describe is None:
             return LaunchError(f"the launch failed with CUDA error {status}")
@@ -86,6 +95,11 @@ class SimulatedPlan(Plan):
 
     def run(self, call: Call[Any], tensors: Tensors) -> None:
         Plan.run(replace(self, layouts={name: Layout.of(tensor) for name, tensor in tensors.items()}), call, tensors)
+
+
+def c_scalars(op: Op[Any], call: Call[Any]) -> tuple[Any, ...]:
+    """In the entry's own types, which saves ctypes a conversion at every launch."""
+    return tuple(_C_TYPES[kind](call.scalars[name]) for name, kind in op.scalar_types(call).items())
 
 
 def build_plan(op: Op[Any], call: Call[Any], config: Config, device: torch.device | None = None) -> Plan:
@@ -121,7 +135,7 @@ def bind_entry(library: Any, source: Source, name: str, op: Op[Any], call: Call[
         *[ctypes.c_void_p] * (1 if workspace_bytes is None else 2),
     ]
     entry.restype = ctypes.c_int
-    return Plan(library, entry, workspace_bytes, takes_scalars)
+    return Plan(library, name, entry, workspace_bytes, takes_scalars)
 
 
 _simulated_libraries: dict[tuple[str, str, object], Any] = {}
@@ -133,7 +147,7 @@ def _simulated_library(source: Source) -> Any:
     simulation = active_simulation()
     if simulation is None:
         raise RuntimeError("kernels take CPU tensors only within `with og.simulator(arch):`")
-    key = source.digest, source.name, simulation.settings
+    key = build_key(source), source.name, simulation.settings
     library = _simulated_libraries.get(key)
     if library is None:
         if len(_simulated_libraries) >= _MOST_SIMULATED_LIBRARIES:

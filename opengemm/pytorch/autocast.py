@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opengemm.core.arguments import require_memory, require_tensors
 from opengemm.ops.declared.types import FLOAT_DTYPES
 
 # Products and attention run in autocast's type.
@@ -56,7 +57,9 @@ def autocast_type(tensor: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
 
 
-def cast_arguments(casting: Casting, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, Any]:
+def cast_arguments(
+    casting: Casting, arguments: tuple[Any, ...], named: dict[str, Any], are_plain: bool
+) -> tuple[Any, Any]:
     given = {**{name: arguments[i] for i, name in enumerate(casting.parameters[: len(arguments)])}, **named}
     names = [
         name for name in casting.operands if isinstance(given.get(name), Tensor) and given[name].dtype in FLOAT_DTYPES
@@ -70,6 +73,8 @@ def cast_arguments(casting: Casting, arguments: tuple[Any, ...], named: dict[str
         dtype = first.dtype if all(given[name].dtype == first.dtype for name in names) else torch.float32
     else:
         dtype = autocast_type(first)
+    if are_plain:  # a cast would read a freed storage, as a kernel would
+        require_memory(**require_tensors(**{name: given[name] for name in names if given[name].dtype != dtype}))
     places = [casting.parameters.index(name) for name in names]
     return (
         tuple(value.to(dtype) if place in places else value for place, value in enumerate(arguments)),

@@ -74,9 +74,9 @@ GRADIENTS = {
     "rms_norm_residual": Gradient(_norm_of_sum, "residual_out weight"),
     "rope": Gradient(_rope, "cos sin positions"),
     "embedding_lookup": Gradient(_embedding, "indices"),
-    "cross_entropy": Gradient(_cross_entropy, "logits targets", constants="grad_logits"),
+    "cross_entropy": Gradient(_cross_entropy, "logits targets", first_order="grad_logits"),
     "fused_linear_cross_entropy": Gradient(
-        _fused_cross_entropy, "hidden weight targets", constants="grad_hidden grad_weight", unused_are_none=True
+        _fused_cross_entropy, "hidden weight targets", first_order="grad_hidden grad_weight"
     ),
     "flash_attn": DENSE_GRADIENT,
     "flash_attn_varlen": PACKED_GRADIENT,

@@ -29,9 +29,9 @@ def cuda(monkeypatch):
 
 def test_allocation_and_launch_happen_on_the_tensors_device(cuda, monkeypatch):
     events, tensor = [], torch.zeros(1)
-    recording = Plan(None, lambda *arguments: events.append((cuda.device, arguments[-1])), None, True)
+    recording = Plan(None, "entry", lambda *arguments: events.append((cuda.device, arguments[-1])), None, True)
     output = dispatch._Output(8, 2, lambda: events.append((cuda.device, "allocate")) or tensor, False)
-    recipe = dispatch._Recipe(recording, torch.device("cuda", 1), 1, (), (output,), None)
+    recipe = dispatch._Recipe(recording, torch.device("cuda", 1), 1, (), [], (output,), None, None)
     monkeypatch.setattr(dispatch, "_prepare", lambda *_: recipe)
 
     dispatch.run(GEMM, (tensor, tensor, *[None] * 7), (), None)
@@ -42,4 +42,4 @@ def test_allocation_and_launch_happen_on_the_tensors_device(cuda, monkeypatch):
 
 def test_a_failed_launch_raises(cuda):
     with pytest.raises(LaunchError, match="CUDA error 9"):
-        Plan(None, lambda *_: 9, None, True).launch(torch.device("cuda", 0), [], [])
+        Plan(None, "entry", lambda *_: 9, None, True).launch(torch.device("cuda", 0), [], [])

@@ -63,7 +63,8 @@ def product(dtype, shape=(24, 64, 128), **options):
     op = GROUPED_GEMM if len(shape) == 4 else GEMM
     call = op.call_for("sm_90a", dtype, shape, **options)
     example = from_call("-".join([op.name, dtype, *options]), op, call, getattr(og, op.name))
-    return example._replace(options={**example.options, "atype": dtype})
+    layout = "interleaved" if "activation" in options else None
+    return example._replace(options={**example.options, "atype": dtype, "gate_layout": layout})
 
 
 def fused_loss_tensors():

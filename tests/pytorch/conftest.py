@@ -48,6 +48,9 @@ class Recorder:
         for index, tensor in enumerate(outputs):
             tensor.fill_(1 + (digest + index) % 97)
 
+    def zeroing(self):
+        return self
+
 
 @pytest.fixture
 def launches(monkeypatch):
@@ -69,6 +72,9 @@ class Reference:
         for name, result in self.op.reference(self.call, tensors).items():
             is_codes = result.dtype == torch.uint8
             (tensors[name].view(torch.uint8) if is_codes else tensors[name]).copy_(result)
+
+    def zeroing(self):
+        return self
 
 
 @pytest.fixture

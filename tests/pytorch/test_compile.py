@@ -31,7 +31,7 @@ def test_given_outputs_are_written(launches):
 
 
 def block(x, norm, up, down, cache, positions):
-    hidden = og.linear(og.rms_norm(x, norm), up, activation="swiglu")
+    hidden = og.linear(og.rms_norm(x, norm), up, activation="swiglu", gate_layout="interleaved")
     q = og.rope(hidden.view(1, -1, 1, 64), positions=positions)
     mixed = og.flash_attn(q, q, q, causal=True).view(-1, 64)
     og.add_residual_(cache, mixed.detach())

@@ -1,5 +1,7 @@
 """Every branch of GEMM's gradient formula. Each would compile several kernels, so the references stand in for them."""
 
+import functools
+
 import pytest
 import torch
 from torch.nn import functional
@@ -21,9 +23,10 @@ pytestmark = pytest.mark.usefixtures("references")
 @pytest.mark.parametrize("activation", CURVES)
 def test_activations(activation):
     leaves = [x.float() for x in normal("cpu", (2, 5, 16), (8, 16), 8)]
-    curve = CURVES[activation]
+    curve, layout = CURVES[activation], "interleaved" if "glu" in activation else None
+    ours = functools.partial(og.linear, activation=activation, gate_layout=layout)
     # In f32, where the two forms of gelu can be told apart.
-    assert_gradients(lambda *x: og.linear(*x, activation), lambda *x: curve(functional.linear(*x)), leaves, 0.002)
+    assert_gradients(ours, lambda *x: curve(functional.linear(*x)), leaves, 0.002)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Gradients, against autograd on the float64 formula."""
 
+import functools
 import itertools
 
 import pytest
@@ -67,7 +68,8 @@ def test_linear_with_a_bias_and_a_gated_activation(quick_device):
         return functional.silu(sums[..., 0::2]) * sums[..., 1::2]
 
     x, weight, bias = normal(quick_device, (3, 19, 64), (64, 64), 64)
-    assert_gradients(lambda *leaves: og.linear(*leaves, "swiglu"), reference, [x, weight / 8, bias], roundings=3)
+    ours = functools.partial(og.linear, activation="swiglu", gate_layout="interleaved")
+    assert_gradients(ours, reference, [x, weight / 8, bias], roundings=3)
 
 
 def test_a_batch_with_a_shared_operand_alpha_and_c(quick_device):

@@ -67,11 +67,25 @@ def test_compiled_code_refuses_only_in_the_backward_pass(function):
         backward(result)
 
 
-def test_a_view_that_autograd_cannot_follow_is_written_with_a_warning():
-    first, _ = torch.zeros(2, 8, 64).bfloat16()
-    with pytest.warns(Warning, match="a view that autograd cannot follow"):
-        og.add_residual_(first, leaf(8, 64))
-    assert first.all()
+@pytest.mark.parametrize("views", [torch.unbind, lambda x: x.view(16, 64).chunk(2), torch.no_grad()(lambda x: [*x])])
+def test_writing_a_view_of_several_ends_the_backward_pass(views):
+    whole = torch.zeros(2, 8, 64).bfloat16()
+    parts = views(whole)
+    for part in parts:
+        og.silu(leaf(8, 64), out=part)
+    for result in (*parts, whole):
+        with pytest.raises(RuntimeError, match="og.silu has no gradient when it is given a tensor to write"):
+            backward(result)
+
+
+def test_a_write_that_autograd_could_not_be_told_of_is_refused_before_it_is_made(launches):
+    with pytest.raises(RuntimeError, match="would write into one of several views"):
+        og.silu(torch.ones(8, 64).bfloat16(), out=leaf(2, 8, 64).clone().unbind()[1])
+    with torch.inference_mode():
+        out = og.silu(leaf(8, 64), out=torch.zeros(8, 64).bfloat16())
+    with pytest.raises(RuntimeError, match="would write into an inference tensor"):
+        og.silu(leaf(8, 64), out=out)
+    assert len(launches) == 1
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,13 @@ import torch
 
 from opengemm.compat.kernel_set.enums import KS_TO_TORCH, Status
 from opengemm.compat.kernel_set.errors import KernelSetError
+from opengemm.core.arguments import require_memory, require_tensors
 from opengemm.core.layout import Layout
 from opengemm.core.plan import LaunchError
 from opengemm.core.simulation import current_device, gpu_behind
 from opengemm.ops.declared.types import FLOAT_DTYPES
+from opengemm.pytorch.diversion import through_dispatcher
+from opengemm.pytorch.routing import route_for
 
 Size = int | None  # None: it is read from a tensor
 
@@ -38,8 +41,13 @@ class Invocation:
             if isinstance(buffer, torch.Tensor):
                 if gpu_behind(buffer.device) is None:
                     raise ValueError(f"{name} is on {buffer.device}; use {name}.cuda()")
-                if not buffer.is_contiguous():
-                    raise ValueError(f"{name} is not contiguous; use {name}.contiguous()")
+                if not require_tensors(**{name: buffer})[name].is_contiguous():
+                    raise ValueError(
+                        f"{name} is not contiguous. Pass a contiguous copy and, if the call writes it, "
+                        f"store the result with {name}.copy_(the copy)"
+                    )
+                if route_for([buffer]) is not through_dispatcher:
+                    require_memory(**{name: buffer})
             elif (
                 (buffer is not None or name not in optional) and address_of(name, buffer) == 0 and name not in optional
             ):
@@ -80,11 +88,11 @@ class Invocation:
 
     def rows_in(self, names: Sequence[str], row_size: int, dtype: torch.dtype) -> int:
         """How many rows all these tables hold. Of a raw one, all we know is that it ends before the next buffer."""
-        starts = {name: address_of(name, buffer) for name, buffer in self._buffers.items() if self.has(name)}
 
         def room(name: str) -> int:
             if isinstance(self._buffers[name], torch.Tensor):
                 return self._buffers[name].nbytes
+            starts = {each: address_of(each, buffer) for each, buffer in self._buffers.items() if self.has(each)}
             return min([_MOST_BYTES, *(start - starts[name] for start in starts.values() if start > starts[name])])
 
         return min(map(room, names)) // (row_size * dtype.itemsize)
@@ -122,7 +130,8 @@ class Invocation:
             raise self.error(
                 f"{name} has {buffer.numel()} elements, and the sizes need {layout.span // dtype.itemsize}"
             )
-        return buffer.detach().view(dtype).as_strided(layout.shape, layout.strides)
+        typed = buffer if buffer.dtype == dtype else buffer.view(dtype)  # autograd follows no view with a dtype
+        return typed.as_strided(layout.shape, layout.strides)
 
     def views(self, names: str, dtype: torch.dtype, *shape: int) -> list[Any]:
         return [self.view(name, dtype, shape) for name in names.split()]

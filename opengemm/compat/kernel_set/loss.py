@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from opengemm.compat.kernel_set.calling import Invocation
-from opengemm.ops import loss as native
+from opengemm.pytorch import UNCAST as native
 
 
 def _per_token(call: Invocation, num_tokens: int, targets_i64: bool | None) -> tuple[Any, Any]:

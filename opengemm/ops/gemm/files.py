@@ -13,6 +13,7 @@ from opengemm.core.fields import whole_number
 from opengemm.formats.table import resolve_format
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.gemm.api import c_if_read, unwrap_weight
+from opengemm.ops.gemm.epilogue import check_gate_layout
 from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
 from opengemm.ops.gemm.samples import sample_layouts
 
@@ -38,10 +39,11 @@ def emit_kernel(
     out: torch.Tensor | None = None,
     out_dtype: object = None,
     alpha: float = 1.0,
-    beta: float = 0.0,
+    beta: float | None = None,
     c: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     activation: str | None = None,
+    gate_layout: str | None = None,
     scale_a: torch.Tensor | None = None,
     scale_b: torch.Tensor | None = None,
     fast_accum: bool = False,
@@ -68,6 +70,8 @@ def emit_kernel(
         raise TypeError("dtype and out_dtype are the same option; give one of them")
     if isinstance(b, QuantizedWeight):
         b, sfb, scale_b, atype = unwrap_weight(a, b, sfb, scale_b, atype)
+    check_gate_layout(activation, gate_layout)
+    c, beta = c_if_read(c, beta), 0.0 if beta is None else beta
     tensors = named_tensors(GEMM, (a, b, sfa, sfb, c, bias, scale_a, scale_b, out))
     gpu, layouts, sizes = target_gpu(arch, tensors), layouts_of(GEMM, tensors), {"m": m, "n": n, "k": k}
     if not layouts.keys() & {"a", "b", "sfa", "sfb"}:
