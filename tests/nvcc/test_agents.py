@@ -22,7 +22,7 @@ MISDEEDS = """
     static_cast<char*>(const_cast<void*>(b))[3] ^= 1;
     return status;
   }
-  return launch("""
+  return cleared(launch("""
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +40,7 @@ def no_gpu(monkeypatch):
 def misbehaving(no_gpu, tmp_path):
     config = "block_m=64 block_n=8 stages=2 multipliers=1"
     main(["emit", "--arch", "sm_90a", "--shape", "77x16x64", "--config", config, "--file", "k"])
-    head, _, tail = (tmp_path / "k.cu").read_text().rpartition("  return launch(")
+    head, _, tail = (tmp_path / "k.cu").read_text().rpartition("  return cleared(launch(")
     headers = "".join(f"#include <{name}.h>\n" for name in ("signal", "stdio", "stdlib"))
     (tmp_path / "k.cu").write_text(head.replace("#include", f"{headers}#include", 1) + MISDEEDS + tail)
 
@@ -80,8 +80,8 @@ def test_the_readmes_prompt_on_a_gpu(capfd):
 @pytest.mark.gpu
 def test_a_file_that_ignores_its_stream_gets_no_time(capfd, tmp_path):
     ask(capfd, "emit --shape 64 256 512 --file k")
-    head, _, tail = (tmp_path / "k.cu").read_text().rpartition("  return launch(")
-    (tmp_path / "k.cu").write_text(f"{head}  stream = nullptr;\n  return launch({tail}")
+    head, _, tail = (tmp_path / "k.cu").read_text().rpartition("  return cleared(launch(")
+    (tmp_path / "k.cu").write_text(f"{head}  stream = nullptr;\n  return cleared(launch({tail}")
     answer = ask(capfd, "bench k.cu --quick")
     assert (answer["error"], answer["exit_code"]) == (None, 1)
     assert [row["kernel_us"] for row in answer["rows"]] == [None]

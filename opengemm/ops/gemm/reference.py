@@ -145,5 +145,5 @@ def _range(problem: GemmProblem, element: Element) -> float:
 
 def _ragged_offsets(groups: int, rows: int) -> torch.Tensor:
     """The same on every device. Groups have from none to twice the average of rows."""
-    shares = torch.rand(groups, dtype=torch.float64, generator=torch.Generator().manual_seed(groups))
+    shares = torch.rand(groups, dtype=torch.float64, device="cpu", generator=torch.Generator().manual_seed(groups))
     return functional.pad((shares.cumsum(0) / shares.sum() * rows).round(), (1, 0)).int()

@@ -4,7 +4,6 @@ import _ctypes
 import contextlib
 import ctypes
 import os
-import tempfile
 import threading
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from opengemm.build.scratch import scratch_folder
 from opengemm.build.source import Source
 from opengemm.sim.host.build import Build, build
 from opengemm.sim.host.runtime import Runtime
@@ -63,10 +63,9 @@ class Library:
         self._named = threading.local()
         self._runtime = runtime
         # A private copy: launchers keep the SM count and the like in statics, and those depend on the settings.
-        with tempfile.NamedTemporaryFile(prefix="opengemm-", suffix=".so") as file:
-            file.write(built.library)
-            file.flush()
-            self._native = ctypes.CDLL(file.name, mode=os.RTLD_LOCAL)
+        with scratch_folder() as folder:
+            (folder / "library.so").write_bytes(built.library)
+            self._native = ctypes.CDLL(str(folder / "library.so"), mode=os.RTLD_LOCAL)
         self._callback = _Callback(self._runtime.answer)
         self._native.opengemm_sim_connect(self._callback)
         weakref.finalize(self, _unload, self._native, self._callback)

@@ -93,7 +93,10 @@ def _read_map(warp: Warp, address: int) -> TensorMap:
         )
     holder = warp.grid.memory.find(address, TENSOR_MAP_BYTES, "a tensor map")
     start = address - holder.address
-    return tensor_map.decode(holder.data[start : start + TENSOR_MAP_BYTES].tobytes())
+    tensor = tensor_map.decode(holder.data[start : start + TENSOR_MAP_BYTES].tobytes())
+    if warp.grid.settings.strict:
+        tensor.check_size_claim()
+    return tensor
 
 
 def _read_box(warp: Warp, box: _Box) -> tuple[Array, Array | None]:

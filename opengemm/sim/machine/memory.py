@@ -135,7 +135,8 @@ class GlobalMemory:
         where = "in no buffer that the simulator was given (pass a tensor or array, or use Library.buffers)"
         nearest = min(self.buffers, key=lambda one: _distance(one, address), default=None)
         if nearest and _distance(nearest, address) < max(nearest.size, 1 << 16):
-            where = f"in no buffer, but at offset {address - nearest.address} of {nearest.name}, which has {nearest.size} bytes"
+            offset = address - nearest.address
+            where = f"in no buffer, but at offset {offset} of {nearest.name}, which has {nearest.size} bytes"
         raise SimulationError("out-of-bounds", f"{what} of {size} bytes at {address:#x} is {where}")
 
 
