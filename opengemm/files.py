@@ -65,7 +65,13 @@ def write_guarded(path: Path, data: bytes) -> None:
     if not _has_hard_links(path):
         return write_atomically(path, data)
     with _partial_file(path.resolve().parent, 0o600) as (_, spare), open(path, "r+b") as file:
-        _write_durably(spare, data)  # a disk that is full says so here, and a kill leaves a whole copy
+        _write_durably(spare, data)  # so that a kill leaves a whole copy
+        size = path.stat().st_size
+        try:
+            os.posix_fallocate(file.fileno(), 0, len(data) or 1)  # a full disk must say so before a byte is changed
+        except OSError:
+            file.truncate(size)
+            raise
         _write_durably(file, data)
         file.truncate()
 

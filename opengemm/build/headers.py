@@ -10,7 +10,7 @@ from opengemm.build.products import checksum
 from opengemm.build.source import LINK_PREFIX, Source
 from opengemm.build.toolchain import Toolchain
 
-_SYSTEM_FOLDERS = ("/usr/include", "/usr/lib")
+_SYSTEM_FOLDERS = (Path("/usr/include"), Path("/usr/lib"))
 _LINK = re.compile(rf"^{LINK_PREFIX}\d+/")
 _SPELLING = re.compile(r'include[ \t(]*["<]([^">\n\0]+)')
 

@@ -165,8 +165,8 @@ def _places() -> dict[str, Path | None]:
     places["$PATH"] = Path(on_path) if on_path else None
     wheels = (nvcc for folder in sys.path for nvcc in sorted(Path(folder).glob("nvidia/cu*/bin/nvcc"), reverse=True))
     places["NVIDIA's wheels in this Python environment"] = next(wheels, None)
-    for home in (Path("/usr/local/cuda"), *sorted(Path("/usr/local").glob("cuda-*"), reverse=True)):
-        places[str(home)] = home / "bin" / "nvcc"
+    for toolkit in (Path("/usr/local/cuda"), *sorted(Path("/usr/local").glob("cuda-*"), reverse=True)):
+        places[str(toolkit)] = toolkit / "bin" / "nvcc"
     return places
 
 

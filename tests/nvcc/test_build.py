@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -164,6 +165,22 @@ def test_a_compiler_that_was_killed_is_not_held_against_the_source(tmp_path, mon
         build_library(answering(12))
     spared.touch()
     assert answer_of(answering(12)) == 12
+
+
+def test_a_child_that_is_forked_during_a_build_gets_the_library(compiles):
+    program = """
+import os, pathlib, sys, threading, time
+from tests.nvcc.test_build import answer_of, answering
+threading.Thread(target=answer_of, args=[answering(14)]).start()
+while not pathlib.Path(sys.argv[1]).read_text():
+    time.sleep(0.01)
+if (child := os.fork()) == 0:
+    os._exit(answer_of(answering(14)))
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+    log = Path(os.environ["OPENGEMM_NVCC"]).with_name("log")
+    assert subprocess.check_output([sys.executable, "-c", program, log], text=True, timeout=200) == "14\n"
+    assert compiles() == 1
 
 
 @pytest.fixture

@@ -10,7 +10,9 @@ import time
 
 import numpy as np
 import pytest
+import torch
 
+import opengemm as og
 from opengemm import sim
 from opengemm.build.compiler import BuildError
 from opengemm.build.loader import load_library
@@ -72,6 +74,18 @@ def test_every_header_that_is_read_is_in_the_key(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENGEMM_CACHE", str(shutil.copytree(tmp_path / "cache", tmp_path / "copy")))
     monkeypatch.setenv("OPENGEMM_NVCC", "/nowhere/nvcc")
     assert answer_of((tmp_path / "moved").rename(tmp_path / "elsewhere") / "pair" / path.name) == 4
+
+
+def test_one_process_sees_a_header_change_between_two_runs(tmp_path):
+    x = torch.ones(8, 8).bfloat16()
+    source, _ = og.emit_kernel(x, x, arch="sm_80", file=tmp_path / "k")
+    (tmp_path / "k.cu").write_text(f'{source}#include "{tmp_path}/mine.h"\n')
+    (tmp_path / "mine.h").touch()
+    with og.simulator("sm_80"):
+        assert og.run_kernel(tmp_path / "k.cu", x, x).unique().tolist() == [8]
+        (tmp_path / "mine.h").write_text("#error changed\n")
+        with pytest.raises(BuildError, match="changed"):
+            og.run_kernel(tmp_path / "k.cu", x, x)
 
 
 @pytest.mark.parametrize(
