@@ -14,7 +14,7 @@ from opengemm.build.source import Source
 from opengemm.build.toolchain import find_toolchain
 from opengemm.core.entry_names import require_free_name, require_unused_name
 from opengemm.core.gpu import Gpu, gpu_of, local_device, parse_arch, typical_gpu
-from opengemm.core.manifest import Manifest, is_sealed, manifest_lines, seal, was_emitted
+from opengemm.core.manifest import Manifest, is_sealed, manifest_lines, pair_mark, seal, was_emitted
 from opengemm.core.op import Call, Op, Tensors
 from opengemm.core.render import render_pair
 from opengemm.core.selection import untuned_config
@@ -67,7 +67,8 @@ def emit_pair(
     chosen = untuned_config(op, call.problem, gpu) if config is None else kernel.parse_config(call.problem, config)
     paths = pair_paths(op, call, file)
     manifest = Manifest(op, call, name or op.entry_name(call))
-    cu, cuh = render_pair(op, call, chosen, manifest.entry, paths[0].name[:-3], manifest_lines(manifest, chosen))
+    head, mark = manifest_lines(manifest, chosen), pair_mark(manifest, chosen)
+    cu, cuh = render_pair(op, call, chosen, manifest.entry, paths[0].name[:-3], head, mark)
     if name is not None:
         require_unused_name(name, cu)
     texts = seal(cu), seal(cuh)

@@ -31,7 +31,7 @@ def jit_source(op: Op[Any], call: Call[Any], config: Config) -> Source:
 
 
 def render_pair(
-    op: Op[Any], call: Call[Any], config: Config, entry: str, stem: str, manifest: list[str]
+    op: Op[Any], call: Call[Any], config: Config, entry: str, stem: str, manifest: list[str], pair: str
 ) -> tuple[str, str]:
     """The texts of `<stem>.cu` and `<stem>.cuh`."""
     values = _values(op, call, config)
@@ -46,6 +46,7 @@ def render_pair(
         header=f"{stem}.cuh" if spellable else None,
         build_line=shlex.join(build),
         manifest=manifest,
+        pair=pair,
         contract=op.contract(call),
         fixed_scalars=call.scalars,
         **_targets(op, call.problem),

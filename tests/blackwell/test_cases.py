@@ -25,5 +25,5 @@ def test_right_under_both_completion_orders(case):
 
 @pytest.mark.parametrize("case", BLACKWELL_CASES, ids=name_of)
 def test_emitted_lines_fit_the_page(case):
-    source, _ = render_pair(case.op, case.call(), case.config, "mm", "mm", [])
+    source, _ = render_pair(case.op, case.call(), case.config, "mm", "mm", [], "0x0")
     assert [line for line in source.splitlines() if len(line) > WIDTH] == []

@@ -86,6 +86,14 @@ def test_a_pair_builds_among_other_targets_whose_kernels_cannot_be_launched(
         assert ".entry" in ptx and one_thread == (0 if number in own_targets else ptx.count(".entry"))
 
 
+def test_plain_nvcc_refuses_halves_of_two_pairs(tmp_path):
+    source, _ = og.emit_kernel(atype="bf16", m=8, n=64, k=64, arch="sm_80", file=tmp_path / "k", name="product")
+    og.emit_kernel(atype="bf16", m=8, n=64, k=128, arch="sm_80", file=tmp_path / "k", name="product")
+    (tmp_path / "k.cu").write_text(source)
+    built = subprocess.run([find_toolchain("sm_80").nvcc, "-c", "k.cu"], cwd=tmp_path, capture_output=True, text=True)
+    assert built.returncode and "emitted for different kernels" in built.stderr
+
+
 def test_two_pairs_build_by_their_own_line_and_link_into_a_c_program(tmp_path):
     toolchain = find_toolchain("sm_90a")
     for stem, m, k in (("first", 8, 64), ("second", 16, 67)):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from opengemm.core import dispatch
+from opengemm.core.arguments import require_memory
 from opengemm.core.torch_cuda import f32_format
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.gemm.epilogue import check_gate_layout
@@ -92,6 +93,8 @@ def linear(
         raise ValueError(f"x is {list(x.shape)} and weight is {list(weight.shape)}; they must be [..., K] and [N, K]")
     if isinstance(weight, torch.Tensor) and weight.dtype != x.dtype:
         raise TypeError(f"x is {x.dtype} and weight is {weight.dtype}; convert one, or use og.prepare_weight")
+    if x.ndim != 2 and type(config) is not dispatch.Diversion and not x.is_contiguous():
+        require_memory(x=x)  # before torch copies it
     result = gemm(
         x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]),
         weight,
