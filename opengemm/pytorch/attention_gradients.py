@@ -1,6 +1,7 @@
 """The gradients of flash attention."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from opengemm.ops.attention import flash
 from opengemm.ops.declared import Values
+from opengemm.ops.f16_range import F16_PEAK, factor_for, largest_row
 from opengemm.pytorch.autograd import Gradient, differentiate
 from opengemm.pytorch.library import define
 from opengemm.pytorch.public import PUBLIC
@@ -23,7 +25,13 @@ def _gradients(v: Values, is_packed: bool) -> dict[str, Tensor]:
 
     out, lse = (v.out, v.lse) if v.with_lse and not v.finite_lse else attend(v.v)
 
-    def backward(grad_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(grad_out: Tensor) -> Sequence[Tensor]:
+        if v.q.dtype != torch.float16:
+            return by_kernel(grad_out)
+        factor = _f16_factor(v, grad_out).view(1)  # with a dimension, it makes what it multiplies f32
+        return [factor * grad for grad in by_kernel(grad_out / factor)]
+
+    def by_kernel(grad_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         grad_out = grad_out.to(v.q.dtype).contiguous()
         is_aligned = grad_out.storage_offset() * grad_out.itemsize % 16 == 0  # a slice of a larger gradient may not be
         tensors = grad_out if is_aligned else grad_out.clone(), v.q, v.k, v.v, out.to(v.q.dtype), lse
@@ -35,9 +43,23 @@ def _gradients(v: Values, is_packed: bool) -> dict[str, Tensor]:
     if v.with_lse and v.grad_lse is not None:
         # By the scores, the log-sum-exp has the attention weights P for its gradient. So q gets P @ k, which is a
         # forward pass, and k gets P.T @ q, which is what a backward pass gives the values.
-        factors = (v.softmax_scale or v.q.shape[-1] ** -0.5) * v.grad_lse.mT[..., None]
+        factors = _softmax_scale(v) * v.grad_lse.mT[..., None]
         grad_q, grad_k = grad_q + factors * attend(v.k)[0], grad_k + backward(factors * v.q)[2]
     return {"q": grad_q, "k": grad_k, "v": grad_v}
+
+
+def _softmax_scale(v: Values) -> float:
+    return v.softmax_scale or v.q.shape[-1] ** -0.5
+
+
+def _f16_factor(v: Values, grad_out: Tensor) -> Tensor:
+    """The kernel rounds grad_out and the scores' gradient to f16, and all that it gives is linear in grad_out. This
+    scales down as far as those two need, or else up as far as no result can overflow."""
+    upstream, queries, keys, values = (largest_row(x, 2) for x in (grad_out, v.q, v.k, v.v))
+    of_scores = 2 * max(_softmax_scale(v), 1) * upstream * values
+    terms = v.q.shape[-3] * (v.q.shape[-2] // v.k.shape[-2])  # the queries that one key serves
+    of_results = terms * upstream.maximum(of_scores * queries.maximum(keys))
+    return factor_for(upstream.maximum(of_scores).maximum(of_results.clamp(max=F16_PEAK)))
 
 
 def _sequence_by_sequence(

@@ -31,7 +31,7 @@ class _Rule:
         self.name, self._arguments, self._results = operator._opname.strip("_"), argument_names(operator), results
         self._gradient = gradient or Gradient(lambda v: {}, first_order=" ".join(results))
         self._saves, self._uncovered = self._gradient.saves.split(), self._gradient.first_order.split()
-        self._why_uncovered = "is not differentiable" if gradient is None else "has no second derivative"
+        self._is_differentiable = gradient is not None
 
     def around(self, real: Callable[..., Any]) -> Callable[..., Any]:
         def forward(ctx: Any, *inputs: Any) -> Any:
@@ -46,6 +46,8 @@ class _Rule:
     def _remember(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         known = dict(zip(self._results, output if isinstance(output, tuple) else (output,), strict=True))
         ctx.set_materialize_grads(not (self._gradient.unused_are_none or self._uncovered))
+        if self._is_differentiable and self._uncovered:  # a result that was not asked for is an empty tensor
+            ctx.mark_non_differentiable(*[known[name] for name in self._uncovered if known[name].shape == (0,)])
         options, wanted = {}, {}
         for name, value in zip(self._arguments, inputs, strict=True):
             if value is None or not isinstance(value, Tensor):
@@ -60,8 +62,9 @@ class _Rule:
         upstream = {name: grad for name, grad in zip(self._results, grads, strict=True) if grad is not None}
         uncovered = [upstream.pop(name) for name in self._uncovered if name in upstream]
         gradients = self._by_formula(ctx, upstream) if upstream else {}
+        reason = "has no second derivative" if self._is_differentiable else "is not differentiable"
         for name in ctx.wanted if uncovered else ():
-            refused = self._refuse(uncovered, *ctx.wanted[name], self._why_uncovered)
+            refused = self._refuse(uncovered, *ctx.wanted[name], reason)
             gradients[name] = refused if gradients.get(name) is None else refused + gradients[name]
         return tuple(map(gradients.get, self._arguments))
 

@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 from opengemm.formats.table import Format, resolve_format
 from opengemm.ops.declared import Values
 from opengemm.ops.declared.types import FLOAT_DTYPES
+from opengemm.ops.f16_range import factor_for, largest_row
 from opengemm.ops.gemm import api, epilogue
 from opengemm.ops.gemm.problem import GATED
 from opengemm.pytorch.autograd import Gradient, differentiate
@@ -16,7 +17,6 @@ from opengemm.pytorch.public import PUBLIC
 _FLOAT_FORMATS = ("bf16", "f16", "tf32", "f32")
 _BEFORE_ACTIVATION = ("atype", "btype", "alpha", "beta", "c", "bias", "scale_a", "scale_b", "fast_accum", "portable")
 _FEWEST_ROWS = 64
-_F16_PEAK = 2**15
 _gemm = PUBLIC["gemm"]
 
 
@@ -24,7 +24,7 @@ def _gradients(v: Values) -> dict[str, Tensor | str]:
     entry = resolve_format(v.a.dtype, v.b.dtype, None if v.sfa is None else v.sfa.dtype, v.atype, v.btype)
     grad, found = _before_activation(v), dict[str, Tensor | str]()
     if "c" in v.shapes:
-        found["c"] = v.beta * _summed_to(grad, v.c.shape)
+        found["c"] = v.beta * _summed_to(grad, v.c.shape).to(torch.promote_types(grad.dtype, v.c.dtype))
     if "bias" in v.shapes:
         has_batch = v.bias.ndim == 2 and grad.ndim == 3
         found["bias"] = _summed_to(grad, (v.bias[:, None] if has_batch else v.bias).shape).view(v.bias.shape)
@@ -37,10 +37,11 @@ def _gradients(v: Values) -> dict[str, Tensor | str]:
         grad = grad.float() * (v.scale_b.mT if v.scale_b.ndim > 1 else v.scale_b)
     (grad, factor), atype = _as_operand(grad, v.a.dtype), entry.a.name
     if "a" in v.shapes:
-        columns = _decoded_columns(v, entry) if entry.is_weight_only else v.b.mT
+        columns, of_columns = _decoded_columns(v, entry) if entry.is_weight_only else (v.b.mT, None)
         is_shared = v.a.shape[:-2] != grad.shape[:-2]
         out_dtype = torch.float32 if is_shared else grad.dtype
-        product = _gemm(grad, columns, atype=atype, alpha=v.alpha, scale_a=factor, out_dtype=out_dtype)
+        factors = {"alpha": v.alpha, "scale_a": factor, "scale_b": of_columns}
+        product = _gemm(grad, columns, atype=atype, out_dtype=out_dtype, **factors)
         found["a"] = product.sum_to_size(v.a.shape)
     if "b" in v.shapes:
         a = v.a.expand(*grad.shape[:-1], v.a.shape[-1])
@@ -50,12 +51,17 @@ def _gradients(v: Values) -> dict[str, Tensor | str]:
     return found
 
 
-def _as_operand(grad: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    """A wider gradient may lie outside f16's range though its products do not, so its size goes into a factor."""
-    if dtype != torch.float16 or grad.dtype == dtype or grad.numel() == 0:
-        return grad.to(dtype), None
-    factor = (grad.abs().amax().float() / _F16_PEAK).clamp(min=torch.finfo(torch.float32).tiny)
-    return (grad.float() / factor).to(dtype), factor
+def _as_operand(wide: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """A wider tensor may lie outside f16's range though its products do not, so its size goes into a factor."""
+    if dtype != torch.float16 or wide.dtype == dtype:
+        return wide.to(dtype), None
+    factor = factor_for(largest_row(wide))
+    return (wide.float() / factor).to(dtype), factor
+
+
+def _with_f32_range(dtype: torch.dtype) -> torch.dtype:
+    """For what is only on the way to a gradient. bf16 has that range already."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def _summed_to(grad: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -69,6 +75,7 @@ def _before_activation(v: Values) -> Tensor:
     name, grad = epilogue.activation_name(v.activation, 0), v.grad_out
     if name == "none":
         return grad
+    grad = grad.to(_with_f32_range(grad.dtype))
     same = {key: getattr(v, key) for key in _BEFORE_ACTIVATION}
     if v.atype is None and v.a.dtype in FLOAT_DTYPES:
         same["atype"] = v.a.dtype  # which keeps autocast away
@@ -80,10 +87,11 @@ def _before_activation(v: Values) -> Tensor:
     return api.interleave(grad_gate, grad_up, dim=-1)
 
 
-def _decoded_columns(v: Values, entry: Format) -> Tensor:
+def _decoded_columns(v: Values, entry: Format) -> tuple[Tensor, Tensor | None]:
     """Kernels decode a prepared weight only along K, so its `[K, N]` values are its product with the identity."""
     identity = torch.eye(v.a.shape[-1], dtype=v.a.dtype, device=v.a.device)
-    return _gemm(identity, v.b, sfb=v.sfb, scale_b=v.scale_b, atype=entry.name)
+    values = _gemm(identity, v.b, sfb=v.sfb, scale_b=v.scale_b, atype=entry.name, out_dtype=_with_f32_range(v.a.dtype))
+    return _as_operand(values, v.a.dtype)
 
 
 def _sum_over_rows(grad: Tensor, a: Tensor, atype: str, alpha: float, factor: Tensor | None) -> Tensor:

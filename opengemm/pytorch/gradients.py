@@ -55,9 +55,10 @@ def _cross_entropy(v: Values) -> dict[str, Tensor | None]:
 
 
 def _fused_cross_entropy(v: Values) -> dict[str, Tensor | None]:
-    """Each token may have its own weight, which the forward pass cannot know, so its gradients do not serve."""
+    """Each token may have its own weight, which the forward pass cannot know, so it is run again."""
     options = v.ignore_index, v.label_smoothing, v.chunk_size, v.skip_invalid
-    _, grad_hidden, grad_weight = FUSED_LOSS(v.hidden, v.weight, v.targets, v.grad_losses, *options)
+    wanted = "hidden" in v.shapes, "weight" in v.shapes
+    _, grad_hidden, grad_weight = FUSED_LOSS(v.hidden, v.weight, v.targets, v.grad_losses, *options, *wanted)
     return {"hidden": grad_hidden, "weight": grad_weight, "grad_losses": None}
 
 

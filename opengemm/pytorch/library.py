@@ -21,3 +21,7 @@ def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any], *tag
 
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
+
+
+def no_results(*arguments: Any) -> None:
+    """The fake implementation of an operator that only writes its arguments."""

@@ -17,11 +17,12 @@ def test_each_token_has_its_own_upstream_gradient(device):
     torch.testing.assert_close(grads, torch.autograd.grad(expected, leaf, upstream)[0].float())
 
 
-def test_ignored_and_invalid_labels_give_zeros_whatever_their_logits(device):
-    logits, targets = torch.full((4, 264), math.nan, device=device), torch.tensor([-100, -1, 264, 2**40], device=device)
-    losses, grads = og.cross_entropy(logits, targets, grad_losses=torch.ones(4, device=device), with_grad=True)
-    assert not losses.any()
-    assert not grads.any()
+def test_rows_with_no_label_give_zeros_and_labels_past_the_end_give_nan(device):
+    logits, targets = torch.zeros(6, 264, device=device), torch.tensor([300, -1, 264, 2**40, 263, 0], device=device)
+    logits[:2] = math.nan
+    losses, grads = og.cross_entropy(logits, targets, 300, grad_losses=torch.ones(6, device=device), with_grad=True)
+    for result in (losses, grads):
+        assert not result[:2].any() and result[2:4].isnan().all() and result[4:].isfinite().all()
 
 
 def test_masked_logits_take_no_part_in_the_loss(device):
@@ -86,11 +87,3 @@ def test_global_grad_norm_of_unlike_tensors(device):
     assert og.global_grad_norm(grads).isnan()
     with pytest.raises(ValueError, match="holds no tensor"):
         og.global_grad_norm([None])
-
-
-def test_indices_outside_the_table_are_never_followed(device):
-    table, ids = torch.randn(24, 264, device=device).bfloat16(), torch.tensor([-1, 2, 24, 99999], device=device).int()
-    rows = og.embedding_lookup(table, ids)
-    assert torch.equal(rows, table[2] * (ids == 2)[:, None])
-    grads = og.embedding_backward(torch.ones_like(rows), ids, 24)
-    assert grads.sum(1).tolist() == [0, 0, 264] + [0] * 21

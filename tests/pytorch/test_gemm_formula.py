@@ -91,3 +91,27 @@ def test_the_weights_gradient_needs_few_kernels_for_many_lengths(launches):
     for rows in range(1025, 2048, 37):
         og.linear(torch.ones(rows, 8).bfloat16(), weight).sum().backward()
     assert {call.problem.k for _, call, _ in launches} == {8, 1280, 1536, 1792, 2048}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_penalty_on_the_inputs_gradient_reaches_the_weight(dtype):
+    def slope(product):
+        return lambda x, weight: torch.autograd.grad(product(x, weight).square().sum(), x, create_graph=True)[0]
+
+    x, weight = (each.to(dtype) / 4 for each in normal("cpu", (5, 16), (8, 16)))
+    assert_gradients(slope(og.linear), slope(functional.linear), [x, weight], roundings=0.5)
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="this torch has only the older setting")
+@pytest.mark.parametrize("setting, value", [("allow_tf32", True), ("fp32_precision", "tf32")])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_linear_and_its_gradients_take_tf32_when_torch_is_asked_for_it(setting, value, compiled, launches):
+    linear = torch.compile(og.linear, fullgraph=True, backend="aot_eager") if compiled else og.linear
+    x, weight = (torch.ones(8, 16, requires_grad=True) for _ in range(2))
+    linear(x, weight).sum().backward()
+    try:
+        setattr(torch.backends.cuda.matmul, setting, value)
+        linear(x, weight).sum().backward()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert [call.problem.dtype for _, call, _ in launches] == ["f32"] * 3 + ["tf32"] * 3

@@ -95,9 +95,9 @@ def test_the_fused_loss_weighs_each_token_by_its_own_gradient(quick_device):
     )
 
 
-def attention(q, k, v):
+def attention(q, k, v, causal=True):
     q, k, v = (x.transpose(-2, -3) for x in (q, k, v))
-    return functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.2, enable_gqa=True).transpose(
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=0.2, enable_gqa=True).transpose(
         -2, -3
     )
 

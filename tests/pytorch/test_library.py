@@ -47,6 +47,8 @@ def fp8_compares(monkeypatch):
 def opcheck_both_forms(example, device):
     forms = dict(dispatched(example, example.inputs(device, with_outputs)) for with_outputs in (False, True))
     for operator, arguments in forms.items():
+        if operator._opname == "fused_linear_cross_entropy":
+            arguments = (*arguments[:-2], False, False)  # opcheck would differentiate the gradients too
         if operator._opname in GRADIENTS:
             arguments = [x.requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments]
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}

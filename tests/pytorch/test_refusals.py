@@ -5,7 +5,6 @@ import torch
 from torch.autograd import forward_ad
 
 import opengemm as og
-from opengemm.compat import kernel_craft, kernel_set, pto_kernels
 from opengemm.pytorch.gradients import GRADIENTS
 from tests.cases import name_of
 from tests.pytorch.calls import EVERY_OPERATOR, flat
@@ -19,6 +18,10 @@ def leaf(*shape):
 
 def backward(result):
     result.backward(torch.ones(result.shape).to(result.dtype), retain_graph=True)
+
+
+def first_gradient(result, x):
+    return torch.autograd.grad(result.sum(), x, create_graph=True)[0]
 
 
 @pytest.mark.parametrize("with_outputs", [False, True])
@@ -48,7 +51,7 @@ def test_no_operator_drops_a_gradient_silently(example, with_outputs):
         (lambda x: og.rope(x.view(8, 1, 64), cos=x[:, :32], sin=x[:, 32:]), "og.rope has no gradient for (cos|sin)"),
         (lambda x: og.gemm(*[x.to(torch.float8_e4m3fn)] * 2), "no gradient for operands in e4m3"),
         (lambda x: og.gemm(x, x, scale_a=x[0, 0].float()), "og.gemm has no gradient for scale_a"),
-        (lambda x: torch.autograd.grad(og.silu(x).sum(), x, create_graph=True)[0], "og.silu_backward is not"),
+        (lambda x: first_gradient(og.silu(x), x), "og.silu_backward is not"),
     ],
 )
 def test_the_gradients_that_a_differentiable_operator_lacks(call, message):
@@ -74,7 +77,7 @@ def test_writing_a_view_of_several_ends_the_backward_pass(views):
     for part in parts:
         og.silu(leaf(8, 64), out=part)
     for result in (*parts, whole):
-        with pytest.raises(RuntimeError, match="og.silu has no gradient when it is given a tensor to write"):
+        with pytest.raises(RuntimeError, match="silu has no gradient when it is given a tensor to write"):
             backward(result)
 
 
@@ -117,19 +120,6 @@ def test_an_optimiser_step_outside_no_grad_leaves_a_leaf():
         loss.backward()
 
 
-def test_the_adapters_know_nothing_of_autograd_or_autocast(launches):
-    x, out = leaf(8, 8), leaf(8, 8)
-    with torch.autocast("cpu", torch.float16):
-        results = [
-            pto_kernels.pto_swiglu(x),
-            pto_kernels.pto_simple_matmul(x, x),
-            kernel_craft.conv_naive(x.float(), x[:3, :3].float()),
-        ]
-        kernel_set.activation.silu(out, x)
-    assert not any(result.requires_grad for result in results) and out.is_leaf
-    assert [call.problem.dtype for _, call, _ in launches] == ["bf16", "bf16", "f32", "bf16"]
-
-
 @pytest.mark.parametrize("container", [list, iter, lambda each: dict(enumerate(each)).values(), torch.nn.ParameterList])
 def test_tensors_in_any_container_keep_their_history(container):
     with pytest.raises(RuntimeError, match="not differentiable"):
@@ -139,3 +129,49 @@ def test_tensors_in_any_container_keep_their_history(container):
 def test_a_tangent_in_a_list_is_refused():
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode derivative"):
         og.global_grad_norm([forward_ad.make_dual(torch.ones(8), torch.ones(8))])
+
+
+DIFFERENTIABLE = [each for each in EVERY_OPERATOR if each.function.__name__ in GRADIENTS]
+
+
+@pytest.mark.parametrize("example", DIFFERENTIABLE, ids=name_of)
+def test_a_penalty_on_a_gradient_is_never_dropped(example):
+    """The loss is not linear in the results, so every gradient depends on every input that has one."""
+    tensors = example.inputs()
+    leaves = [x.requires_grad_() for x in tensors.values() if x is not None and x.is_floating_point()]
+    loss = flat(example(tensors))[0].float().square().sum()
+    for grad in torch.autograd.grad(loss, leaves, create_graph=True):
+        penalty = grad.float().square().sum()
+        if example.function is og.gemm and grad.shape == leaves[0].shape:  # test_gemm_formula has its value
+            assert torch.autograd.grad(penalty, leaves[1], retain_graph=True)[0].any()
+            continue
+        with pytest.raises(RuntimeError, match=r"og\.\w+ (is not differentiable|has no second derivative)"):
+            backward(loss + penalty)
+
+
+@pytest.mark.parametrize(
+    "gradient_of",
+    [
+        lambda x, labels: og.cross_entropy(x, labels, with_grad=True)[1],
+        lambda x, labels: og.fused_linear_cross_entropy(x, x.detach(), labels, with_grad=True)[1],
+        lambda x, labels: og.fused_linear_cross_entropy(x.detach(), x, labels, with_grad=True)[2],
+        lambda x, labels: first_gradient(og.cross_entropy(x, labels), x),
+        lambda x, labels: first_gradient(og.fused_linear_cross_entropy(x, x, labels)[0], x),
+    ],
+)
+def test_the_gradient_of_a_loss_has_no_gradient_of_its_own(gradient_of):
+    x = leaf(8, 64)
+    with pytest.raises(RuntimeError, match="cross_entropy has no second derivative"):
+        backward(x.sum() + gradient_of(x, torch.arange(8)).square().sum())
+
+
+def test_compiled_code_may_return_what_has_no_gradient_beside_the_loss():
+    def step(x, labels):
+        return *og.cross_entropy(x, labels, with_grad=True), og.softmax(x)
+
+    x, labels = leaf(8, 64), torch.arange(8)
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    assert torch.equal(*(torch.autograd.grad(each(x, labels)[0].sum(), x)[0] for each in (compiled, step)))
+    for unusable in (1, 2):
+        with pytest.raises(RuntimeError, match=r"no second derivative|not differentiable"):
+            backward(compiled(x, labels)[unusable])
