@@ -1,9 +1,10 @@
-"""Puts every operator into `torch.ops.opengemm`, with its fake implementation and its gradient."""
+"""Puts every operator into `torch.ops.opengemm`, with its fake implementation, its gradient and its count of FLOPs."""
 
 from opengemm.ops.registry import OPS
 from opengemm.pytorch import composites
 from opengemm.pytorch.autograd import differentiate, eager_function, refuse_in_place
 from opengemm.pytorch.diversion import EAGER_FUNCTIONS
+from opengemm.pytorch.flops import register_flops
 from opengemm.pytorch.gradients import GRADIENTS
 from opengemm.pytorch.implementations import Implementation
 from opengemm.pytorch.library import define
@@ -26,3 +27,4 @@ def register_all() -> None:
     differentiate(composites.FUSED_LOSS, composites.FUSED_RESULTS, GRADIENTS[name])
     refuse_in_place(composites.FUSED_LOSS_IN_PLACE, name, is_differentiable=True)
     refuse_in_place(composites.GRAD_NORM_IN_PLACE, "global_grad_norm", is_differentiable=False)
+    register_flops()
