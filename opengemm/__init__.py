@@ -40,7 +40,7 @@ from opengemm.ops.delta_rule import (
 from opengemm.ops.elementwise import abs, add, add_residual_, axpby, cast, csr_gather, mul, scale
 from opengemm.ops.embedding import embedding_backward, embedding_lookup
 from opengemm.ops.gemm.api import gemm, grouped_gemm, interleave, linear
-from opengemm.ops.gemm.files import emit_kernel, run_kernel
+from opengemm.ops.gemm.files import emit_kernel
 from opengemm.ops.layout import (
     extract_head,
     insert_head_,
@@ -75,6 +75,7 @@ from opengemm.workloads.warming import prebuild, warm
 # Last, since these register the operators that have been declared.
 from opengemm import nn
 from opengemm.pytorch import PUBLIC as _PUBLIC
+from opengemm.pytorch.files import run_kernel
 
 __version__ = VERSION
 

@@ -1,7 +1,7 @@
 """Builds and runs an emitted file as it is now, edits included."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +9,16 @@ from typing import Any
 import torch
 
 from opengemm.build.source import Source
-from opengemm.core.arguments import OverlapCheck, common_device, layouts_of, named_tensors, require_gpu
+from opengemm.core.arguments import OverlapCheck, advise_copy, common_device, in_memory, layouts_of, require_gpu
 from opengemm.core.layout import Layout
 from opengemm.core.manifest import Manifest, read_manifest
-from opengemm.core.op import Call, Op, as_result
+from opengemm.core.op import Call, Op, Tensors
 from opengemm.core.plan import Plan, load_plan
 from opengemm.core.simulation import gpu_behind
+
+Options = Mapping[str, Any]  # of the operator, in place of the emitted ones
+
+_ALIGNED_COPY = "clone(memory_format=torch.contiguous_format)"
 
 
 @dataclass(frozen=True)
@@ -47,53 +51,62 @@ class EmittedKernel:
         name = manifest.entry if fixed else f"{manifest.entry}_general"
         return load_plan(Source.from_file(self.path, arch), name, manifest.op, call, device, takes_scalars=not fixed)
 
-    def run(self, arguments: Sequence[Any]) -> Any:
-        """`arguments` follow the operator's `tensor_names`. Returns what the operator would."""
+    def with_outputs(self, given: Tensors, options: Options) -> tuple[dict[str, torch.Tensor], Options]:
+        """These tensors and a new one for each output that they lack; and the options, as plain values.
+
+        It reads no address, so the tensors may be fake.
+        """
         op, emitted = self.manifest.op, self.manifest.call
-        tensors = named_tensors(op, arguments)
-        device = common_device(tensors)
-        expected, given = op.layouts(emitted), layouts_of(op, tensors)
-        outputs = [name for name in op.outputs if name in expected]
-        if (names := [name for name in op.tensor_names if name in given or name in outputs]) != list(expected):
+        common_device(given)
+        expected, tensors = op.layouts(emitted), dict(given)
+        made = [name for name in op.outputs if name in expected and name not in given and not op.updates(emitted, name)]
+        if (names := [name for name in op.tensor_names if name in given or name in made]) != list(expected):
             raise ValueError(f"{self.path} takes {', '.join(expected)}, and was given {', '.join(names)}")
-        self._bind(given)
-        for name in outputs:
-            if name in tensors:
-                torch.autograd.graph.increment_version(tensors[name])
-            else:
-                shape, strides, dtype, _ = expected[name]
-                out = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-                tensors[name] = out if (seen := op.output_shape(name, emitted, given)) == shape else out.view(seen)
-        tensors = {name: tensors[name] for name in expected}
+        layouts = {name: Layout(tuple(x.shape), x.stride(), x.dtype) for name, x in given.items()}
+        call = self._bind(layouts, options)
+        for name in made:
+            shape, strides, dtype, _ = expected[name]
+            out = next(iter(given.values())).new_empty_strided(shape, strides, dtype=dtype)
+            if op.leaves_gaps(call) or not op.has_work(call):
+                out.zero_()
+            tensors[name] = out if (seen := op.output_shape(name, emitted, layouts)) == shape else out.view(seen)
+        return tensors, op.options_of(call) if options else {}
+
+    def run(self, tensors: Tensors, options: Options) -> None:
+        """Takes what `with_outputs` gives."""
+        op, emitted = self.manifest.op, self.manifest.call
+        tensors = in_memory(op, {name: tensors[name] for name in op.layouts(emitted)})
         layouts = layouts_of(op, tensors)
-        call = self._call_with(layouts)
+        call = self._call_with(layouts, options)
         OverlapCheck(layouts, op.outputs, op.in_place)([tensor.data_ptr() for tensor in tensors.values()])
         require_gpu(tensors)
-        self.plan(call, device).run(call, tensors)
-        return as_result([tensors[name] for name in outputs])
+        plan = self.plan(call, common_device(tensors))
+        torch.autograd.graph.increment_version([tensors[name] for name in op.outputs if name in tensors])
+        plan.run(call, tensors)
 
-    def _bind(self, layouts: Mapping[str, Layout]) -> Call[Any]:
+    def _bind(self, layouts: Mapping[str, Layout], options: Options) -> Call[Any]:
         """Refuses other types and sizes than the emitted ones."""
         op, emitted = self.manifest.op, self.manifest.call
         try:
-            call = op.bind(emitted.problem.arch, layouts, **op.options_of(emitted))
+            call = op.bind(emitted.problem.arch, layouts, **{**op.options_of(emitted), **options})
             if op.shape_of(call) == op.shape_of(emitted):
                 return call
             cause = f"these tensors are {op.label(call)}"
         except (TypeError, ValueError) as error:
             cause = str(error)
-        for name, expected in op.layouts(emitted).items():
-            if name in layouts and layouts[name].shape != expected.shape:
-                cause = f"{name} must be {list(expected.shape)}, got {list(layouts[name].shape)}"
+        for name, (shape, *_) in op.layouts(emitted).items():
+            # A tensor of another rank may be right all the same, since kernels fold leading dimensions.
+            if name in layouts and len(layouts[name].shape) == len(shape) and layouts[name].shape != shape:
+                cause = f"{name} must be {list(shape)}, got {list(layouts[name].shape)}"
                 break
         raise ValueError(f"{self.path} was emitted for {op.label(emitted)}: {cause}")
 
-    def _call_with(self, layouts: Mapping[str, Layout]) -> Call[Any]:
+    def _call_with(self, layouts: Mapping[str, Layout], options: Options) -> Call[Any]:
         op, emitted = self.manifest.op, self.manifest.call
         expected = op.layouts(emitted)
-        if layouts == expected:
+        if layouts == expected and not options:
             return emitted
-        call = self._bind(layouts)
+        call = self._bind(layouts, options)
         if call.problem == emitted.problem and call.sizes == emitted.sizes:
             return call
         mismatch = f"{self.path} was emitted for {op.label(emitted)}"
@@ -104,6 +117,6 @@ class EmittedKernel:
                 raise ValueError(
                     f"{mismatch} with {name} aligned and strided as {list(expected[name].strides)}. This {name} has "
                     f"strides {list(strides)} and starts {misalignment} bytes past a boundary: "
-                    "copy it, or emit a kernel from these tensors"
+                    f"{advise_copy(name, _ALIGNED_COPY, name in op.outputs)}, or emit a kernel from these tensors"
                 )
-        raise ValueError(f"{mismatch}, and these tensors need {op.label(call)}; emit a kernel from them")
+        raise ValueError(f"{mismatch}, and these tensors and options need {op.label(call)}; emit a kernel from them")

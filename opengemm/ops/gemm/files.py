@@ -1,6 +1,5 @@
-"""GEMMs as standalone files: writing them, and running them."""
+"""Writes a GEMM as a standalone pair of files."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,13 +7,12 @@ import torch
 
 from opengemm.core.arguments import layouts_of, named_tensors
 from opengemm.core.emit import Destination, emit_pair, target_gpu
-from opengemm.core.emitted import EmittedKernel
 from opengemm.core.fields import whole_number
 from opengemm.formats.table import resolve_format
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.gemm.api import c_if_read, unwrap_weight
 from opengemm.ops.gemm.epilogue import check_gate_layout
-from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
+from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.gemm.samples import sample_layouts
 
 
@@ -85,34 +83,3 @@ def emit_kernel(
         if given is not None and whole_number(size, given) != actual:
             raise ValueError(f"{size}={given}, but the operands have {size}={actual}; give tensors or sizes")
     return emit_pair(GEMM, call, gpu, file, config, overwrite, name)
-
-
-def run_kernel(
-    file: str | os.PathLike[str],
-    a: torch.Tensor,
-    b: torch.Tensor | QuantizedWeight,
-    sfa: torch.Tensor | None = None,
-    sfb: torch.Tensor | None = None,
-    out: torch.Tensor | None = None,
-    *,
-    offsets: torch.Tensor | None = None,
-    c: torch.Tensor | None = None,
-    bias: torch.Tensor | None = None,
-    scale_a: torch.Tensor | None = None,
-    scale_b: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Compiles an emitted GEMM or grouped GEMM as the file is now, edits included, runs it, and returns its result.
-
-    The tensors must have the formats and shapes that the file was emitted for. alpha and beta are the file's.
-    """
-    kernel = EmittedKernel.read(file, {op.name: op for op in (GEMM, GROUPED_GEMM)})
-    op, call = kernel.manifest.op, kernel.manifest.call
-    if isinstance(b, QuantizedWeight):
-        if b.format != call.problem.dtype:
-            raise ValueError(f"{kernel.path} was emitted for {call.problem.dtype}, and the weight is {b.format}")
-        b, sfb, scale_b, _ = unwrap_weight(a, b, sfb, scale_b)
-    tensors = {"a": a, "b": b, "sfa": sfa, "sfb": sfb, "offsets": offsets, "out": out, "bias": bias}
-    tensors.update(c=c_if_read(c, call.others.get("beta", 0)), scale_a=scale_a, scale_b=scale_b)
-    if unused := [name for name, tensor in tensors.items() if tensor is not None and name not in op.tensor_names]:
-        raise ValueError(f"{kernel.path} is a {op.name}, which takes no {unused[0]}")
-    return kernel.run([tensors[name] for name in op.tensor_names])
