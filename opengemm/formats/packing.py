@@ -4,6 +4,7 @@ import math
 
 import torch
 
+from opengemm.formats.checks import refuse_if
 from opengemm.formats.elements import Element, parse_element
 
 _PACKED = ("e3m2", "e2m3", "e2m1")
@@ -12,15 +13,14 @@ _PACKED = ("e3m2", "e2m3", "e2m1")
 def pack(x: torch.Tensor, elem: str) -> torch.Tensor:
     """Rounds floats to `elem` ("e3m2", "e2m3" or "e2m1") and packs the last dimension into uint8.
 
-    Ties go to the even code, and magnitudes beyond the largest value saturate. These types have no NaN.
+    Ties go to the even code, and finite magnitudes beyond the largest value saturate. NaN and infinity are errors.
     """
     element = parse_element("elem", elem, _PACKED)
     require_floats("x", x)
     group, group_bytes = values_per_group(element), math.lcm(element.bits, 8) // 8
     if x.shape[-1] % group:
         raise ValueError(f"x has {x.shape[-1]} columns; {element.name} packs into whole bytes in groups of {group}")
-    if x.device.type != "meta" and x.isnan().any():
-        raise ValueError(f"x holds NaN, which {element.name} cannot represent")
+    require_finite(x, element)
     codes = _encode(x, element).unflatten(-1, (x.shape[-1] // group, group))
     words = (codes << _shifts(group, element.bits, x)).sum(-1, keepdim=True, dtype=torch.int32)
     return ((words >> _shifts(group_bytes, 8, x)) & 0xFF).to(torch.uint8).flatten(-2)
@@ -66,6 +66,10 @@ def require_floats(argument: str, x: object) -> None:
         raise TypeError(f"{argument} must be an f16, bf16, f32 or f64 tensor, got {getattr(x, 'dtype', type(x))}")
     if x.ndim == 0:
         raise ValueError(f"{argument} must have at least one dimension")
+
+
+def require_finite(x: torch.Tensor, element: Element) -> None:
+    refuse_if(~x.isfinite().all(), f"x holds NaN or infinity, which {element.name} cannot represent")
 
 
 def _shifts(count: int, bits: int, like: torch.Tensor) -> torch.Tensor:

@@ -61,8 +61,46 @@ def test_every_value_every_tie_and_their_neighbours_round_as_in_ml_dtypes(name):
     "name, largest", [("f16", 65504), ("e4m3", 448), ("e5m2", 57344), ("e3m2", 28), ("e2m3", 7.5), ("e2m1", 6)]
 )
 def test_large_values_saturate(name, largest):
-    data = og.quantize(torch.tensor([[1e30, -1e30, float("inf"), -float("inf")]]), name)
-    assert decode(data, ELEMENTS[name]).tolist() == [[largest, -largest] * 2]
+    data = og.quantize(torch.tensor([[1e30, -1e30, 1, 1]]), name)
+    assert decode(data, ELEMENTS[name]).tolist() == [[largest, -largest, 1, 1]]
+
+
+@pytest.mark.parametrize("name", ["f16", "e4m3", "e5m2", "e3m2", "e2m3", "e2m1", "s8", "u8", "nvfp4"])
+def test_a_tensor_that_would_flush_or_saturate_is_refused(name):
+    x = torch.rand(8, 64, generator=torch.Generator().manual_seed(0))
+    og.quantize(torch.cat([x, 0 * x, x / 1e9]), name)
+    for size, complaint in ((1e-30, "too small"), (1e-7, "too small"), (1e6, "too large")):
+        with pytest.raises(ValueError, match=f"""{complaint}.*{"bf16" if name == "f16" else 'scale="tensor"'}"""):
+            og.quantize(size * x, name)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("name", [name for name, entry in og.DTYPES.items() if entry.a == entry.b and name != "u8"])
+def test_what_is_not_finite_stays_so_or_is_refused(name, value):
+    entry, x = og.DTYPES[name], torch.ones(2, 128)
+    x[1, 0] = value
+    scalings = ["tensor", "row"] * (entry.bits <= 8 and name[:2] != "mx") + ["1x128", "128x128"] * entry.is_fp8
+    if entry.scale is None and (entry.a.is_integer or entry.a.is_packed):
+        with pytest.raises(ValueError, match="NaN or infinity"):
+            og.quantize(x, name)
+    else:
+        scalings.append(None)
+    for scaling in scalings:
+        results = og.quantize(x, name, scale=scaling)
+        data, *scales = results if isinstance(results, tuple) else (results,)
+        values = decode(data, entry.a)[:, :1]
+        for scale in scales:
+            values = values * torch.atleast_2d(scale.float())[:, :1]
+        assert not values[1].isfinite()
+        has_no_nan = entry.scale is None and not entry.is_fp8
+        assert values[0].item() == pytest.approx(1, 0.05) or (scaling == "tensor" and has_no_nan)
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "mxfp4"])
+def test_tiny_blocks_keep_their_values(name):
+    entry, x = og.DTYPES[name], 2.0 ** torch.tensor([[-100.0], [-110], [-125]]).expand(3, 32)
+    data, scales = og.quantize(x, name)
+    assert torch.equal(decode(data, entry.a) * decode(scales, entry.scale), x.double())
 
 
 def test_tf32_and_integers():
@@ -154,6 +192,8 @@ def test_what_people_type(arguments, name):
         (lambda: og.dtype_name(meta(torch.half), meta(torch.half), atype="bf16"), "named as bf16"),
         (lambda: og.pack(torch.ones(2, 6), "e3m2"), "groups of 4"),
         (lambda: og.pack(torch.full((2, 4), float("nan")), "e2m1"), "NaN"),
+        (lambda: og.pack(torch.full((2, 4), float("inf")), "e2m1"), "infinity"),
+        (lambda: og.quantize(-torch.ones(2, 4), "u8", scale="row"), "use s8"),
         (lambda: og.pack(torch.ones(2, 4), "e4m3"), "elem must be one of"),
         (lambda: og.unpack_e2m1(torch.zeros(2, 4, dtype=torch.uint8), 4), "hold 8 e2m1 values"),
         (lambda: og.quantize(torch.ones(2, 40), "mxfp8"), "multiple of 32"),

@@ -1,0 +1,17 @@
+"""Refusals that depend on a tensor's values, which the host cannot always read."""
+
+import torch
+
+
+def is_captured(tensor: torch.Tensor) -> bool:
+    """Whether work on this tensor goes into a CUDA graph."""
+    is_real = tensor.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_initialized()
+    return is_real and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_if(is_wrong: torch.Tensor, complaint: str) -> None:
+    """A ValueError; or, in a graph, where the host cannot wait for the answer, an assert on the device."""
+    if torch.compiler.is_compiling() or is_wrong.is_meta or is_captured(is_wrong):
+        torch._assert_async(~is_wrong, complaint)
+    elif is_wrong:
+        raise ValueError(complaint)
