@@ -87,6 +87,7 @@ VARIANTS = [
     ),
     row("csr_gather", "f16", "1x1003x77", "indices=s64"),
     row("adamw", "bf16", "1x1003", "master_param=true grad=f32 weight_decay=0.1 grad_scale=4 step=1 beta1=0.8"),
+    row("adamw", "f32", "1x1003", "steps_taken=true step=1"),
     row("sgd_momentum", "f16", "1x1003", "master_param=true nesterov=true weight_decay=0.1 grad_scale=4"),
     row("l2_norm", "bf16", "1x300007", knobs="threads=32"),
     # Teams of every kind
@@ -147,6 +148,7 @@ VARIANTS = [
     row("gate_sigmoid_group_topk", "bf16", "9x256x8x4x8", "correction_bias=f32 routed_scaling_factor=2.5"),
     row("gate_sigmoid_group_topk", "f32", "9x40x40x3x5", "correction_bias=true renormalize=false"),
     row("compute_permutation", "s32", "700x5x3", knobs="threads=256 slots=4"),
+    *(row(name, "bf16", "", "skip_invalid=true") for name in ("permute", "unpermute")),
     row("unpermute", "bf16", "9x72x5", "sorted_ids=s64", "threads=64 slots=2"),
     # Convolution and scan
     row("conv2d", "f32", "19x40x5x2", "relu=true precise=true", "threads=64 slots=2"),

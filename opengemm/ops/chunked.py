@@ -1,5 +1,6 @@
 """What operators share whose tokens form sequences, which are cut into chunks."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,11 @@ from torch import Tensor
 
 from opengemm.core.gpu import SHARED_KIB, Gpu
 from opengemm.core.op import Config
-from opengemm.ops.declared import INDICES, Draw, Input, Values, require
+from opengemm.ops.declared import INDICES, Draw, Input, Output, Values, require
 from opengemm.ops.declared.kernels import Skeleton
 
-CU_SEQLENS = Input("cu_seqlens", "bounds", INDICES, optional=True)
+CU_SEQLENS = Input("cu_seqlens", "bounds", INDICES, optional=True, bounds_of="tokens")
+ByToken = functools.partial(Output, only_in_sequences=True)
 
 
 def typical_bounds(v: Values) -> int:
@@ -30,6 +32,8 @@ def random_bounds(v: Values, draw: Draw) -> dict[str, Tensor]:
     if "cu_seqlens" not in v.types:
         return {}
     bounds = draw.integers(0, v.tokens + 1, v.bounds).sort().values
+    if hasattr(v, "chunks") and v.chunks < most_chunks(v.tokens, v.chunk_size, v.bounds):
+        bounds -= bounds % v.chunk_size  # these make the fewest chunks
     bounds[0], bounds[-1] = 0, v.tokens
     if v.bounds > 3:
         bounds[2] = bounds[1]

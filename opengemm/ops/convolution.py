@@ -102,7 +102,8 @@ def conv2d_int8(
     config: Knobs = None,
 ) -> Tensor:
     """`conv2d` as int8 arithmetic would do it, on floats. x and weight are divided by their scales and rounded to -128
-    to 127, with ties away from zero. The int32 sums are multiplied by input_scale * weight_scale / output_scale.
+    to 127, with ties away from zero. The exact sums are multiplied by input_scale * weight_scale / output_scale. NaN
+    or infinity makes each sum that it enters NaN.
     """
     return run(CONV2D_INT8, (x, weight, out), (input_scale, weight_scale, output_scale, tiled), config)
 

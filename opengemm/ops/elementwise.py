@@ -7,7 +7,21 @@ import torch
 from torch import Tensor
 
 from opengemm.core.dispatch import Knobs, run
-from opengemm.ops.declared import INDICES, STORED, TYPE, Draw, Input, MapKernel, Operator, Output, Real, Updated, Values
+from opengemm.ops.declared import (
+    FLAG,
+    FP8,
+    INDICES,
+    STORED,
+    TYPE,
+    Draw,
+    Input,
+    MapKernel,
+    Operator,
+    Output,
+    Real,
+    Updated,
+    Values,
+)
 from opengemm.ops.declared.parameters import BUCKETED
 from opengemm.ops.declared.signature import ELEMENTWISE
 from opengemm.ops.declared.types import TYPES
@@ -92,11 +106,21 @@ def abs(x: Tensor, *, out: Tensor | None = None, config: Knobs = None) -> Tensor
 ABS = pointwise(abs, "x", MapKernel(_TEMPLATE, function="magnitude"), formula=lambda v: v.x.abs(), atol=None)
 
 
-def cast(x: Tensor, out_dtype: object = None, *, out: Tensor | None = None, config: Knobs = None) -> Tensor:
-    """x in another type. Floats round to nearest, by way of f32 unless the result is f64, and fp8 saturates. Integers
-    are rounded towards zero and saturate, and NaN gives 0.
+def cast(
+    x: Tensor,
+    out_dtype: object = None,
+    *,
+    clamp_non_finite: bool = False,
+    out: Tensor | None = None,
+    config: Knobs = None,
+) -> Tensor:
+    """x in another type. Floats round to nearest, by way of f32 unless the result is f64, and integers towards
+    zero. Finite values saturate in fp8 and in integers. Infinity is NaN in e4m3, which has none.
+
+    NaN or infinity for an integer is a device assert. With `clamp_non_finite`, infinity saturates too, and NaN gives
+    the integer 0.
     """
-    return run(CAST, (x, out), (out_dtype,), config)
+    return run(CAST, (x, out), (out_dtype, clamp_non_finite), config)
 
 
 def _converted(v: Values) -> Tensor:
@@ -118,10 +142,17 @@ def _wide_range(v: Values, draw: Draw) -> dict[str, Tensor]:
 CAST = Operator(
     cast,
     tensors=[Input("x", ELEMENTWISE), Output("out", ELEMENTWISE, STORED, may_be="x", type_from="out_dtype")],
-    options={"out_dtype": TYPE},
+    options={"out_dtype": TYPE, "clamp_non_finite": FLAG},
     dtypes=STORED,
     flattens=True,
-    kernels=[MapKernel(_TEMPLATE)],
+    kernels=[
+        MapKernel(
+            _TEMPLATE,
+            serves=lambda problem: problem.out in FP8 and not problem.clamp_non_finite,
+            constants={"keeps_infinity": True},
+        ),
+        MapKernel(_TEMPLATE),
+    ],
     formula=_converted,
     rival=lambda v: v.x.to(TYPES[v.types["out"]].dtype, copy=True),
     samples=_wide_range,
@@ -132,7 +163,9 @@ CAST = Operator(
 def csr_gather(
     values: Tensor, indices: Tensor, x: Tensor, *, out: Tensor | None = None, config: Knobs = None
 ) -> Tensor:
-    """values * x[indices]: the products of a sparse matrix and a vector. An index outside x gives 0."""
+    """values * x[indices]: the products of a sparse matrix and a vector. A negative index gives 0, and one past the
+    end NaN.
+    """
     return run(CSR_GATHER, (values, indices, x, out), (), config)
 
 
@@ -153,6 +186,7 @@ CSR_GATHER = Operator(
     ],
     sizes={"rows": 19, "cols": 264, "length": 1000},
     run_time={"rows": BUCKETED, "length": lambda v: 2**16},
+    may_be_zero=("length",),
     flattens=True,
     kernels=[MapKernel(_TEMPLATE, takes="arguments")],
     formula=lambda v: v.values * gathered(v.x, v.indices),

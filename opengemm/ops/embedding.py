@@ -16,7 +16,7 @@ def _indices(v: Values, draw: Draw) -> dict[str, Tensor]:
 
 
 def embedding_lookup(table: Tensor, indices: Tensor, *, out: Tensor | None = None, config: Knobs = None) -> Tensor:
-    """table[indices]. An index outside the table gives a row of zeros."""
+    """table[indices]. A negative index gives a row of zeros, and one past the end a row of NaN."""
     return run(EMBEDDING_LOOKUP, (table, indices, out), (), config)
 
 
@@ -25,6 +25,7 @@ EMBEDDING_LOOKUP = moving(
     tensors=[Input("table", "vocab cols"), _INDICES, Output("out", "*rows cols")],
     sizes=_SIZES,
     run_time={"rows": BUCKETED, "vocab": lambda v: v.rows},
+    may_be_zero=("vocab",),
     formula=lambda v: gathered(v.table, v.indices),
     rival=lambda v: v.table.index_select(0, v.indices.clamp(0, v.vocab - 1)),
     samples=_indices,
@@ -42,7 +43,8 @@ def embedding_backward(
     config: Knobs = None,
 ) -> Tensor:
     """The f32 gradient of `embedding_lookup`'s table, which has `vocab` rows. With `accumulate` it is added to `out`.
-    The rows of one index are summed in their order, and an index outside the table is skipped.
+    The rows of one index are summed in their order. A negative index is skipped, and one past the end is a device
+    assert.
     """
     return run(EMBEDDING_BACKWARD, (grad_out, indices, out), (vocab, accumulate), config)
 
@@ -64,6 +66,7 @@ EMBEDDING_BACKWARD = Operator(
     options={"vocab": SIZE, "accumulate": FLAG},
     sizes=_SIZES,
     run_time={"rows": BUCKETED, "vocab": lambda v: v.rows},
+    may_be_zero=("vocab",),
     kernels=[
         PlainKernel("training/embedding_backward.cuh.j2", configs=((256, 2), (128, 4), (128, 1)), slots=(1, 2, 4))
     ],

@@ -125,7 +125,9 @@ def reshape_and_cache_(
     k_cache: Tensor, v_cache: Tensor, key: Tensor, value: Tensor, slot_mapping: Tensor, *, config: Knobs = None
 ) -> tuple[Tensor, Tensor]:
     """Copies each token's keys and values to row s % block_size of block s // block_size of the paged caches, where s
-    is its slot. A slot outside the caches is skipped. No two tokens may have the same one.
+    is its slot. A negative slot is skipped, and one past the end is a device assert.
+
+    Tokens that share a slot, as padding may, leave a mixture of their values in it, as in torch's `index_put_`.
     """
     return run(RESHAPE_AND_CACHE, (k_cache, v_cache, key, value, slot_mapping), (), config)
 
@@ -139,7 +141,9 @@ def _paged(v: Values) -> tuple[Tensor, Tensor]:
 
 
 def _distinct_slots(v: Values, draw: Draw) -> dict[str, Tensor]:
-    return {"slot_mapping": draw.permutation(max(v.blocks * v.block_size + 4, v.tokens))[: v.tokens] - 2}
+    slots = v.blocks * v.block_size
+    count = max(slots + 4, v.tokens)
+    return {"slot_mapping": draw.permutation(count)[: v.tokens] - (count - slots)}
 
 
 RESHAPE_AND_CACHE = moving(
@@ -151,6 +155,7 @@ RESHAPE_AND_CACHE = moving(
     ],
     sizes={"tokens": 19, "heads": 3, "head_dim": 64, "block_size": 4, "blocks": 5},
     run_time={"tokens": BUCKETED, "blocks": lambda v: v.tokens // max(v.block_size, 1) + 1},
+    may_be_zero=("blocks",),
     vector_along=("head_dim",),
     formula=_paged,
     rival=None,
@@ -162,8 +167,8 @@ RESHAPE_AND_CACHE = moving(
 def kv_cache_scatter_(
     cache: Tensor, x: Tensor, positions: Tensor | None = None, *, position: int = 0, config: Knobs = None
 ) -> Tensor:
-    """Copies one token of each sequence into a plain cache, at `position` plus its entry of `positions`. One that falls
-    outside the cache is skipped.
+    """Copies one token of each sequence into a plain cache, at `position` plus its entry of `positions`. A negative sum
+    is skipped, and one past the end is a device assert.
 
     `positions` is read on the device, and broadcasts to the leading dimensions.
     """
@@ -185,6 +190,7 @@ KV_CACHE_SCATTER = moving(
     options={"position": Whole(-(2**40), 2**40)},
     sizes={"batch": 19, "heads": 3, "head_dim": 64, "length": 5},
     run_time={"batch": BUCKETED, "length": lambda v: 4},
+    may_be_zero=("length",),
     vector_along=("head_dim",),
     check=lambda v: require(
         "positions" in v.types or 0 <= v.position < v.length,
@@ -192,6 +198,6 @@ KV_CACHE_SCATTER = moving(
     ),
     formula=_scattered,
     rival=None,
-    samples=lambda v, draw: {"positions": draw.indices(v.length, v.batch)},
+    samples=lambda v, draw: {"positions": draw.indices(v.length, v.batch) - v.position},
     copies="x",
 )

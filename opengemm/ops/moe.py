@@ -69,7 +69,10 @@ def gate_softmax_topk(
     config: Knobs = None,
 ) -> tuple[Tensor, Tensor]:
     """The `top_k` largest values of each row's softmax, in f32, and their int32 indices: the best first, and of equals
-    the lowest index. To `renormalize` is to divide them by their sum. NaN counts as minus infinity, and has weight 0.
+    the lowest index. To `renormalize` is to divide them by their sum.
+
+    A row that holds NaN or plus infinity has weights of NaN, and one of only minus infinity has zeros. Its indices are
+    still distinct experts.
     """
     return run(GATE_SOFTMAX_TOPK, (logits, weights, indices), (top_k, renormalize), config)
 
@@ -106,7 +109,7 @@ def gate_sigmoid_group_topk(
     best. It takes the `top_k` best experts of the `topk_group` best groups, in the order of `gate_softmax_topk`. Their
     weights are the sigmoids alone, over their sum if `renormalize`, times `routed_scaling_factor`.
 
-    Slots for which no expert is left get index 0 and weight 0.
+    A row with a score of NaN has weights of NaN. Slots for which no expert is left get index 0 and weight 0.
     """
     options = n_group, topk_group, top_k, renormalize, routed_scaling_factor
     return run(GATE_SIGMOID_GROUP_TOPK, (logits, correction_bias, weights, indices), options, config)
@@ -188,26 +191,37 @@ COMPUTE_PERMUTATION = Operator(
     check=_check_pairs,
     kernels=[PlainKernel("moe/permutation.cuh.j2", configs=((1024, 8), (512, 4), (128, 2)))],
     formula=_by_expert,
-    samples=lambda v, draw: {"indices": draw.indices(v.experts, v.rows, v.top_k)},
+    samples=lambda v, draw: {"indices": draw.indices(v.experts, v.rows, v.top_k, past_end=True)},
 )
 
 
 def _shuffled(v: Values, draw: Draw) -> dict[str, Tensor]:
     """Some pairs are missing, and their rows name none."""
     chance = draw.uniform(v.pairs)
-    return {"sorted_ids": torch.where(chance < 0.05, -1, torch.where(chance < 0.1, v.pairs, draw.permutation(v.pairs)))}
+    none = torch.where((chance < 0.05) & v.skip_invalid, v.pairs, -1)
+    return {"sorted_ids": torch.where(chance < 0.1, none, draw.permutation(v.pairs))}
 
 
-def permute(x: Tensor, sorted_ids: Tensor, top_k: int, *, out: Tensor | None = None, config: Knobs = None) -> Tensor:
-    """The token of each pair of `sorted_ids`. An id that is no pair's gives a row of zeros."""
-    return run(PERMUTE, (x, sorted_ids, out), (top_k,), config)
+def permute(
+    x: Tensor,
+    sorted_ids: Tensor,
+    top_k: int,
+    *,
+    skip_invalid: bool = False,
+    out: Tensor | None = None,
+    config: Knobs = None,
+) -> Tensor:
+    """The token of each pair of `sorted_ids`. A negative id gives a row of zeros. One past the last pair gives a row of
+    NaN, or with `skip_invalid` zeros.
+    """
+    return run(PERMUTE, (x, sorted_ids, out), (top_k, skip_invalid), config)
 
 
 _SIZES = {"rows": 19, "cols": 264, "top_k": 3}
 PERMUTE = moving(
     permute,
     tensors=[Input("x", "*rows cols"), _SORTED_IDS, Output("out", "pairs cols")],
-    options={"top_k": SIZE},
+    options={"top_k": SIZE, "skip_invalid": FLAG},
     sizes=_SIZES,
     derived=_PAIRS,
     positive=("top_k",),
@@ -218,10 +232,21 @@ PERMUTE = moving(
 
 
 def unpermute(
-    permuted: Tensor, sorted_ids: Tensor, weights: Tensor, *, out: Tensor | None = None, config: Knobs = None
+    permuted: Tensor,
+    sorted_ids: Tensor,
+    weights: Tensor,
+    *,
+    skip_invalid: bool = False,
+    out: Tensor | None = None,
+    config: Knobs = None,
 ) -> Tensor:
-    """For each token, the sum of its pairs' rows times their weights. A pair that is not listed adds nothing."""
-    return run(UNPERMUTE, (permuted, sorted_ids, weights, out), (), config)
+    """For each token, the sum of its pairs' rows times their weights. A pair that is not listed adds nothing, and
+    one that is listed twice gives NaN.
+
+    A negative id is skipped. One past the last pair is a device assert. With `skip_invalid` it is skipped too, and of a
+    pair's rows the last counts.
+    """
+    return run(UNPERMUTE, (permuted, sorted_ids, weights, out), (skip_invalid,), config)
 
 
 def _combined(v: Values) -> Tensor:
@@ -238,6 +263,7 @@ UNPERMUTE = Operator(
         Input("weights", "*rows top_k", ("f32",)),
         Output("out", "*rows cols"),
     ],
+    options={"skip_invalid": FLAG},
     sizes=_SIZES,
     derived=_PAIRS,
     check=_check_pairs,

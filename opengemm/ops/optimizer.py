@@ -8,9 +8,11 @@ from torch import Tensor
 
 from opengemm.core.arguments import require_tensors
 from opengemm.core.dispatch import Knobs, run
+from opengemm.formats.checks import is_captured
 from opengemm.ops.declared import (
     FLAG,
     FLOATS,
+    INDICES,
     POSITIVE,
     Input,
     MapKernel,
@@ -52,21 +54,31 @@ def adamw_(
     weight_decay: float = 0.0,
     grad_scale: float = 1.0,
     *,
+    steps_taken: Tensor | None = None,
     config: Knobs = None,
 ) -> Tensor:
     """One step of AdamW, with the gradient grad / grad_scale. The first `step` is 1. If there is a `master_param`, the
     parameter is read from it and written to both.
 
     The moments and `master_param` are f32. Returns `param`.
+
+    `steps_taken` is a count on the device, which is added to `step`. A CUDA graph needs it: capture with `step=1`, and
+    add 1 to the count after each step.
     """
+    if steps_taken is None and isinstance(param, Tensor) and is_captured(param):
+        raise RuntimeError(
+            f"every replay of this graph would be step {step}: pass step=1 and steps_taken=, an integer tensor on the "
+            "device, and add 1 to that after each step"
+        )
     options = lr, step, beta1, beta2, eps, weight_decay, grad_scale
-    return run(ADAMW, (param, grad, exp_avg, exp_avg_sq, master_param), options, config)[0]
+    return run(ADAMW, (param, grad, exp_avg, exp_avg_sq, master_param, steps_taken), options, config)[0]
 
 
 def _adamw(v: Values) -> tuple[Tensor, ...]:
     grad, param = v.grad / v.grad_scale, v.param if v.master_param is None else v.master_param
     first, second = v.beta1 * v.exp_avg + (1 - v.beta1) * grad, v.beta2 * v.exp_avg_sq + (1 - v.beta2) * grad**2
-    change = first / (1 - v.beta1**v.step) / ((second / (1 - v.beta2**v.step)).sqrt() + v.eps)
+    step = v.step if v.steps_taken is None else v.step + v.steps_taken.double()
+    change = first / (1 - v.beta1**step) / ((second / (1 - v.beta2**step)).sqrt() + v.eps)
     param = param * (1 - v.lr * v.weight_decay) - v.lr * change
     return param, first, second, param
 
@@ -78,7 +90,7 @@ def _check_grad_scale(v: Values) -> None:
 _BETA = Real(0, 1 - 2**-30, double=True)
 ADAMW = Operator(
     adamw_,
-    tensors=_tensors("exp_avg", "exp_avg_sq"),
+    tensors=[*_tensors("exp_avg", "exp_avg_sq"), Input("steps_taken", "", INDICES, optional=True)],
     options={
         "lr": Real(smallest=0, example=0.1, double=True),
         "step": Whole(smallest=1, example=3),
@@ -92,7 +104,10 @@ ADAMW = Operator(
     check=_check_grad_scale,
     kernels=[_stepping(takes="factors")],
     formula=_adamw,
-    samples=lambda v, draw: {"exp_avg_sq": 0.01 + draw.uniform(v.count or v.rows * v.cols)},
+    samples=lambda v, draw: {
+        "exp_avg_sq": 0.01 + draw.uniform(v.count or v.rows * v.cols),
+        "steps_taken": draw.integers(1, 9),
+    },
     atol=1e-6,
 )
 

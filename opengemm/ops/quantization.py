@@ -10,10 +10,12 @@ from torch import Tensor
 
 from opengemm.core.dispatch import Knobs, run
 from opengemm.formats.packing import pack
-from opengemm.formats.quantization import SCALE_BLOCK, spread_blocks
+from opengemm.formats.quantization import LEAST_SCALE, SCALE_BLOCK, spread_blocks, useful_range
 from opengemm.formats.scales import blocked_size, to_blocked
+from opengemm.formats.table import DTYPES
 from opengemm.ops.declared import (
     BUCKETED,
+    FLAG,
     FLOATS,
     FP8,
     POSITIVE,
@@ -31,7 +33,6 @@ from opengemm.ops.declared import (
     Values,
     require,
 )
-from opengemm.ops.declared.parameters import LARGEST_F32
 from opengemm.ops.declared.types import TYPES
 
 _LARGEST_CODE = {"s8": 127, "e4m3": 448, "e5m2": 57344}
@@ -66,14 +67,20 @@ def _quantized(v: Values) -> tuple[Tensor, Tensor]:
     else:
         peaks = peaks.amax() if v.per == "tensor" else peaks.amax(1, keepdim=True)
     rounded: Callable[[Tensor], Tensor] = _in_f32 if v.x.dtype == torch.float64 else Tensor.float
-    scale = rounded((rounded(peaks) / largest).clamp(min=1e-12))
+    scale = rounded((rounded(peaks) / largest).clamp(min=1e-12 if v.floored else LEAST_SCALE))
     codes = rounded(v.x * _spread(v, rounded(1 / scale))).clamp(-largest, largest)
     return (codes.round() if largest == 127 else codes).to(TYPES[v.types["out"]].dtype), scale
 
 
-def _tiled(body: str, **more: Any) -> PlainKernel:
+def _non_finite_in(place: str) -> dict[str, bool]:
+    """A template's values for where NaN and infinity show: in their "codes", or in their "scale"."""
+    return {"ignores_non_finite": place == "codes", "keeps_infinity": place == "codes"}
+
+
+def _tiled(body: str, serves: Callable[[Any], bool] = lambda problem: True, **constants: Any) -> PlainKernel:
     knobs: dict[str, Any] = {"configs": ((256, 1), (512, 1), (1024, 1)), "threads": (256, 512, 1024), "slots": (1,)}
-    return PlainKernel("quantization/tiles.cuh.j2", constants={"tile_body": f"quantization/{body}"}, **knobs, **more)
+    constants = {"tile_body": f"quantization/{body}", "checks_range": False, **_non_finite_in("scale"), **constants}
+    return PlainKernel("quantization/tiles.cuh.j2", serves=serves, constants=constants, **knobs)
 
 
 def _unlike_rows(v: Values, draw: Draw) -> dict[str, Tensor]:
@@ -82,6 +89,7 @@ def _unlike_rows(v: Values, draw: Draw) -> dict[str, Tensor]:
 
 def _quantizer(function: Callable[..., object], codes: tuple[str, ...]) -> Operator:
     chooses = {"out_dtype": TYPE} if len(codes) > 1 else {}
+    shared_by_rows = _non_finite_in("codes" if codes == FP8 else "scale")
     per_tensor = MapKernel(
         "quantization/per_tensor.cuh.j2",
         serves=lambda problem: problem.per == "tensor",
@@ -89,6 +97,7 @@ def _quantizer(function: Callable[..., object], codes: tuple[str, ...]) -> Opera
         workspace=True,
         takes="arguments",
         function="quantize",
+        constants=shared_by_rows,
     )
     return Operator(
         function,
@@ -97,11 +106,16 @@ def _quantizer(function: Callable[..., object], codes: tuple[str, ...]) -> Opera
             Output("out", _data_dims, codes, type_from="".join(chooses)),
             Output("scale", lambda v: _SCALE_DIMS[v.per], ("f32",), any_strides=True),
         ],
-        options={"per": _PER, **chooses},
+        options={"per": _PER, **chooses, "floored": FLAG},
         derived=_BLOCKS,
         kernels=[
             per_tensor,
-            RowKernel("quantization/per_row.cuh.j2", serves=lambda problem: problem.per == "row"),
+            RowKernel(
+                "quantization/per_row.cuh.j2",
+                serves=lambda problem: problem.per == "row",
+                constants=_non_finite_in("scale"),
+            ),
+            _tiled("per_block.cuh.j2", lambda problem: problem.per == "128x128", **shared_by_rows),
             _tiled("per_block.cuh.j2"),
         ],
         formula=lambda v: tuple(result.double() for result in _quantized(v)),
@@ -123,23 +137,35 @@ def quantize_fp8(
     per: str = "tensor",
     out_dtype: object = None,
     *,
+    floored: bool = False,
     out: Tensor | None = None,
     scale: Tensor | None = None,
     config: Knobs = None,
 ) -> tuple[Tensor, Tensor]:
     """x as e4m3 or e5m2 codes, and the f32 scales that they are to be multiplied by. A scale is the largest magnitude
-    that it covers over the largest code, and at least 1e-12.
+    that it covers over the largest code. It is never 0, and if `floored` it is at least 1e-12.
 
     `per` says what one scale covers: the "tensor", a "row" (or "token"), or a block of "1x128" or "128x128".
+
+    NaN or infinity makes the scale of its row or 1x128 block NaN. A scale that rows share passes over it, and its own
+    code is not finite.
     """
-    return run(QUANTIZE_FP8, (x, out, _by_columns(x, per, scale)), (per, out_dtype), config)
+    return run(QUANTIZE_FP8, (x, out, _by_columns(x, per, scale)), (per, out_dtype, floored), config)
 
 
 def quantize_int8(
-    x: Tensor, per: str = "row", *, out: Tensor | None = None, scale: Tensor | None = None, config: Knobs = None
+    x: Tensor,
+    per: str = "row",
+    *,
+    floored: bool = False,
+    out: Tensor | None = None,
+    scale: Tensor | None = None,
+    config: Knobs = None,
 ) -> tuple[Tensor, Tensor]:
-    """x as int8 codes from -127 to 127, and their f32 scales, as in `quantize_fp8`."""
-    return run(QUANTIZE_INT8, (x, out, _by_columns(x, per, scale)), (per,), config)
+    """x as int8 codes from -127 to 127, and their f32 scales, as in `quantize_fp8`. NaN or infinity makes its
+    scale NaN, whatever that covers.
+    """
+    return run(QUANTIZE_INT8, (x, out, _by_columns(x, per, scale)), (per, floored), config)
 
 
 QUANTIZE_FP8, QUANTIZE_INT8 = _quantizer(quantize_fp8, FP8), _quantizer(quantize_int8, ("s8",))
@@ -250,7 +276,14 @@ QUANTIZATION_SCALE = Operator(
     tensors=[Input("x", "*rows cols"), Output("out", "", ("f32",))],
     options={"largest": POSITIVE},
     flattens=True,
-    kernels=[PlainKernel("quantization/per_tensor.cuh.j2", steps=("enqueue_reduction",), workspace=True)],
+    kernels=[
+        PlainKernel(
+            "quantization/per_tensor.cuh.j2",
+            steps=("enqueue_reduction",),
+            workspace=True,
+            constants={"ignores_non_finite": True},
+        )
+    ],
     formula=lambda v: v.x.abs().amax() / v.largest,
 )
 
@@ -268,6 +301,8 @@ def quantize_blocked(
     that `gemm` takes, padding included.
 
     It gives the bytes of `quantize` and `to_blocked`, in one kernel. The factor is then `gemm`'s scale_a or scale_b.
+
+    nvfp4 with no factor is a device assert if most of x is outside its [range](gemm.md#rounding).
     """
     return run(QUANTIZE_BLOCKED, (x, factor, out, scales), (format,), config)
 
@@ -282,7 +317,7 @@ def _blocked(v: Values) -> tuple[Tensor, Tensor]:
     if v.format == "nvfp4":
         scales = wanted.clamp(max=448).to(torch.float8_e4m3fn)
     else:
-        mantissas, exponents = wanted.clamp(1e-30, LARGEST_F32).frexp()
+        mantissas, exponents = wanted.clamp(min=LEAST_SCALE).frexp()
         scales = (exponents - (mantissas == 0.5).int() + 127).to(torch.uint8).view(torch.float8_e8m0fnu)
     divisors = scales.float().double()[..., None]
     ratios = torch.where(divisors > 0, blocks / divisors, 0).flatten(1).float()
@@ -308,7 +343,15 @@ QUANTIZE_BLOCKED = Operator(
     check=lambda v: require(
         v.cols % _block_of(v) == 0, f"x has {v.cols} columns; {v.format} needs a multiple of {_block_of(v)}, so pad it"
     ),
-    kernels=[_tiled("block_scaled.cuh.j2")],
+    kernels=[
+        _tiled(
+            "block_scaled.cuh.j2",
+            lambda problem: problem.format == "nvfp4" and problem.factor == "none",
+            checks_range=True,
+            nvfp4_peaks=useful_range(DTYPES["nvfp4"]),
+        ),
+        _tiled("block_scaled.cuh.j2"),
+    ],
     formula=_blocked,
     rival=None,
     samples=lambda v, draw: {**_unlike_rows(v, draw), "factor": 0.1 + draw.uniform()},

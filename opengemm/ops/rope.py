@@ -41,7 +41,8 @@ def rope(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Turns pair j of each head by the angle whose cosine and sine are cos[p, j] and sin[p, j], or without tables by
     p * theta^(-2j / head_dim). A token's p is `offset` plus its entry of `positions`, or else plus its index. Pair j is
-    values j and j + head_dim / 2, or 2j and 2j + 1 if `interleaved`. A token outside the tables is not turned.
+    values j and j + head_dim / 2, or 2j and 2j + 1 if `interleaved`. With tables, a token whose p is negative
+    is not turned, and one past their end gives NaN.
 
     Returns q, or with k both. `positions` is read on the device, and broadcasts to `[..., tokens]`.
     """
@@ -97,6 +98,7 @@ def _turned(v: Values, direction: int) -> tuple[Tensor, Tensor | None]:
 def _samples(v: Values, draw: Draw) -> dict[str, Tensor]:
     angles = 7 * draw.uniform(v.table_rows, v.half)
     positions = draw.indices(v.table_rows if "cos" in v.types else 2**17, v.batch, v.tokens)
+    positions -= v.offset * ("cos" in v.types)
     return {"cos": angles.cos(), "sin": angles.sin(), "positions": positions}
 
 

@@ -59,14 +59,17 @@ def log_softmax(x: Tensor, *, out: Tensor | None = None, config: Knobs = None) -
 LOG_SOFTMAX = _normalising(log_softmax, formula=lambda v: v.x.log_softmax(1), atol=1e-6)
 
 
-def argmax(x: Tensor, *, out: Tensor | None = None, config: Knobs = None) -> Tensor:
-    """Where each row first has its largest value, as int32. NaN counts as minus infinity."""
-    return run(ARGMAX, (x, out), (), config)
+def argmax(x: Tensor, *, skip_nan: bool = False, out: Tensor | None = None, config: Knobs = None) -> Tensor:
+    """Where each row first has its largest value, as int32. NaN is the largest, as in torch; or, with `skip_nan`, it
+    counts as minus infinity.
+    """
+    return run(ARGMAX, (x, out), (skip_nan,), config)
 
 
 ARGMAX = Operator(
     argmax,
     tensors=[Input("x", _ROWS), Output("out", "*rows", INDICES)],
+    options={"skip_nan": FLAG},
     positive=("cols",),
     kernels=[RowKernel("sampling/argmax.cuh.j2")],
     formula=lambda v: v.x.argmax(1),
@@ -96,17 +99,24 @@ def sample(
     and then to the fewest of those whose share reaches `top_p`. Ties with the last token that is kept stay too.
 
     Args:
-        temperature: 0 takes the likeliest token; or, if not `greedy_at_zero`, acts as 1.
-        top_k, top_p: They cut nothing unless 0 < top_k < vocabulary, and 0 < top_p < 1.
-        temperatures, top_ks, top_ps: A value for each row, in place of the one for all.
-        seed, offset: Philox's key, and the first half of its counter. The second half is the row's index.
+        temperature, top_p: 0 takes the likeliest token. `top_p` is at most 1.
+        top_k: 0 and -1 cut nothing.
+        temperatures, top_ks, top_ps: A value for each row, in place of the one for all. One that is out of range is a
+            device assert.
+        greedy_at_zero: If false, a temperature or `top_p` of 0 acts as 1, and a row's value that is out of range has
+            no effect.
+        seed, offset: Philox's key, and the first half of its counter. The second half is the row's index. The same pair
+            draws the same tokens, on each replay of a graph too.
         seeds: An int64 seed for each row, which then draws the same wherever it is in the batch.
         state: An int64 seed and offset on the device. Each call adds 1 to the offset, so a captured graph draws afresh.
             With no seed of any kind, torch's generator for the device gives one.
         with_probs: Also return each token's f32 probability, after top_k and before top_p.
 
-    NaN counts as minus infinity. A row with no other values gives token 0, with probability 0.
+    A row that holds NaN gives its first NaN's token, as `argmax` does, with a probability of NaN. A row of only minus
+    infinity gives token 0, with probability 0.
     """
+    if seed and (seeds is not None or state is not None):
+        raise ValueError("seeds and state bring their own seed, so drop seed=")
     if seed is None and seeds is None and state is None and isinstance(logits, Tensor):
         state = torch.randint(2**62, (2,), device=logits.device)
     tensors = logits, temperatures, top_ks, top_ps, seeds, out, probs, state
@@ -154,7 +164,8 @@ def _drawn(v: Values) -> tuple[Tensor, Tensor, Tensor]:
     draws = (seed, rows) if v.seeds is None else (v.seeds, 0 * rows)
     u = philox_uniform(draws[0], rows.new_full((), v.offset) + offset, draws[1])[:, None]
     running = running / running[:, -1:]
-    tokens = torch.where(greedy, z.argmax(1, keepdim=True), (running <= u).sum(1, keepdim=True))
+    takes_likeliest = greedy | (top_p == 0) & v.greedy_at_zero
+    tokens = torch.where(takes_likeliest, z.argmax(1, keepdim=True), (running <= u).sum(1, keepdim=True))
     margins = torch.minimum((running - u).abs().amin(1), torch.where(cuts, (shares - top_p).abs(), 1).amin(1))
     return tokens[:, 0], torch.where(greedy, 1, p.gather(1, tokens))[:, 0], margins
 
@@ -169,7 +180,7 @@ def _sampled_by_sorting(v: Values) -> tuple[Tensor, Tensor | None, Tensor | None
     if 0 < v.top_k < v.cols:
         ordered = ordered.masked_fill(ordered < ordered[:, v.top_k - 1, None], -torch.inf)
     p = ordered.softmax(1)
-    kept = p.masked_fill(p.cumsum(1) - p >= v.top_p, 0)
+    kept = p.masked_fill(p.cumsum(1) - p > v.top_p, 0)
     choice = (kept / torch.empty_like(kept).exponential_()).argmax(1, keepdim=True)
     return tokens.gather(1, choice)[:, 0], p.gather(1, choice)[:, 0], v.state
 
@@ -184,6 +195,10 @@ def _clear_cases(v: Values, draw: Draw) -> dict[str, Tensor]:
         "seeds": draw.like((v.rows,), torch.int64),
         "state": draw.like((2,), torch.int64),
     }
+    if v.greedy_at_zero:
+        inputs["temperatures"].clamp_(min=0)
+        inputs["top_ks"].clamp_(min=-1)
+        inputs["top_ps"].clamp_(max=1)
     margins = _drawn(Values(**vars(v), **{name: each if name in v.types else None for name, each in inputs.items()}))[2]
     inputs["logits"][margins < 2e-6, v.cols // 2] = 1000
     return inputs

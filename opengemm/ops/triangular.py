@@ -9,8 +9,16 @@ from torch import Tensor
 
 from opengemm.core.dispatch import Knobs, run
 from opengemm.core.op import Config
-from opengemm.ops.chunked import CU_SEQLENS, Chunks, ListedKernel, check_sequences, random_bounds, typical_bounds
-from opengemm.ops.declared import BUCKETED, FLAG, FLOATS, TYPE, Draw, Input, Operator, Output, Values, require
+from opengemm.ops.chunked import (
+    CU_SEQLENS,
+    ByToken,
+    Chunks,
+    ListedKernel,
+    check_sequences,
+    random_bounds,
+    typical_bounds,
+)
+from opengemm.ops.declared import BUCKETED, FLAG, FLOATS, TYPE, Draw, Input, Operator, Values, require
 
 _LARGEST_SIZE = 128
 
@@ -81,7 +89,7 @@ def _configs(problem: Any, shared_bytes: int) -> list[InverseConfig]:
 
 TRI_INV = Operator(
     tri_inv,
-    tensors=[Input("x", _dims), CU_SEQLENS, Output("out", _dims, FLOATS, type_from="out_dtype", may_be="x")],
+    tensors=[Input("x", _dims), CU_SEQLENS, ByToken("out", _dims, FLOATS, type_from="out_dtype", may_be="x")],
     options={"lower": FLAG, "packed": FLAG, "out_dtype": TYPE},
     sizes={"batch": 4, "n": 24, "tokens": 90, "heads": 2, "bounds": 0},
     run_time={"batch": BUCKETED, "tokens": lambda v: 16 * v.n, "heads": lambda v: 4, "bounds": typical_bounds},

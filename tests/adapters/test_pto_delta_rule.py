@@ -61,7 +61,7 @@ def test_the_inverses(device):
     assert torch.equal(pto.pto_tri_inv_ns(upper, num_iters=1, scale_value=3.0), pto.pto_tri_inv_trick(upper))
     lower = upper.mT.contiguous()
     torch.testing.assert_close(pto.pto_tri_inv(lower), expected.mT.half())
-    torch.testing.assert_close(pto.pto_tri_inv(lower.mT), expected.half())
+    torch.testing.assert_close(pto.pto_tri_inv(lower.mT), expected.mT.half())
     torch.testing.assert_close(pto.pto_tri_inv_rec_unroll(upper), expected.half())
 
 

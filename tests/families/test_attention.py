@@ -80,6 +80,16 @@ def test_no_real_score_is_so_low_that_masked_keys_outweigh_it(device, portable):
 
 
 @BOTH_KERNELS
+def test_huge_scores_give_the_best_keys_value_or_nan(device, portable):
+    q, k, v = random_qkv(40, 40, device)
+    q[:], k[:] = 0, 0
+    q[..., 0], k[:, 0, :, 0] = torch.linspace(1e3, 6e4, 40, device=device)[:, None], 6e4
+    out, _ = causal(portable)(q, k, v, softmax_scale=1)
+    assert (out.isclose(v[:, :1], rtol=2**-9, atol=2**-14) | ~out.isfinite()).all()
+    assert out[:, 0].isfinite().all()
+
+
+@BOTH_KERNELS
 def test_views_need_no_copy(device, portable):
     """Heads come before rows, in slices of one fused projection; and one key head is expanded over the batch."""
     fused = torch.randn(2, 4, 45, 32, device=device).half()
@@ -112,8 +122,8 @@ def test_no_bounds_lead_outside_the_tensors(device, portable):
         bounds = torch.tensor(bounds, dtype=torch.int32, device=device)
         return causal_packed(portable)(*qkv, bounds, bounds, out=torch.zeros_like(qkv[0]))[0]
 
-    assert torch.equal(attend([-(2**31), 30, 2**31 - 1]), attend([0, 30, 90]))
-    assert attend([90, -7, 2**30, 3]).isfinite().all()
+    assert attend([-(2**31), 30, 2**31 - 1]).isnan().all()
+    assert attend([90, -7, 2**30, 3]).isnan().all()
 
 
 def test_gradients_do_not_depend_on_the_order_in_which_warps_run():

@@ -30,6 +30,10 @@ class Cache:
             return og.mla_decode(q[..., :512], q[..., 512:], self.keys[:, 0], tables, lengths)
         return og.paged_attn_decode(q, self.keys, self.values, tables, lengths)
 
+    def emptied(self):
+        self.keys, self.values = self.keys[:0], self.values[:0]
+        return self
+
     def assert_attends_to(self, out, tokens):
         keys, values = self.tokens[:, tokens].double().transpose(1, 2)
         values = keys[..., :512] if self.latent else values
@@ -48,12 +52,22 @@ def test_unused_slots_and_empty_splits_change_nothing(device, latent):
 
 
 @BOTH
-def test_pages_that_are_not_in_the_cache_are_skipped(device, latent):
+def test_negative_pages_are_skipped_and_what_is_past_the_end_gives_nan(device, latent):
     cache = Cache(latent, 64 if latent else BLOCK, [2], device)
-    bad = [-1, len(cache.keys), 99999, -(2**31)]
-    out = cache.decode([[*bad, 2, *bad], [*bad, -1, *bad]], [2**31 - 1, 2**31 - 1])
-    cache.assert_attends_to(out[0], slice(None))
-    assert not out[1].any()
+    end, whole = len(cache.keys), 3 * cache.block
+    tables = [[-1, 2, -(2**31)], [2, end, end], [-1, -1, -1], [2, 2, end], [2, 2, 2], [99999, 2, 2]]
+    out = cache.decode(tables, [whole, cache.block, whole, whole, whole + 1, 1])
+    for each in out[:2]:
+        cache.assert_attends_to(each, slice(None))
+    assert not out[2].any() and out[3:].isnan().all()
+    for out in cache.decode([[], []], [0, 1]), cache.emptied().decode([[0], [0]], [0, 1]):
+        assert not out[0].any() and out[1].isnan().all()
+
+
+def test_huge_scores_pick_the_best_key(device):
+    cache = Cache(False, 21, [2, 0], device)
+    cache.q *= 2.0**40
+    cache.assert_attends_to(cache.decode([[2, 0]], [21])[0], slice(21))
 
 
 def test_splits_merge_in_one_order():

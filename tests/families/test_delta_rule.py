@@ -73,6 +73,19 @@ def test_very_negative_gates(device, model):
     assert_follows_the_recurrence(model, inputs)
 
 
+@MODELS
+def test_a_gate_that_is_no_logarithm_gives_nan(device, model):
+    inputs = random_inputs(model, [0, 9], device)
+    out, state = model(**{**inputs, "g": inputs["g"].exp()}, output_final_state=True)
+    assert out.isnan().all() and state.isnan().all()
+
+
+def test_a_closed_gate_does_not_drown_the_later_sums(device):
+    g = torch.tensor([-1e30, -0.25, -math.inf], device=device).view(1, 3, 1)
+    assert og.delta_cumsum(g).flatten().tolist() == [-40, -40.25, -80.25]
+    assert torch.equal(og.delta_cumsum(g, exact=True), g.cumsum(1))
+
+
 def test_nearly_equal_keys_that_are_never_forgotten(device):
     """Here powers of L are huge. An output is then a sum of 64 terms as large as itself, each with its own errors."""
     inputs = random_inputs(og.gated_delta_rule, [0, 100], device)
@@ -89,20 +102,6 @@ def test_a_nan_sequence_spoils_no_other_and_the_state_may_be_updated_in_place(de
     out, state = og.gated_delta_rule(**inputs, final_state=inputs["initial_state"])
     assert state is inputs["initial_state"] and state[1].isnan().all()
     assert torch.equal(out[:, :21], clean[:, :21]) and torch.equal(state[0], clean_state[0])
-
-
-def test_bounds_are_clamped_to_the_tokens(device):
-    inputs = random_inputs(og.gated_delta_rule, [0, 9, 20, 20], device)
-    expected = og.gated_delta_rule(**inputs, output_final_state=True)
-    inputs["cu_seqlens"] = torch.tensor([-(2**63), 9, 2**40, 2**63 - 1], device=device)
-    assert all(map(torch.equal, og.gated_delta_rule(**inputs, output_final_state=True), expected))
-
-
-def test_a_sequence_that_ends_before_it_starts_is_empty(device):
-    inputs = random_inputs(og.gated_delta_rule, [0, 0, 20, 20], device)
-    expected = og.gated_delta_rule(**inputs, output_final_state=True)
-    inputs["cu_seqlens"] = torch.tensor([20, 0, 2**40, -5], device=device)
-    assert all(map(torch.equal, og.gated_delta_rule(**inputs, output_final_state=True), expected))
 
 
 def test_no_tokens_leave_the_state_as_it_was(device):

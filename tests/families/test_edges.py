@@ -103,7 +103,9 @@ def test_each_tensor_has_its_own_strides_and_gaps_are_untouched(device):
         (TypeError, "b must be a torch.Tensor", lambda x: og.mul(x, 2.0)),
         (TypeError, "factor must be a Python number, got Tensor", lambda x: og.scale(x, x[0, 0])),
         (TypeError, "x must be f32, f16 or bf16; got torch.float64", lambda x: og.gelu(x.double())),
-        (ValueError, r"pass x\.contiguous\(\)", lambda x: og.softmax(x.T)),
+        (ValueError, r"use x\.contiguous\(\)", lambda x: og.softmax(x.T)),
+        (ValueError, r"with out\.copy_", lambda x: og.softmax(x.T.contiguous(), out=x.T)),
+        (ValueError, r"with residual\.copy_", lambda x: og.add_residual_(x.T, x.T.contiguous())),
         (ValueError, "temperature must be a finite number", lambda x: og.softmax(x, 0)),
         (ValueError, "per must be one of 'tensor', 'row'", lambda x: og.quantize_fp8(x, "column")),
         (ValueError, "nvfp4 needs a multiple of 16", lambda x: og.quantize_blocked(x)),
@@ -138,3 +140,27 @@ def test_a_sweep_can_send_the_problem_to_its_subprocess(case):
 def test_every_operator_is_public():
     assert all(getattr(og, op.function.__name__).__wrapped__ is op.function for op in DECLARED.values())
     assert {op.function.__name__ for op in DECLARED.values()} <= set(og.__all__)
+
+
+def test_adamw_counts_steps_on_the_device(device):
+    grad, count = torch.randn(1003, device=device), torch.zeros((), dtype=torch.int64, device=device)
+    on_host, on_device = ([torch.zeros_like(grad) for _ in range(3)] for _ in range(2))
+    for step in (1, 2, 5000):
+        og.adamw_(on_host[0], grad, *on_host[1:], 0.1, step)
+        og.adamw_(on_device[0], grad, *on_device[1:], 0.1, 1, steps_taken=count.fill_(step - 1))
+    torch.testing.assert_close(on_device, on_host)
+
+
+@pytest.mark.gpu
+def test_a_graph_cannot_hold_adamw_at_one_step():
+    param, grad, *moments = torch.zeros(4, 1024, device="cuda")
+    count = torch.zeros((), dtype=torch.int64, device="cuda")
+    og.adamw_(param, grad, *moments, 0.1, 1, steps_taken=count)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        og.adamw_(param, grad.fill_(1), *moments, 0.1, 1, steps_taken=count)
+        count += 1
+        with pytest.raises(RuntimeError, match="steps_taken"):
+            og.adamw_(param, grad, *moments, 0.1, 1)
+    for _ in range(3):
+        graph.replay()
+    torch.testing.assert_close(param, torch.full_like(param, -0.3))  # a steady gradient moves it by lr a step

@@ -12,7 +12,15 @@ def test_nan_masked_and_tied_rows_get_distinct_experts(device, grouped):
     logits[3, 20] = 0
     weights, indices = og.gate_sigmoid_group_topk(logits, 4, 2, 3) if grouped else og.gate_softmax_topk(logits, 3)
     assert indices.tolist() == [[0, 1, 2], [0, 1, 2], [0, 1, 2], [20, 0, 1]]
-    torch.testing.assert_close(weights.cpu(), torch.tensor([[0, 0, 0], [0, 0, 0], [1 / 3] * 3, [1, 0, 0]]))
+    expected = torch.tensor([math.nan, 0, 1 / 3, math.nan])[:, None].expand(4, 3)
+    torch.testing.assert_close(weights.cpu(), expected, equal_nan=True)
+
+
+def test_one_bad_logit_spoils_the_weights_of_its_row_alone(device):
+    logits = torch.randn(3, 24, device=device)
+    logits[0, 23], logits[1, 5] = math.nan, math.inf
+    assert og.gate_softmax_topk(logits, 3)[0].isnan().sum(1).tolist() == [3, 3, 0]
+    assert og.gate_sigmoid_group_topk(logits, 4, 2, 3)[0].isnan().sum(1).tolist() == [3, 0, 0]
 
 
 def test_pairs_that_name_no_expert_are_skipped(device):
@@ -22,7 +30,7 @@ def test_pairs_that_name_no_expert_are_skipped(device):
     x = torch.tensor([[1.0], [2.0], [3.0]], device=device).repeat(1, 8)
     rows = og.permute(x, ids, 2)
     assert rows[:, 0].tolist() == [3, 1, 3, 0, 0, 0]
-    rows[3:] = math.nan  # as `grouped_gemm` may leave them
+    rows[3:] = math.nan  # they are never read
     assert og.unpermute(rows, ids, torch.ones(3, 2, device=device))[:, 0].tolist() == [1, 0, 6]
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import opengemm as og
+from opengemm import sim
 from opengemm.ops.sampling import philox_uniform
 
 INF, NAN = math.inf, math.nan
@@ -29,17 +30,19 @@ def test_softmax_of_masked_huge_and_tiny_logits(device):
     assert not og.softmax(x)[:, 3:].any()
 
 
-def test_argmax_takes_the_first_of_equals_and_never_nan(device):
+def test_argmax_takes_the_first_of_equals_and_nan_as_torch_does(device):
     x = padded([[1, 2, 2], [NAN, -5, NAN], [NAN, NAN, -INF], [-0.0, 0.0, -1], [5, INF, INF]], device)
-    assert og.argmax(x).tolist() == [1, 1, 0, 0, 1]
+    assert og.argmax(x, skip_nan=True).tolist() == [1, 1, 0, 0, 1]
+    x[4, [100, 101, 200]] = NAN
+    assert og.argmax(x).tolist() == x.argmax(1).tolist() == [1, 0, 0, 0, 100]
 
 
 @pytest.mark.parametrize("top_k, top_p", [(5000, 0.0), (0, 1.0), (1, 1e-9)])
 def test_every_row_gets_a_token_of_the_vocabulary(device, top_k, top_p):
     x = torch.randn(5, 1003, device=device)
-    x[0], x[1], x[2, :-1], x[3, 7] = NAN, -INF, NAN, INF
+    x[0], x[1], x[2, -2:], x[3, 7] = NAN, -INF, NAN, INF
     tokens, probs = og.sample(x, 0.7, top_k, top_p, seed=1, with_probs=True)
-    assert (tokens[:4].tolist(), probs[:4].tolist()) == ([0, 0, 1002, 7], [0, 0, 1, 1])
+    assert (tokens[:4].tolist(), probs[:4].nan_to_num(-1).tolist()) == ([0, 0, 1001, 7], [-1, 0, -1, 1])
     assert 0 <= tokens[4] < 1003
 
 
@@ -48,6 +51,37 @@ def test_the_cuts_keep_the_token_that_crosses_them_and_its_ties(device):
     drawn = {cut: set(og.sample(x, 1.0, *cut, seed=3).tolist()) for cut in ((1, 1), (2, 1), (0, 0.39), (0, 0.41))}
     assert list(drawn.values()) == [{1}, {1, 2, 3}, {1}, {1, 2, 3}]
     assert set(og.sample(x, 0, seed=3).tolist()) == {1}
+
+
+def test_zero_and_tiny_options_take_the_likeliest_token(device):
+    x = torch.randn(6, 264, device=device)
+    best = x.argmax(1).tolist()
+    for tiny in (0, 1e-60, 1e-40):
+        assert og.sample(x, top_p=tiny, seed=1).tolist() == og.sample(x, tiny, seed=1).tolist() == best
+    temperatures, top_ps = torch.tensor([[0, 1e-40, 1e-30, 1, 1, 1], [1, 1, 1, 0, 1e-40, 1e-9]], device=device)
+    rows = {"temperatures": temperatures, "top_ps": top_ps, "top_ks": torch.full((6,), -1, device=device)}
+    assert og.sample(x, **rows, seed=1).tolist() == best
+
+
+@pytest.mark.parametrize(
+    "name, value", [("temperatures", -1), ("temperatures", NAN), ("top_ks", -2), ("top_ps", -0.1), ("top_ps", 90)]
+)
+def test_an_option_out_of_range_is_refused_on_the_host_and_on_the_device(name, value):
+    x, rows = (
+        torch.randn(6, 264),
+        {"temperatures": torch.ones(6), "top_ps": torch.ones(6), "top_ks": torch.ones(6).long()},
+    )
+    rows[name][4] = value
+    with og.simulator("sm_90a"):
+        with pytest.raises(ValueError, match=f"{name[:-1]} must be"):
+            og.sample(x, **{name[:-1]: value})
+        with pytest.raises(sim.SimulationError, match="assertion failed"):
+            og.sample(x, **rows, seed=1)
+
+
+def test_a_seed_is_not_ignored():
+    with pytest.raises(ValueError, match="drop seed="):
+        og.sample(torch.zeros(1, 8), seed=3, state=torch.zeros(2).long())
 
 
 def test_a_state_on_the_device_moves_on_by_one_offset_a_call(device):

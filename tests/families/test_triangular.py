@@ -36,12 +36,6 @@ def test_packed_runs_restart_with_each_sequence_in_place(device):
     torch.testing.assert_close(x, expected)
 
 
-def test_bounds_beyond_the_tokens_are_not_followed(device):
-    x = torch.zeros(9, 1, 128, device=device).half()
-    out = og.tri_inv(x, packed=True, cu_seqlens=torch.tensor([-(2**31), 2**31 - 1], device=device).int())
-    assert torch.equal(out[:, 0].cpu(), torch.eye(9, 128).half())
-
-
 def test_refuses_what_it_would_get_wrong(device):
     x, bounds = torch.zeros(2, 8, 8, device=device), torch.tensor([0, 2], device=device)
     assert og.tri_inv(x[:0]).shape == (0, 8, 8)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from opengemm.compat.kernel_set.calling import Invocation, Size, apply
-from opengemm.ops import activation as native
+from opengemm.pytorch import UNCAST as native
 
 
 def relu(out: Any, input: Any, n: Size = None, dtype: Any = None, stream: Any = None) -> Any:

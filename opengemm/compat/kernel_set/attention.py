@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from opengemm.compat.kernel_set.calling import HALVES, Invocation
-from opengemm.ops import layout
-from opengemm.ops.attention import decode, flash
+from opengemm.pytorch import UNCAST as native
 
 
 def reshape_and_cache(
@@ -31,7 +30,7 @@ def reshape_and_cache(
     keys, values = call.views("k_cache v_cache", kind, blocks, num_kv_heads, block_size, head_dim)
     new_keys, new_values = call.views("key value", kind, num_tokens, num_kv_heads, head_dim)
     with call.running_on(stream):
-        layout.reshape_and_cache_(
+        native.reshape_and_cache_(
             keys, values, new_keys, new_values, call.view("slot_mapping", torch.int32, (num_tokens,))
         )
     return k_cache, v_cache
@@ -62,7 +61,7 @@ def flash_attn(
     lse = _dense_lse(call, batch, num_heads, seqlen_q)
     with call.running_on(stream):
         scale = _scale(softmax_scale)
-        flash.flash_attn(queries, keys, values, bool(causal), scale, finite_lse=True, out=result, lse=lse)
+        native.flash_attn(queries, keys, values, bool(causal), scale, finite_lse=True, out=result, lse=lse)
     return out
 
 
@@ -96,7 +95,7 @@ def flash_attn_varlen(
         keys, values = call.views("k v", kind, total_k, num_kv_heads, head_dim)
         lse = call.view("softmax_lse", torch.float32, (num_heads, total_q))
         arguments = queries, keys, values, query_bounds, key_bounds, bool(causal), _scale(softmax_scale)
-        flash.flash_attn_varlen(*arguments, finite_lse=True, out=result, lse=lse)
+        native.flash_attn_varlen(*arguments, finite_lse=True, out=result, lse=lse)
     return out
 
 
@@ -129,7 +128,7 @@ def flash_attn_backward(
     keys, values, dk, dv = call.views("k v grad_k grad_v", kind, batch, seqlen_k, num_kv_heads, head_dim)
     inputs = upstream, queries, keys, values, result, _dense_lse(call, batch, num_heads, seqlen_q)
     with call.running_on(stream):
-        flash.flash_attn_backward(*inputs, bool(causal), _scale(softmax_scale), grad_q=dq, grad_k=dk, grad_v=dv)
+        native.flash_attn_backward(*inputs, bool(causal), _scale(softmax_scale), grad_q=dq, grad_k=dk, grad_v=dv)
     return grad_q, grad_k, grad_v
 
 
@@ -158,7 +157,7 @@ def paged_attn_decode(
     keys, values = call.views("k_cache v_cache", kind, blocks, num_kv_heads, block_size, head_dim)
     queries, result = call.views("q out", kind, num_seqs, num_heads, head_dim)
     with call.running_on(stream):
-        decode.paged_attn_decode(queries, keys, values, tables, lengths, _scale(softmax_scale), out=result)
+        native.paged_attn_decode(queries, keys, values, tables, lengths, _scale(softmax_scale), out=result)
     return out
 
 
@@ -188,7 +187,7 @@ def mla_decode(
     latent, result = call.views("q_nope out", kind, num_seqs, num_heads, kv_lora_rank)
     rotary = call.view("q_pe", kind, (num_seqs, num_heads, rope_dim))
     with call.running_on(stream):
-        decode.mla_decode(latent, rotary, cache, tables, lengths, _scale(softmax_scale), out=result)
+        native.mla_decode(latent, rotary, cache, tables, lengths, _scale(softmax_scale), out=result)
     return out
 
 

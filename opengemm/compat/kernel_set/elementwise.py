@@ -4,7 +4,7 @@ from typing import Any
 
 from opengemm.compat.kernel_set.calling import Invocation, Size, apply
 from opengemm.compat.kernel_set.enums import TORCH_TO_KS
-from opengemm.ops import elementwise as native
+from opengemm.pytorch import UNCAST as native
 
 
 def add(out: Any, a: Any, b: Any, n: Size = None, dtype: Any = None, stream: Any = None) -> Any:
@@ -38,5 +38,5 @@ def cast(out: Any, dst_dtype: Any, inp: Any, src_dtype: Any = None, n: Size = No
         x = call.view("inp", call.float_type(src_dtype, ["inp"], list(TORCH_TO_KS)), (count,))
         y = call.view("out", call.float_type(dst_dtype, ["out"], list(TORCH_TO_KS)), (count,))
         with call.running_on(stream):
-            native.cast(x, out=y)
+            native.cast(x, clamp_non_finite=True, out=y)
     return out

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from opengemm.compat.kernel_set.calling import Invocation
-from opengemm.ops import embedding as native
+from opengemm.pytorch import UNCAST as native
 
 
 def _indices(call: Invocation, num_tokens: int, embed_dim: int, is_64: bool | None) -> Any:

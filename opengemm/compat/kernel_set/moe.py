@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from opengemm.compat.kernel_set.calling import Invocation, exact_format
-from opengemm.ops import moe as native
-from opengemm.ops.gemm import api
+from opengemm.pytorch import UNCAST as native
 
 
 def _gate_views(call: Invocation, tokens: int, experts: int, top_k: int, dtype: Any) -> tuple[Any, dict[str, Any]]:
@@ -103,7 +102,7 @@ def permute(
     call = Invocation("moe_permute", permuted=permuted, input=input, sorted_token_ids=sorted_token_ids)
     by_token, by_pair, ids = _routed_views(call, "input", num_tokens, top_k, hidden, dtype)
     with call.running_on(stream):
-        native.permute(by_token, ids, top_k, out=by_pair)
+        native.permute(by_token, ids, top_k, skip_invalid=True, out=by_pair)
     return permuted
 
 
@@ -122,7 +121,8 @@ def unpermute(
     call = Invocation("moe_unpermute", (), out=out, permuted=permuted, **routing)
     by_token, by_pair, ids = _routed_views(call, "out", num_tokens, top_k, hidden, dtype)
     with call.running_on(stream):
-        native.unpermute(by_pair, ids, call.view("routing_weights", torch.float32, (num_tokens, top_k)), out=by_token)
+        weights = call.view("routing_weights", torch.float32, (num_tokens, top_k))
+        native.unpermute(by_pair, ids, weights, skip_invalid=True, out=by_token)
     return out
 
 
@@ -151,5 +151,5 @@ def grouped_gemm(
             call.view("c", kind, (total_rows, n)),
         )
         with call.running_on(stream):
-            api.grouped_gemm(x, y, offsets, out, exact_format(kind))
+            native.grouped_gemm(x, y, offsets, out, exact_format(kind))
     return c

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from opengemm.compat.kernel_set.calling import Invocation, Size
-from opengemm.ops import norm as native
+from opengemm.pytorch import UNCAST as native
 
 
 def _views(call: Invocation, rows: Size, cols: Size, dtype: Any, matrices: str, vectors: str) -> list[Any]:

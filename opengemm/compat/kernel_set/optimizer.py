@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opengemm.compat.kernel_set.calling import Invocation, Size
-from opengemm.ops import optimizer as native
+from opengemm.pytorch import UNCAST as native
 
 
 def _views(call: Invocation, n: Size, dtype: Any, states: str) -> list[Any]:

@@ -7,7 +7,7 @@ import torch
 
 from opengemm.compat.kernel_set.calling import Invocation
 from opengemm.compat.kernel_set.enums import DType, QuantMode, Status
-from opengemm.ops import quantization as native
+from opengemm.pytorch import UNCAST as native
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -28,7 +28,7 @@ def _quantize(operator: Callable[..., object], buffers: dict[str, Any], stream: 
     call = Invocation(operator.__name__, (), **buffers)
     x, out, scale, per = _views(call, *how)
     with call.running_on(stream):
-        operator(x, per, out=out, scale=scale)
+        operator(x, per, floored=True, out=out, scale=scale)
     return buffers["out"], buffers["scale"]
 
 

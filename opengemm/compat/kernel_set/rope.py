@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from opengemm.compat.kernel_set.calling import Invocation
-from opengemm.ops import rope as native
+from opengemm.pytorch import UNCAST as native
 
 
 def _turn(

@@ -1,11 +1,11 @@
-"""`ks.sampling`. A temperature of 0 or less acts as 1."""
+"""`ks.sampling`. A temperature or a top_p of 0 or less acts as 1."""
 
 from typing import Any
 
 import torch
 
 from opengemm.compat.kernel_set.calling import Invocation
-from opengemm.ops import sampling as native
+from opengemm.pytorch import UNCAST as native
 
 
 def _matrices(call: Invocation, names: str, rows: int, cols: int, dtype: Any) -> list[Any]:
@@ -35,7 +35,7 @@ def argmax(out_tokens: Any, logits: Any, num_seqs: int, vocab_size: int, dtype: 
     call = Invocation("argmax", out_tokens=out_tokens, logits=logits)
     (x,) = _matrices(call, "logits", num_seqs, vocab_size, dtype)
     with call.running_on(stream):
-        native.argmax(x, out=call.view("out_tokens", torch.int32, (num_seqs,)))
+        native.argmax(x, skip_nan=True, out=call.view("out_tokens", torch.int32, (num_seqs,)))
     return out_tokens
 
 

@@ -33,6 +33,7 @@ _decoding = functools.partial(
         "pages": lambda v: math.ceil(min(_TUNED_KEYS / max(v.seqs, 1), _TUNED_LENGTH) / v.block_size),
         "blocks": lambda v: v.seqs * v.pages,
     },
+    may_be_zero=("pages", "blocks"),
     rival=None,
     atol=lambda v: {"out": rounding_error(v)},
     few_rows=1,
@@ -72,7 +73,8 @@ def paged_attn_decode(
     config: Knobs = None,
 ) -> Tensor:
     """Attention of each sequence's query over its first seq_lens[s] tokens. Token t is in row t % block_size of block
-    block_tables[s, t // block_size]. Tokens beyond the table, or in no block of the cache, are skipped; none gives 0.
+    block_tables[s, t // block_size]. Negative blocks are skipped, and no tokens give 0. A sequence gives NaN if it
+    is longer than its table, or has a token in a block past the end of the cache.
 
     q is `[seqs, heads, head_dim]`, and the caches are `[blocks, kv_heads, block_size, head_dim]` with any strides but
     the last. Tables and lengths are read on the device. The scale is by default 1 / sqrt(head_dim).

@@ -137,7 +137,8 @@ def flash_attn_varlen(
     config: Knobs = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention within each of several sequences that share one axis. Sequence s has the rows from cu_seqlens[s] up to
-    cu_seqlens[s + 1], and the bounds must not fall. A query of no sequence sees no key, and gives 0.
+    cu_seqlens[s + 1]. A query of no sequence sees no key, and gives 0. If bounds fall or leave the rows, every result
+    is NaN.
 
     The tensors are those of `flash_attn` without their batch. The bounds are read on the device.
     """
@@ -150,8 +151,8 @@ FLASH_ATTN_VARLEN = _forward(
     _Q,
     _KV,
     "heads queries",
-    Input("cu_seqlens_q", "bounds", INDICES),
-    Input("cu_seqlens_k", "bounds", INDICES),
+    Input("cu_seqlens_q", "bounds", INDICES, bounds_of="queries"),
+    Input("cu_seqlens_k", "bounds", INDICES, bounds_of="keys"),
     sizes={"queries": 150, "keys": 200, **_HEADS, "bounds": 4},
     run_time={"queries": BUCKETED, "keys": lambda v: v.queries, "bounds": lambda v: 5},
     formula=formulas.packed,

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from opengemm.core.arguments import advise_copy
 from opengemm.core.fields import whole_number
 from opengemm.core.layout import Layout
 from opengemm.core.op import Call
@@ -76,7 +77,7 @@ class Binding:
 
     def _read_sizes(self, tensor: Input) -> None:
         dims, layout = tensor.dims_for(self.values), self._given[tensor.name]
-        folded, starred = fold(tensor.name, layout, dims, tensor.any_strides)
+        folded, starred = fold(tensor.name, layout, dims, tensor.any_strides, tensor.name in self._op.outputs)
         self._folded[tensor.name] = folded
         for dim, size in zip(dims, folded.shape, strict=True):
             name = dim.lstrip("*")
@@ -124,7 +125,9 @@ class Binding:
             if op.aligned_rows and plain.numel and math.gcd(*offsets) * plain.dtype.itemsize % _VECTOR_BYTES:
                 raise ValueError(
                     f"{op.name} needs each row of {tensor.name} to start on a 16-byte boundary; "
-                    f"pass {tensor.name}.clone(memory_format=torch.contiguous_format)"
+                    + advise_copy(
+                        tensor.name, "clone(memory_format=torch.contiguous_format)", tensor.name in op.outputs
+                    )
                 )
             steps += [] if op.aligned_rows else offsets
         return math.gcd(_VECTOR_BYTES // widest, *steps)

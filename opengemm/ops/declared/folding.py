@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opengemm.core.arguments import advise_copy
 from opengemm.core.layout import Layout
 
 
@@ -17,7 +18,7 @@ def spelled(dims: Sequence[str]) -> str:
     return f"[{', '.join('...' if dim[0] == '*' else dim for dim in dims)}]"
 
 
-def fold(name: str, layout: Layout, dims: Sequence[str], any_strides: bool) -> Folded:
+def fold(name: str, layout: Layout, dims: Sequence[str], any_strides: bool, is_written: bool = False) -> Folded:
     shape, strides = list(layout.shape), list(layout.strides)
     if not dims:
         if layout.numel != 1:
@@ -38,7 +39,7 @@ def fold(name: str, layout: Layout, dims: Sequence[str], any_strides: bool) -> F
     if layout.numel and not (evenly_spaced and (any_strides or shape[-1] == 1 or strides[-1] == 1)):
         raise ValueError(
             f"{name} has strides {list(layout.strides)}, but its rows must be contiguous and evenly spaced; "
-            f"pass {name}.contiguous()"
+            + advise_copy(name, "contiguous()", is_written)
         )
     # The stride of a dimension of one means nothing, and must not tell two calls apart.
     plain = Layout.contiguous(tuple(shape), layout.dtype).strides

@@ -10,7 +10,7 @@ from opengemm.core.op import Config, Kernel
 from opengemm.ops.declared.parameters import Values
 from opengemm.ops.declared.types import TYPES
 
-_BEFORE_HOPPER = ("sm_80", "sm_86", "sm_87", "sm_89")
+_BEFORE_HOPPER = ("sm_80", "sm_86", "sm_87", "sm_88", "sm_89")
 _WITH_CLUSTERS = ("sm_90a", "sm_100a", "sm_103a")
 _POWERS_OF_TWO = tuple(2**exponent for exponent in range(11))
 _SM_REGISTERS = 65536
@@ -30,7 +30,7 @@ class Skeleton(Kernel[Any, Any]):
     """`body` defines the host functions that `steps` names. Each enqueues a kernel, and they are called in order."""
 
     template = "skeletons/declared.cu.j2"
-    archs = (*_BEFORE_HOPPER, *_WITH_CLUSTERS, "sm_120", "sm_121")
+    archs = (*_BEFORE_HOPPER, *_WITH_CLUSTERS, "sm_110", "sm_120", "sm_121")
     revision = 1
 
     body: str
@@ -99,8 +99,14 @@ class Skeleton(Kernel[Any, Any]):
             "has_leftovers": values.count is not None and problem.vector > 1,
             "scalar_access": not op.vector_along,
             "pairs": [(each.c_name, each.from_floats) for each in map(TYPES.__getitem__, written) if each.from_floats],
+            "keeps_infinity": False,  # in fp8 results
             "has_bf16": "bf16" in values.types.values(),
             "members": members,
+            "sequence_bounds": {each.name: each.bounds_of for each in op.present(values) if each.bounds_of},
+            "gapped": op.gapped_outputs if op.leaves_gaps(call) else (),
+            "output_dims": {
+                each.name: op.dims_of(each, values) for each in op.present(values) if each.name in op.outputs
+            },
             "has_strides": any(member.type.startswith("Strided") for member in members),
             "dependent_launch": problem.arch not in _BEFORE_HOPPER,
             "dynamic_shared": False,

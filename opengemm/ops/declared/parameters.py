@@ -49,6 +49,7 @@ class Input:
     optional: bool = False
     any_strides: bool = False  # the last dimension has a stride too
     broadcasts: bool = False  # it is expanded to the sizes that the other tensors give
+    bounds_of: str = ""  # the size that it cuts into sequences; if it falls or leaves that, every result is NaN
 
     def dims_for(self, values: Values) -> list[str]:
         return (self.dims if isinstance(self.dims, str) else self.dims(values)).split()
@@ -71,6 +72,7 @@ class Output(Written):
     when: str = ""  # it exists only with this flag or this tensor
     type_from: str = ""  # the option that can choose its type
     added_to_when: str = ""  # with this flag it is updated, and must be given
+    only_in_sequences: bool = False  # for a token in no sequence it stays as it was, or is zeros if it is allocated
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,10 @@ class Draw:
         """Rows of unlike magnitude, so that one row's statistic used for another shows."""
         return self.normal(rows, cols) * self.normal(rows, 1).exp()
 
-    def indices(self, bound: int, *shape: int) -> torch.Tensor:
-        """Below `bound`, but for one in sixteen, which a kernel must not follow."""
-        good = self.integers(0, bound, *shape)
-        bad = torch.where(self.uniform(*shape) < 0.5, -1 - good, bound + good)
+    def indices(self, bound: int, *shape: int, past_end: bool = False) -> torch.Tensor:
+        """Below `bound`, but for one in sixteen, which name nothing: they are negative, or may be `past_end`."""
+        good = self.integers(0, bound, *shape) if bound else self.integers(-1, 0, *shape)
+        bad = torch.where((self.uniform(*shape) < 0.5) & past_end, bound + good, -1 - good.abs())
         return torch.where(self.uniform(*shape) < 1 / 16, bad, good)
 
     def like(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

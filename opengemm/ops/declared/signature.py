@@ -61,6 +61,9 @@ class Signature(Op[Any]):
         self.option_names, self.size_names = tuple(self.options), tuple(self.sizes)
         outputs = [tensor for tensor in self.tensors if isinstance(tensor, Written)]
         self.outputs = tuple(tensor.name for tensor in outputs)
+        self.gapped_outputs = tuple(
+            tensor.name for tensor in outputs if isinstance(tensor, Output) and tensor.only_in_sequences
+        )
         self.in_place = tuple((tensor.name, name) for tensor in outputs for name in tensor.may_be.split())
         self.doubles = tuple(name for name, kind in self.options.items() if isinstance(kind, Real) and kind.double)
         self.choices = {name: kind for name, kind in self.options.items() if isinstance(kind, Choice)}
@@ -164,6 +167,9 @@ class Signature(Op[Any]):
     def updates(self, call: Call[Any], output: str) -> bool:
         tensor = self.tensors[self.tensor_names.index(output)]
         return not isinstance(tensor, Output) or bool(getattr(call.problem, tensor.added_to_when, False))
+
+    def leaves_gaps(self, call: Call[Any]) -> bool:
+        return bool(self.gapped_outputs) and any(tensor.bounds_of for tensor in self.present(self.values_of(call)))
 
     def largest_tensor(self, values: Values, having: Sequence[str]) -> int:
         """The elements of the largest of the tensors that have one of these sizes."""

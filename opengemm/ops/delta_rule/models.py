@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from opengemm.core.dispatch import Knobs, run
-from opengemm.ops.chunked import CU_SEQLENS, ListedKernel
-from opengemm.ops.declared import FLAG, FLOATS, Input, Operator, Output
+from opengemm.ops.chunked import CU_SEQLENS, ByToken, ListedKernel
+from opengemm.ops.declared import FLAG, FLOATS, Input, Operator
 from opengemm.ops.delta_rule import configs, formulas, samples
 from opengemm.ops.delta_rule.declaring import (
     BETA,
@@ -45,7 +45,7 @@ def gated_delta_rule(
     Args:
         q, k: `[batch, tokens, key_heads, key_dim]`, in f16 or bf16. Head h uses key head h // (heads / key_heads).
         v: `[batch, tokens, heads, value_dim]`.
-        g: `[batch, tokens, heads]`: the logarithm of the gate, at most 0.
+        g: `[batch, tokens, heads]`: the logarithm of the gate. One above 0 gives NaN.
         beta: `[batch, tokens, heads]`.
         scale: by default 1 / sqrt(key_dim).
         initial_state: `[sequences, heads, key_dim, value_dim]`; by default zeros.
@@ -102,7 +102,7 @@ def _model(function: Callable[..., Any], per_channel: bool) -> Operator:
     )
     return declare(
         function,
-        [*inputs, Output("out", VALUES), FINAL_STATE],
+        [*inputs, ByToken("out", VALUES), FINAL_STATE],
         options={"scale": SCALE, "output_final_state": FLAG},
         kernels=[kernel],
         formula=formulas.model,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from opengemm.core.dispatch import Knobs, run
 from opengemm.core.op import Config
-from opengemm.ops.chunked import CU_SEQLENS, ListedKernel, check_sequences, most_chunks, random_bounds
+from opengemm.ops.chunked import CU_SEQLENS, ByToken, ListedKernel, check_sequences, most_chunks, random_bounds
 from opengemm.ops.declared import FLAG, SIZE, Choice, Input, Operator, Output, PlainKernel, Values
 from opengemm.ops.delta_rule import configs, formulas, samples
 from opengemm.ops.delta_rule.declaring import (
@@ -54,11 +54,14 @@ def delta_cumsum(
     chunk_size: int = 64,
     per_channel: bool = False,
     cu_seqlens: Tensor | None = None,
+    exact: bool = False,
     out: Tensor | None = None,
     config: Knobs = None,
 ) -> Tensor:
-    """The running sums of the log-gates within each chunk, in f32."""
-    return run(DELTA_CUMSUM, (g, cu_seqlens, out), (chunk_size, per_channel), config)
+    """The running sums of the log-gates within each chunk, in f32. Unless `exact`, a gate below -40 counts as -40, as
+    in `gated_delta_rule`, so that it does not drown the later ones.
+    """
+    return run(DELTA_CUMSUM, (g, cu_seqlens, out), (chunk_size, per_channel, exact), config)
 
 
 DELTA_CUMSUM = Operator(
@@ -66,9 +69,9 @@ DELTA_CUMSUM = Operator(
     tensors=[
         Input("g", _gate_dims, any_strides=True),
         CU_SEQLENS,
-        Output("out", _gate_dims, ("f32",), any_strides=True, may_be="g"),
+        ByToken("out", _gate_dims, ("f32",), any_strides=True, may_be="g"),
     ],
-    options=_OPTIONS,
+    options={**_OPTIONS, "exact": FLAG},
     sizes={"tokens": 83, "heads": 3, "channels": 24, "batch": 1, "bounds": 0},
     run_time=RUN_TIME,  # type: ignore[arg-type]
     vector_along=(),
@@ -97,7 +100,7 @@ def delta_kkt(
 
 DELTA_KKT = declare(
     delta_kkt,
-    [_K, BETA, _GATES, CU_SEQLENS, Output("out", _SQUARES)],
+    [_K, BETA, _GATES, CU_SEQLENS, ByToken("out", _SQUARES)],
     sizes={name: size for name, size in SIZES.items() if name != "value_dim"},
     options=_OPTIONS,
     kernels=_kernels("kkt", configs.ChunkConfig, configs.chunk_configs),
@@ -134,8 +137,8 @@ DELTA_WY = declare(
         _GATES,
         Input("inverse", _SQUARES),
         CU_SEQLENS,
-        Output("w", _W),
-        Output("u", VALUES),
+        ByToken("w", _W),
+        ByToken("u", VALUES),
     ],
     options=_OPTIONS,
     kernels=_kernels("wy", configs.ChunkConfig, configs.chunk_configs),
@@ -166,7 +169,8 @@ def delta_states(
     S = exp(G[last]) * S + (exp(G[last] - G) * k)^T @ v_new.
 
     `states` is `[chunks, heads, key_dim, value_dim]`, sequence by sequence, and then zeros. By default it has room for
-    the most chunks that the tokens could make. The final states are f32, or None if they are not asked for.
+    the most chunks that the tokens could make. With too little room, every result is NaN. The final states are f32, or
+    None if they are not asked for.
     """
     if chunks is None and states is None:
         chunks = _room_for(k, cu_seqlens, _CHUNK_SIZE.parse("chunk_size", chunk_size))
@@ -189,7 +193,7 @@ DELTA_STATES = declare(
     delta_states,
     [
         *(_K, Input("w", _W), Input("u", VALUES), _GATES, INITIAL_STATE, CU_SEQLENS),
-        *(Output("states", _STATES), Output("v_new", VALUES), FINAL_STATE),
+        *(Output("states", _STATES), ByToken("v_new", VALUES), FINAL_STATE),
     ],
     sizes=_SIZES_WITH_STATES,
     options={**_OPTIONS, "output_final_state": FLAG, "chunks": SIZE},
@@ -222,7 +226,15 @@ def delta_outputs(
 
 DELTA_OUTPUTS = declare(
     delta_outputs,
-    [Input("q", KEYS), _K, Input("v_new", VALUES), Input("states", _STATES), _GATES, CU_SEQLENS, Output("out", VALUES)],
+    [
+        Input("q", KEYS),
+        _K,
+        Input("v_new", VALUES),
+        Input("states", _STATES),
+        _GATES,
+        CU_SEQLENS,
+        ByToken("out", VALUES),
+    ],
     sizes=_SIZES_WITH_STATES,
     options={**_OPTIONS, "scale": SCALE},
     kernels=_kernels("outputs", configs.OutputsConfig, configs.outputs_configs),

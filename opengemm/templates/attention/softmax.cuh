@@ -42,6 +42,8 @@ struct Softmax {
   __device__ __forceinline__ Result result(int r) const {
     float sum = total[r] + __shfl_xor_sync(0xffffffff, total[r], 1);
     sum += __shfl_xor_sync(0xffffffff, sum, 2);
+    // The largest weight is 2^(the rounding error of the peak). From peaks of 2^28 on, f16 may be unable to hold it.
+    if (peak[r] > -INFINITY && !(0x1p-8f <= sum && sum <= 0x1p100f)) sum = NAN;
     return {sum == 0 ? 0 : __fdividef(1, sum), peak[r] + __log2f(sum)};
   }
 };

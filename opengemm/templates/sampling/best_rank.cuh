@@ -1,4 +1,7 @@
-// Of the row's largest value, where it first occurs.
+constexpr uint32_t kNanKey = UINT32_MAX;
+
+// Of the row's largest value, where it first occurs. NaN is above all numbers, as in torch, unless it is skipped.
+template <bool kSkipsNan = false>
 __device__ __forceinline__ uint64_t best_rank(const Row& x) {
   float best = -INFINITY;
   int best_col = thread_in_team() * kVector;
@@ -6,8 +9,8 @@ __device__ __forceinline__ uint64_t best_rank(const Row& x) {
     const Floats values = x[at];
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
-      if (values[i] > best) best = values[i], best_col = at.col + i;
+      if (kSkipsNan ? values[i] > best : !(values[i] <= best) & !isnan(best)) best = values[i], best_col = at.col + i;
     }
   });
-  return across_row(rank_of(key_of(best), best_col), Max());
+  return across_row(rank_of(isnan(best) ? kNanKey : key_of(best), best_col), Max());
 }

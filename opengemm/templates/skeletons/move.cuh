@@ -9,9 +9,11 @@ __global__ void __launch_bounds__(kThreads) move_kernel(const Arguments args) {
     if (vector < end) moves[slot] = move_of(args, vector / kRowVectors);
   }
   const auto col_of = [=](int slot) { return (first + slot * kThreads) % kRowVectors * kVector; };
-  Packed<Value> loaded[kSlots] = {};
+  Packed<Value> loaded[kSlots];
 #pragma unroll
   for (int slot = 0; slot < kSlots; ++slot) {
+#pragma unroll
+    for (auto& word : loaded[slot].words) word = moves[slot].filler * 0x0101010101010101u;
     if (moves[slot].from) loaded[slot] = load(moves[slot].from + col_of(slot));
   }
 #pragma unroll
