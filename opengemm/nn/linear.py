@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, encode
 from opengemm.nn.fp8 import fp8_linear
+from opengemm.nn.sharding import dtensor_refusal, is_dtensor
 from opengemm.nn.tensor import QuantizedTensor, refusal
 from opengemm.ops.declared.types import FLOAT_DTYPES
 from opengemm.pytorch import PUBLIC
@@ -44,11 +45,8 @@ class LinearBase(Module):
     _tied_to: tuple[Parameter, ...] = ()  # the floats that other modules go on using; a tuple is not registered
 
     def forward(self, input: Tensor) -> Tensor:
-        if type(input) is not Tensor and hasattr(input, "device_mesh"):
-            raise TypeError(
-                f"{self._label()} got a DTensor, but opengemm's layers do not support tensor parallelism; "
-                "parallelise the model first, and swap_modules will leave its sharded layers to torch"
-            )
+        if type(input) is not Tensor and is_dtensor(input):
+            raise dtensor_refusal(self._label())
         encoding = self._encoding
         if encoding is None:
             weight = self.weight.T if self._is_transposed else self.weight

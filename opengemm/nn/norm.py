@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from opengemm.nn.sharding import dtensor_refusal, is_dtensor
 from opengemm.pytorch import PUBLIC
 
 _rms_norm = PUBLIC["rms_norm"]
@@ -29,6 +30,8 @@ class RMSNorm(torch.nn.RMSNorm):
         super().__init__(shape, eps, elementwise_affine, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
+        if type(x) is not Tensor and is_dtensor(x):
+            raise dtensor_refusal(repr(self))
         weight = x.new_ones(self.normalized_shape) if self.weight is None else self.weight
         # Torch's default is the epsilon of the type that it computes in.
         eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps

@@ -4,12 +4,15 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+Verdict = TypeVar("Verdict")
+
+_TORCHS_ATTRIBUTES = frozenset(vars(Module()))
 _EPS_NAMES = ("variance_epsilon", "eps")
 _LEADING_SIZES = ((3,), (2, 3), (2, 1, 3), (1, 2, 2, 3))  # some classes choose their axis by the input's rank
 _DECIDE_MORE_THAN_FORWARD = ("__call__", "train", "_apply", "_save_to_state_dict", "_load_from_state_dict")
@@ -21,12 +24,28 @@ _RESULT_TYPES = {
 }
 
 
+def once_for_each_kind(probe: Callable[[Module], Verdict]) -> Callable[[Module], Verdict]:
+    """A model has hundreds of modules that are alike in class, settings and shapes, and one probe serves them all."""
+    verdicts: dict[object, Verdict] = {}
+
+    def verdict(module: Module) -> Verdict:
+        settings = {name: value for name, value in vars(module).items() if name not in _TORCHS_ATTRIBUTES}
+        kind = type(module), repr(settings), repr(_parameter_shapes(module))
+        if kind not in verdicts:
+            verdicts[kind] = probe(module)
+        return verdicts[kind]
+
+    return verdict
+
+
 def eps_of(module: Module) -> float | None:
     return next((value for name in _EPS_NAMES if isinstance(value := getattr(module, name, None), float)), None)
 
 
 def rms_norm_result_type(module: Module) -> str | None:
     """Whose type the result has, if the module is a plain RMS norm along the last dimension."""
+    if type(module) is torch.nn.RMSNorm:
+        return "input" if len(module.normalized_shape) == 1 else None
     eps, shapes = eps_of(module), _parameter_shapes(module)
     if eps is None or list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or shapes["weight"][0] < 2:
         return None

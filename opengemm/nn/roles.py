@@ -47,13 +47,11 @@ def routers(model: Module, layers: Layers) -> Iterator[Module]:
     """A router lies beside the experts, and has an output for each of them, or one for a shared expert."""
     for module in model.modules():
         yield from _within(child for name, child in module.named_children() if name.endswith("router"))
-        near = list(_near(module, depth=2))
-        counts = {len(each) for each in near if isinstance(each, ModuleList | ModuleDict)}
-        for each in (each for each in near if not isinstance(each, _CONVOLUTIONS)):
-            counts |= {len(weight) for weight in own_matrices(each) if weight.ndim == 3}
-        if counts := counts - {0, 1}:
-            yield from (each for each in near if layers.get(each) in counts)
-            yield from (each for each in module.children() if layers.get(each) == 1)
+        counts = {count for each in _near(module, depth=2) for count in _expert_counts(each)} - {0, 1}
+        for child in module.children() if counts else ():
+            inner = [each for each in _near(child, depth=1) if each in layers]  # it may have a wrapper of its own
+            if len(inner) == 1 and layers[inner[0]] in (1, *counts):
+                yield inner[0]
 
 
 def tied(model: Module) -> Iterator[Module]:
@@ -69,6 +67,12 @@ def tied(model: Module) -> Iterator[Module]:
 def own_matrices(module: Module) -> list[Tensor]:
     parameters = (each for each in module.parameters(recurse=False) if not torch.nn.parameter.is_lazy(each))
     return [each for each in parameters if each.ndim > 1]
+
+
+def _expert_counts(module: Module) -> list[int]:
+    if isinstance(module, ModuleList | ModuleDict):
+        return [len(module)]
+    return [] if isinstance(module, _CONVOLUTIONS) else [len(each) for each in own_matrices(module) if each.ndim == 3]
 
 
 def _is_named_head(name: str, module: Module) -> bool:

@@ -9,19 +9,25 @@ from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module, Parameter
-from torch.nn.utils.parametrize import is_parametrized
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from opengemm.messages import OpenGemmWarning
 from opengemm.nn import probing, roles
 from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, encode
 from opengemm.nn.linear import Linear, LinearBase, transposed_linear
 from opengemm.nn.norm import RMSNorm
+from opengemm.nn.sharding import sharded_modules
 from opengemm.ops.declared.types import FLOAT_DTYPES
 
 Model = TypeVar("Model", bound=Module)
 
-_NO_PRODUCTS = (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.modules.conv._ConvNd, torch.nn.LayerNorm)
-_FSDP_MARKS = ("_get_fsdp_state", "_fsdp_wrapped_module")
+_NO_PRODUCTS = (
+    torch.nn.Embedding,
+    torch.nn.EmbeddingBag,
+    torch.nn.modules.conv._ConvNd,
+    torch.nn.LayerNorm,
+    ParametrizationList,
+)
 _MOST_NAMES = 8  # in the warning, for each reason
 
 
@@ -107,13 +113,13 @@ def _sorted_out(
     """The linear layers to swap, the norms to swap with their result types, and the reasons for what is left."""
     layers = _linear_layers(model)
     spared = {module: reason for module, reason in _spared(model, layers, format).items() if module not in included}
-    wrappers = (module for module in model.modules() if any(hasattr(module, mark) for mark in _FSDP_MARKS))
-    sharded = {inner for wrapper in wrappers for inner in wrapper.modules()}
+    sharded = sharded_modules(model)
+    result_type_of = probing.once_for_each_kind(probing.rms_norm_result_type)
     linears, norms, left = [], {}, {}
     for module in candidates:
         is_norm = type(module).__name__.endswith("RMSNorm") and not isinstance(module, RMSNorm)
-        if isinstance(module, LinearBase) and (format is None or module.format == format):
-            linears += [module] if format else []
+        if isinstance(module, LinearBase) and format in (None, module.format):
+            linears += [module] if format else []  # its group size may yet differ
         elif module not in layers and not is_norm:
             if _multiplies_by_itself(module):
                 left[module] = "weights that are in no linear layer, such as stacked experts"
@@ -121,7 +127,7 @@ def _sorted_out(
             left[module] = reason
         elif not is_norm:
             linears.append(module)
-        elif result_type := _result_type(module):
+        elif result_type := result_type_of(module):
             norms[module] = result_type
         else:
             left[module] = f"{type(module).__name__} is not a plain RMS norm along the last dimension"
@@ -129,17 +135,12 @@ def _sorted_out(
 
 
 def _linear_layers(model: Module) -> roles.Layers:
-    layers, verdicts = roles.Layers(), dict[object, bool]()
+    layers, is_transposed_linear = roles.Layers(), probing.once_for_each_kind(probing.is_transposed_linear)
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):
             layers[module] = module.out_features
-        elif (bias := module._parameters.get("bias")) is not None and roles.own_matrices(module):
-            settings = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-            kind = type(module), repr(settings), *(each.shape for each in (*module.parameters(), *module.buffers()))
-            if kind not in verdicts:  # a probe is as large as the layer, so one serves all that are alike
-                verdicts[kind] = isinstance(module, LinearBase) or probing.is_transposed_linear(module)
-            if verdicts[kind]:
-                layers[module] = len(bias)
+        elif isinstance(module, LinearBase) or (roles.own_matrices(module) and is_transposed_linear(module)):
+            layers[module] = len(module.get_parameter("bias"))
     return layers
 
 
@@ -152,32 +153,25 @@ def _spared(model: Module, layers: roles.Layers, format: str | None) -> dict[Mod
             "trained beside frozen layers": roles.trained_beside_frozen(layers),
         }
     if format is not None:
-        found |= {"routers": roles.routers(model, layers), "output heads": roles.heads(model, layers)}
+        found |= {"output heads": roles.heads(model, layers), "routers": roles.routers(model, layers)}
     found["adapters"] = roles.adapters(model)
     return {module: f"{role}, unless named in include=" for role, modules in found.items() for module in modules}
 
 
 def _obstacle(module: Module, is_sharded: bool) -> str | None:
-    parameters = list(module.parameters(recurse=False))
-    if is_sharded or any(hasattr(each, "device_mesh") for each in parameters):
+    if is_sharded:
         return "sharded by FSDP or DTensor (for FSDP, swap before sharding)"
     if is_parametrized(module) or isinstance(vars(module).get("weight"), torch.Tensor):
         return "pruned or parametrised"
     if isinstance(module, torch.nn.Linear) and type(module) not in (torch.nn.Linear, Linear):
         return "subclasses of torch.nn.Linear, which may compute anything"
-    if any(type(each) is not Parameter for each in parameters) or "weight" in module._buffers:
+    if any(type(each) is not Parameter for each in module.parameters(recurse=False)) or "weight" in module._buffers:
         return "weights that are not plain parameters"
     return None
 
 
 def _multiplies_by_itself(module: Module) -> bool:
     return not isinstance(module, _NO_PRODUCTS) and any(min(each.shape) > 1 for each in roles.own_matrices(module))
-
-
-def _result_type(norm: Module) -> str | None:
-    if type(norm) is torch.nn.RMSNorm:
-        return "input" if len(norm.normalized_shape) == 1 else None
-    return probing.rms_norm_result_type(norm)
 
 
 def _is_transposed(layer: Module) -> bool:

@@ -16,6 +16,7 @@ _FILLS = (aten.normal_, aten.uniform_, aten.fill_, aten.zero_)
 _NEED_FLOATS_IN_MEMORY = {
     Tensor.data.__set__: "assigning to .data",  # type: ignore[attr-defined]
     Tensor.data_ptr: "data_ptr",
+    Tensor.storage: "storage",
     Tensor.untyped_storage: "untyped_storage",
     Tensor.__dlpack__: "DLPack",
     Tensor.share_memory_: "share_memory_",

@@ -86,7 +86,7 @@ def test_existing_fp8_codes_take_a_scale_for_each_row():
 
 @pytest.mark.parametrize("name", ["int4", "nvfp4", "mxfp4", "e4m3"])
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
-@pytest.mark.parametrize("bad", [torch.nan])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_zeros_stay_zeros_and_nan_or_infinity_spoils_only_its_row(name, dtype, bad):
     weight = WEIGHT[:4].clone()
     weight[0], weight[1, 7] = 0, bad

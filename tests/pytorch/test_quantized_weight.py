@@ -182,9 +182,9 @@ def test_a_parent_that_reads_it_compiles_whole(format, quick_device):
         torch.nn.init.normal_(model.proj.weight, std=0.1)
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_a_parent_that_reads_it_is_exported(strict, references):
-    model, x, file = Parent("int4"), torch.randn(16, 64), io.BytesIO()
+@pytest.mark.parametrize("format, strict", [("int4", False), ("fp8_frozen", True)])
+def test_a_parent_that_reads_it_is_exported(format, strict, references):
+    model, x, file = Parent(format), torch.randn(16, 64), io.BytesIO()
     torch.export.save(torch.export.export(model, (x,), strict=strict), file)
     torch.testing.assert_close(torch.export.load(file).module()(x), model(x))
 

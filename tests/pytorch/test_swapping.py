@@ -129,6 +129,13 @@ def test_heads_and_routers_are_known_by_their_place(is_tied):
     assert not swap(model, "int4", include=["out", "*.choose"]) and len(coded(model)) == 6
 
 
+def test_a_layer_as_wide_as_the_experts_are_many_is_no_router():
+    shared = nn.ModuleDict({"up": nn.Linear(16, 4), "down": nn.Linear(4, 16)})
+    block = nn.ModuleDict({"choose": nn.Sequential(nn.Linear(16, 4)), "shared": shared})
+    block.experts = nn.ParameterList([torch.ones(4, 16, 16)])
+    assert "stacked experts: experts" in swap(block, "int4") and coded(block) == ["shared.up", "shared.down"]
+
+
 def test_layers_that_share_a_weight_go_on_sharing_it():
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4)))
     model[1].weight, model[2].weight.data = model[0].weight, model[0].weight.data.T
@@ -188,7 +195,7 @@ def mesh():
 
 def test_sharded_layers_are_listed_or_refused(mesh, references):
     from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
     def pair():
         return nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
@@ -196,6 +203,8 @@ def test_sharded_layers_are_listed_or_refused(mesh, references):
     plan, x = {"0": ColwiseParallel(), "1": RowwiseParallel()}, torch.randn(2, 64)
     for model in (fully_shard(pair(), mesh=mesh), parallelize_module(pair(), mesh, plan)):
         assert "sharded by FSDP or DTensor (for FSDP, swap before sharding): 0, 1" in swap(model, "int4")
+    with pytest.raises(TypeError, match=r"RMSNorm.* got a DTensor"):
+        parallelize_module(og.nn.RMSNorm(64), mesh, SequenceParallel(sequence_dim=0))(x)
     for format in (None, "int4"):
         with pytest.raises((TypeError, RuntimeError), match=r"0 got a DTensor|opengemm refuses .* of 1"):
             parallelize_module(og.nn.swap_modules(pair(), format), mesh, plan)(x)
