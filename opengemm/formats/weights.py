@@ -204,7 +204,7 @@ def _from_int4_codes(
     group = _group_size(group_size, codes.shape[1], scales.shape[-1] if scales.ndim else 1)
     require_floats("scales", scales)
     for name, table in (("scales", scales), ("zeros", scales if zeros is None else zeros)):
-        _require_shape(name, table, *codes.shape, group)
+        _require_shape(name, table, len(codes), codes.shape[1], group)
     if zeros is not None and not zeros.is_floating_point() and not zeros.is_meta and ((zeros < 0) | (zeros > 16)).any():
         raise ValueError("whole zeros must be from 0 to 16, one to an element; pass others as floats")
     if wide.name == "f16":

@@ -22,6 +22,7 @@ class Encoding(NamedTuple):
     kernel_format: str
     shape: tuple[int, int]  # N and K
     is_transposed: bool  # whether the layer's weight is [K, N]
+    is_tied: bool = False  # whether the codes are a copy of floats that other modules go on using
 
     @property
     def weight_shape(self) -> tuple[int, int]:
@@ -58,6 +59,13 @@ def encode(
     shape = rows.shape[0], rows.shape[1]
     encoding = Encoding(format, group_size, zero_points, input_type, kernel_format, shape, is_transposed)
     return encoding, (codes, scales, factors)
+
+
+def overwrite(parts: Parts, new_parts: Parts) -> None:
+    """In place, so that a captured CUDA graph sees it."""
+    for own, new in zip(parts, new_parts, strict=True):
+        if own is not None and new is not None:
+            own.copy_(new)
 
 
 def check_format(format: str | None, group_size: int | None, zero_points: bool) -> None:

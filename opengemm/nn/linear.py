@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, Parameter
 
 from opengemm.formats.weights import QuantizedWeight
-from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, encode
+from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, encode, overwrite
 from opengemm.nn.fp8 import fp8_linear
 from opengemm.nn.sharding import dtensor_refusal, is_dtensor
 from opengemm.nn.tensor import QuantizedTensor, refusal
@@ -30,10 +32,11 @@ class LinearBase(Module):
     """
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Any
     weight_codes: Tensor
     weight_scales: Tensor | None
     weight_factors: Tensor
+    weight_format: Tensor
     format: str | None
     group_size: int | None
     zero_points: bool
@@ -42,7 +45,7 @@ class LinearBase(Module):
     _path = ""  # in the model that was swapped
     _encoding: Encoding | None = None
     _weight_type: torch.dtype
-    _tied_to: tuple[Parameter, ...] = ()  # the floats that other modules go on using; a tuple is not registered
+    _tied_to: tuple[Tensor, ...] = ()  # the floats that it shared; in a tuple, they are not registered
 
     def forward(self, input: Tensor) -> Tensor:
         if type(input) is not Tensor and is_dtensor(input):
@@ -57,7 +60,7 @@ class LinearBase(Module):
         if encoding.format == "fp8_frozen":
             return fp8_linear(input, codes, factors, self.bias)
         prepared = QuantizedWeight(encoding.kernel_format, encoding.shape, codes, scales, factors)
-        dtype = autocast_type(input)
+        dtype = autocast_type(input) if is_dynamo_compiling() or _is_any_autocast_enabled() else input.dtype
         if dtype == encoding.input_type or dtype not in FLOAT_DTYPES:
             return _linear(input, prepared, self.bias)
         if encoding.input_type == torch.float16:  # whose range may be too narrow for this input
@@ -83,8 +86,8 @@ class LinearBase(Module):
         elif isinstance(value, QuantizedTensor) and value.encoding == self._encoding and not value.is_view:
             self._buffers.update(zip(_PARTS, value.parts, strict=True))
         elif self._tied_to and isinstance(value, Parameter) and value.shape == self._encoding.weight_shape:
-            self.weight.copy_(value.detach())
-            self._tie_to(value)
+            overwrite(self._parts(), self._encoding.encode(value))
+            self._tied_to = (value.requires_grad_(False),)
         else:
             raise refusal("assignment", self._label(), self._encoding.format)
 
@@ -103,20 +106,19 @@ class LinearBase(Module):
     def _hold_codes(self, encoding: Encoding, parts: Parts) -> None:
         """In place of the float weight."""
         self._weight_type = self.weight.dtype
+        if encoding.is_tied:
+            self._tied_to = (self.weight.requires_grad_(False),)
         del self.weight
         self._encoding = encoding
         for name, tensor in zip(_BUFFERS, (*parts, _as_bytes(encoding.kernel_format, parts[0].device)), strict=True):
             self.register_buffer(name, tensor)
 
-    def _hold_floats(self, weight: Parameter) -> None:
+    def _hold_floats(self, weight: Any) -> None:
         """In place of the codes."""
         for name in _BUFFERS:
             delattr(self, name)
         self.format, self.group_size, self.zero_points, self._encoding, self._tied_to = None, None, False, None, ()
         self._parameters = {"weight": weight, **self._parameters}  # in torch's order, which optimisers' states follow
-
-    def _tie_to(self, floats: Parameter) -> None:
-        self._tied_to = (floats.requires_grad_(False),)
 
     def _move_codes(self, device: torch.device) -> None:
         for name in _BUFFERS:
@@ -216,7 +218,7 @@ class Linear(LinearBase, torch.nn.Linear):
         super().__setstate__(state)
         if "_kernel_format" in state:
             options = (state[name] for name in ("format", "group_size", "zero_points", "_input_type", "_kernel_format"))
-            self._encoding = Encoding._make((*options, (self.out_features, self.in_features), False))
+            self._encoding = Encoding._make((*options, (self.out_features, self.in_features), False, False))
             self._weight_type = vars(self).pop("_input_type") if self.bias is None else self.bias.dtype
             self._buffers["weight_codes"] = self._buffers.pop("weight")
             del self._kernel_format
@@ -235,13 +237,13 @@ class _Transposed(LinearBase):
 
 
 @functools.cache
-def transposed_linear(original: type[Module]) -> type[LinearBase]:
+def transposed_linear(original: type) -> type[LinearBase]:
     """Our layer for a class whose weight is `[K, N]`, such as transformers' `Conv1D`. It derives from that class and
     not from `torch.nn.Linear`, since that is how other code tells which way round a weight is."""
     return type(original.__name__, (_Transposed, original), {})
 
 
-def _new_transposed(original: type[Module]) -> LinearBase:
+def _new_transposed(original: type) -> LinearBase:
     return object.__new__(transposed_linear(original))
 
 

@@ -80,7 +80,9 @@ def is_transposed_linear(module: Module) -> bool:
 def _parameter_shapes(module: Module) -> dict[str, torch.Size]:
     """Empty unless the module's parameters and its forward of one argument are all that there is to it."""
     kind = type(module)
-    if list(module.children()) or list(module.buffers()) or len(inspect.signature(kind.forward).parameters) != 2:
+    if isinstance(module, torch.jit.ScriptModule):
+        return {}
+    if [*module.children(), *module.buffers()] or len(inspect.signature(kind.forward).parameters) != 2:
         return {}
     if any(getattr(kind, name) is not getattr(Module, name) for name in _DECIDE_MORE_THAN_FORWARD):
         return {}

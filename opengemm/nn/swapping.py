@@ -70,12 +70,11 @@ def swap_modules(
         _become_norm(module, result_type)
     for layer in linears:
         if not isinstance(layer, LinearBase):
-            layer.__class__ = transposed_linear(type(layer)) if _is_transposed(layer) else Linear
+            layer.__class__ = transposed_linear(layer.__class__) if _is_transposed(layer) else Linear
         vars(layer).update(format=format, group_size=group_size, zero_points=zero_points, _path=names[layer])
         if layer in staged:
-            if layer in tied:
-                layer._tie_to(layer.weight)
-            layer._hold_codes(*staged[layer])
+            encoding, parts = staged[layer]
+            layer._hold_codes(encoding._replace(is_tied=layer in tied), parts)
     for layer in staged:
         layer._move_codes(devices[layer])
     return model
@@ -115,7 +114,7 @@ def _sorted_out(
     spared = {module: reason for module, reason in _spared(model, layers, format).items() if module not in included}
     sharded = sharded_modules(model)
     result_type_of = probing.once_for_each_kind(probing.rms_norm_result_type)
-    linears, norms, left = [], {}, {}
+    linears, norms, left = list[Module](), {}, {}
     for module in candidates:
         is_norm = type(module).__name__.endswith("RMSNorm") and not isinstance(module, RMSNorm)
         if isinstance(module, LinearBase) and format in (None, module.format):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opengemm.nn.encoding import Encoding, Parts
+from opengemm.nn.encoding import Encoding, Parts, overwrite
 
 aten = torch.ops.aten
 
@@ -68,7 +68,7 @@ class QuantizedTensor(Tensor):
     def parts(self) -> Parts:
         return self.codes, self.scales, self.factors
 
-    def _values(self, dtype: torch.dtype) -> Tensor:
+    def _decoded(self, dtype: torch.dtype) -> Tensor:
         values = self.encoding.decode(*self.parts).to(dtype)
         return values.as_strided(self.shape, self.stride(), self.storage_offset()) if self.is_view else values
 
@@ -95,22 +95,22 @@ class QuantizedTensor(Tensor):
         is_whole = self.shape == self.encoding.weight_shape and self.is_contiguous()
         if not is_copy and not (operator.overloadpacket in _FILLS and is_whole):
             raise self._refusal(operator.overloadpacket.__name__ + " through .data or a view" * self.is_view)
+        if self.encoding.is_tied:
+            raise self._refusal(f"{operator.overloadpacket.__name__}, which would not reach the floats that are tied,")
         source = arguments[0] if is_copy else None
         if isinstance(source, QuantizedTensor) and source.encoding == self.encoding and not source.is_view:
             parts = source.parts  # rounding its values again would move them
         else:
             floats = torch.empty(self.shape, dtype=torch.float32, device=self.device)
             parts = self.encoding.encode(operator(floats, *arguments, **named))
-        for own, new in zip(self.parts, parts, strict=True):
-            if own is not None and new is not None:
-                own.copy_(new)  # in place, so that a captured CUDA graph sees it
+        overwrite(self.parts, parts)
         return self
 
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:  # type: ignore[override]
         named, first = named or {}, arguments[0] if arguments else None
         if operator is aten.dequantize.self:
-            return first._values(torch.float32)  # type: ignore[union-attr]
+            return first._decoded(torch.float32)  # type: ignore[union-attr]
         # In inference mode, such operators as `reshape` arrive whole, and may or may not give a view.
         if (result := operator.decompose(*arguments, **named)) is not NotImplemented:
             return result
@@ -120,7 +120,7 @@ class QuantizedTensor(Tensor):
             raise written._refusal(operator.overloadpacket.__name__)
         if operator.is_view and isinstance(first, cls):
             return first._viewed(operator, *arguments[1:], **named)
-        arguments, named = tree_map_only(cls, lambda each: each._values(each.dtype), (arguments, named))
+        arguments, named = tree_map_only(cls, lambda each: each._decoded(each.dtype), (arguments, named))
         return operator(*arguments, **named)
 
     @classmethod
@@ -146,6 +146,9 @@ class QuantizedTensor(Tensor):
         array = self.clone().numpy(force=force)
         array.flags.writeable = False  # numpy's users expect a write to reach the tensor
         return array
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if self.ndim == 0 else format(repr(self), specification)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()

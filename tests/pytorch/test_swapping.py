@@ -150,6 +150,8 @@ def test_a_tied_head_that_was_asked_for_never_goes_stale(references):
     model.words.weight.neg_()
     model.out.weight = model.words.weight  # as tie_weights does
     assert error_of(model.out.weight, model.words.weight) < 0.04
+    with pytest.raises(RuntimeError, match="refuses zero_, which would not reach the floats"):
+        model.out.weight.zero_()
     with pytest.raises(RuntimeError, match=r"refuses training .* of out"):
         model.requires_grad_().out(torch.ones(2, 16))
     assert og.nn.dequantize(model).out.weight is model.words.weight
@@ -183,7 +185,8 @@ def test_a_layer_with_a_transposed_weight_is_a_linear_layer(format, error, quick
 
 def test_a_layer_that_only_looks_like_one_is_listed():
     layer = type("Rectified", (Affine,), {"forward": lambda self, x: Affine.forward(self, x).relu()})(8, 8)
-    assert "in no linear layer" in swap(layer, "int4") and not coded(layer)
+    for each in (layer, torch.jit.trace(nn.Linear(8, 8), torch.ones(8))):
+        assert "in no linear layer" in swap(each, "int4") and not coded(each)
 
 
 @pytest.fixture
