@@ -35,7 +35,7 @@ def heads(model: Module, layers: Layers) -> Iterator[Module]:
         # transformers' models name their head, and the body that a task's layers are added to.
         if hasattr(type(module), "get_output_embeddings"):
             yield from _within([module.get_output_embeddings()])  # type: ignore[operator]
-        if (body := module._modules.get(getattr(type(module), "base_model_prefix", ""))) is not None:
+        if (body := dict(module.named_children()).get(getattr(type(module), "base_model_prefix", ""))) is not None:
             yield from _within(child for child in module.children() if child is not body and not _has_stack(child))
     vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, Embedding)}
     stacked = set(_within(module for module in model.modules() if isinstance(module, ModuleList)))
