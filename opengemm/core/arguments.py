@@ -134,11 +134,17 @@ class OverlapCheck:
     def _look_closely(self, output: int, other: int, addresses: Sequence[int]) -> None:
         name, other_name = self._names[output], self._names[other]
         views = [(self._layouts[index], addresses[index]) for index in (output, other)]
-        if (name, other_name) in self._in_place and views[0] == views[1]:
+        if (name, other_name) in self._in_place and _same_elements(*views[0], *views[1]):
             return
         if share_memory(*views[0], *views[1]):
             cure = "give each its own memory" if other_name in self._outputs else f"pass {other_name}.clone()"
             raise ValueError(f"{name} overlaps {other_name} in memory, and would change it while it is read; {cure}")
+
+
+def _same_elements(first: Layout, first_address: int, second: Layout, second_address: int) -> bool:
+    if (first_address, first.shape, first.dtype) != (second_address, second.shape, second.dtype):
+        return False
+    return all(size == 1 or a == b for size, a, b in zip(first.shape, first.strides, second.strides, strict=True))
 
 
 def refuse_overlap(inputs: Tensors, outputs: Tensors) -> None:

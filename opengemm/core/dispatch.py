@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._C import _get_deterministic_algorithms as _is_deterministic
+from torch._C import _increment_version
 
 from opengemm.core.arguments import (
     OverlapCheck,
@@ -68,12 +69,14 @@ def run(op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ...], config: A
 
     Unless it is diverted, torch sees nothing of this call.
     """
-    if config is not None and type(config) is Diversion:
-        return config.run(op, tensors, options, config.config)
+    knobs = config
+    if config is not None:
+        if type(config) is Diversion:
+            return config.run(op, tensors, options, config.config)
+        knobs = tuple(config.items()) if isinstance(config, dict) else config
     key: tuple[Any, ...] | None
     try:
         # The key holds every fact that validation reads, so a hit needs none. Options count by value: True is 1.
-        knobs = tuple(config.items()) if config is not None and isinstance(config, dict) else config
         key = op, options, knobs, _is_deterministic()
         addresses, rooms = [], []
         place = 0
@@ -88,7 +91,7 @@ def run(op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ...], config: A
                 key += (
                     place,
                     tensor.shape,
-                    tensor.stride(),
+                    tensor.is_contiguous() or tensor.stride(),  # the stride of an axis of length 1 is never followed
                     tensor.dtype,
                     tensor.is_cuda,  # with the index, quicker to compare than a device
                     tensor.get_device(),
@@ -128,7 +131,7 @@ def _write_outputs(recipe: _Recipe, tensors: Sequence[Any], addresses: list[int]
             out = output.allocate()
             addresses.insert(output.position, out.data_ptr())
         else:
-            torch.autograd.graph.increment_version(out)  # so that autograd notices if it had saved `out`
+            _increment_version((out,))  # so that autograd notices if it had saved `out`
         if output.is_cleared:
             out.detach().zero_()
         results.append(out)

@@ -31,7 +31,7 @@ def _public(function: Function, casting: Casting | None) -> Function:
             arguments, named = cast_arguments(casting, arguments, named, route is not through_dispatcher)
         try:
             if route is None:
-                return function(*arguments, **named)
+                return function(*arguments, **named) if named else function(*arguments)
             if diverted is not None:
                 return diverted(*arguments, **named)
             return function(*arguments, **{**named, "config": Diversion(route, named.get("config"))})
