@@ -20,7 +20,8 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) 
     if device.type != "cuda":
         return functools.partial(torch.empty, shape, dtype=dtype, device=device)
     strides = Layout.contiguous(shape, dtype).strides
-    return functools.partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, dtype)
+    empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    return functools.partial(empty_strided, shape, strides, dtype)
 
 
 def f32_format() -> str:

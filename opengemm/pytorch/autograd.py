@@ -64,7 +64,7 @@ class _Rule:
         gradients = self._by_formula(ctx, upstream) if upstream else {}
         reason = "has no second derivative" if self._is_differentiable else "is not differentiable"
         for name in ctx.wanted if uncovered else ():
-            refused = self._refuse(uncovered, *ctx.wanted[name], reason)
+            refused = self._refuse(uncovered, ctx.wanted[name], reason)
             gradients[name] = refused if gradients.get(name) is None else refused + gradients[name]
         return tuple(map(gradients.get, self._arguments))
 
@@ -76,13 +76,13 @@ class _Rule:
         gradients = {}
         for name, like in ctx.wanted.items():
             answer = found.get(name, f"has no gradient for {name}")
-            gradients[name] = self._refuse(list(upstream.values()), *like, answer) if type(answer) is str else answer
+            gradients[name] = self._refuse(list(upstream.values()), like, answer) if type(answer) is str else answer
         return gradients
 
-    def _refuse(self, grads: list[Tensor], shape: Sequence[int], dtype: torch.dtype, reason: str) -> Tensor:
+    def _refuse(self, grads: list[Tensor], like: tuple[Sequence[int], torch.dtype], reason: str) -> Tensor:
         # A compiled backward pass is given zeros for the results that the loss does not use, where an eager one is not
         # run at all. Only while it is traced are the gradients of a subclass.
-        return _REFUSE(grads, shape, dtype, _complaint(self.name, reason), type(grads[0]) is not Tensor)
+        return _REFUSE(grads, *like, _complaint(self.name, reason), type(grads[0]) is not Tensor)
 
 
 def differentiate(operator: Any, results: Sequence[str], gradient: Gradient | None = None) -> None:

@@ -31,10 +31,10 @@ def run_kernel(file: str | os.PathLike[str], *arguments: Any, **named: Any) -> A
     if torch.compiler.is_dynamo_compiling():  # the file may change between calls, which a graph would not notice
         return torch.compiler.disable(run_kernel)(file, *arguments, **named)
     kernel = EmittedKernel.read(file, OPS)
-    op, options = kernel.manifest.op, _by_name(kernel, arguments, named)
-    given = named_tensors(op, [options.pop(name, None) for name in op.tensor_names])
+    op, by_name = kernel.manifest.op, _by_name(kernel, arguments, named)
+    given = named_tensors(op, [by_name.pop(name, None) for name in op.tensor_names])
     route = route_for(list(given.values()))
-    tensors, options = kernel.with_outputs(given, options)
+    tensors, options = kernel.with_outputs(given, by_name)
     written = [name for name in op.outputs if name in tensors]
     if route is None:
         kernel.run(tensors, options)
