@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from opengemm.cli import requests, tune
+from opengemm.cli.anonymity import anonymous_results
 from opengemm.cli.answer import Answer
 from opengemm.cli.bench import bench_calls
 from opengemm.cli.results import ResultsFile, default_path, summarise
@@ -25,7 +26,7 @@ def run(arguments: argparse.Namespace) -> Answer:
     if not (arguments.shape or arguments.suite):
         arguments.shape = _SHAPES
     calls = [call for call in requests.requested_calls(arguments, gpu.arch, None) if op.flops(call)]
-    results = ResultsFile(arguments.output or default_path("report", gpu), gpu)
+    results = ResultsFile(arguments.output or default_path("report", gpu), gpu, anonymous_results)
 
     # The sweep checks every candidate in a worker process, so it survives kernels that have never met this GPU.
     outcome = sweep(op, [call.problem for call in calls], gpu, device, arguments.candidates, tune.TIMEOUT_SECONDS)

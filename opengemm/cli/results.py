@@ -4,6 +4,7 @@ import datetime
 import json
 import re
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from opengemm.build.toolchain import find_toolchain
 from opengemm.cli.requests import call_fields
 from opengemm.core.bench import Measurement
 from opengemm.core.gpu import Gpu
+from opengemm.core.json_files import NotJson, read_json, require_readable_json
 from opengemm.core.op import Call, Op
-from opengemm.files import read_limited, write_atomically
+from opengemm.files import write_atomically
 from opengemm.version import VERSION
 
 Row = dict[str, Any]
@@ -53,10 +55,10 @@ def table_line(row: Row) -> str:
 
 
 def summarise(rows: list[Row]) -> dict[str, Any]:
-    speedups = [row["speedup"] for row in rows if row["speedup"]]
+    speedups = [row["speedup"] for row in rows if row.get("speedup")]
     return {
         "rows": len(rows),
-        "failed": sum(row["status"] in ("incorrect", "error") for row in rows),
+        "failed": sum(row.get("status") in ("incorrect", "error") for row in rows),
         "geomean_speedup": statistics.geometric_mean(speedups) if speedups else None,
         "lowest_speedup": min(speedups, default=None),
     }
@@ -80,31 +82,54 @@ def default_path(kind: str, gpu: Gpu) -> Path:
 
 def read_results(path: Path) -> tuple[str, dict[str, Row]]:
     """The GPU's name, and the rows by their problems."""
-    data = read_limited(path)
+    document = _read(path)
+    return document["env"]["gpu"], {row["problem"]: row for row in document["rows"]}
+
+
+def _read(path: Path) -> dict[str, Any]:
     try:
-        document = json.loads(data)
-        return document["env"]["gpu"], {row["problem"]: row for row in document["rows"]}
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise ValueError(f"{path} is not a results file of opengemm") from None
+        document: dict[str, Any] = read_json(path)
+    except NotJson as error:
+        raise ValueError(f"{path} is not a results file of opengemm: {error}") from None
+    try:
+        names = [document["env"]["gpu"], *(row["problem"] for row in document["rows"])]
+    except (KeyError, TypeError):
+        names = [None]
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{path} is not a results file of opengemm")
+    return document
 
 
 class ResultsFile:
-    """Keeps the rows that the file had, except those that are measured again."""
+    """Keeps all that the file had, except the figures that are measured again.
 
-    def __init__(self, path: Path, gpu: Gpu) -> None:
-        self.path, self.environment = path, environment(gpu)
-        self.rows: dict[str, Row] = {}
+    `censor` is given the whole document before each save.
+    """
+
+    def __init__(self, path: Path, gpu: Gpu, censor: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> None:
+        self.path, self.environment, self._censor = path, environment(gpu), censor
         self.more: dict[str, Any] = {}  # further top-level fields
+        self._earlier: dict[str, Any] = {"env": self.environment, "rows": []}
         if path.exists() and path.stat().st_size:
             try:
-                earlier_gpu, self.rows = read_results(path)
+                self._earlier = _read(path)
             except ValueError as error:
                 raise ValueError(f"{error}; choose another --output") from None
-            if earlier_gpu != gpu.name:
+            if (earlier_gpu := self._earlier["env"]["gpu"]) != gpu.name:
                 raise ValueError(f"{path} holds results from {earlier_gpu}, not {gpu.name}; choose another --output")
+        self._latest = {row["problem"]: row for row in self._earlier["rows"]}  # a problem may have several rows
+        self.rows: dict[str, Row] = dict(self._latest)
         path.parent.mkdir(parents=True, exist_ok=True)
 
     def save(self, aborted: bool) -> None:
-        rows = list(self.rows.values())
-        document = {"env": self.environment, "rows": rows, "summary": summarise(rows), "aborted": aborted}
-        write_atomically(self.path, json.dumps(document | self.more, indent=1).encode())
+        rows = [
+            row | self.rows[row["problem"]] if row is self._latest[row["problem"]] else row
+            for row in self._earlier["rows"]
+        ]
+        rows += [row for problem, row in self.rows.items() if problem not in self._latest]
+        document = self._earlier | {"rows": rows}
+        for name, new in {"env": self.environment, "summary": summarise(rows), "aborted": aborted, **self.more}.items():
+            old = document.get(name)
+            document[name] = old | new if isinstance(old, dict) and isinstance(new, dict) else new
+        data = json.dumps(self._censor(document), indent=1).encode()
+        write_atomically(self.path, require_readable_json(self.path, data))

@@ -1,6 +1,7 @@
 """Plain values to frozen dataclasses and back. Whatever a store, a file or a user supplies passes through here."""
 
 import dataclasses
+import functools
 import numbers
 import re
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ _WORD = re.compile(r"\w+", re.ASCII)  # so that no value can be code in a templa
 
 def whole_number(name: str, value: Any, largest: int = 2**63 - 1, smallest: int = 0) -> int:
     """Takes 1024, 1024.0 and numpy.int64(1024); refuses 1.5, True and -4."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, int | numbers.Real):  # int first, for speed
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if not smallest <= value <= largest or value % 1:  # type: ignore[operator]
         raise ValueError(f"{name} must be an integer from {smallest} to {largest}, got {value!r}")
@@ -22,18 +23,23 @@ def whole_number(name: str, value: Any, largest: int = 2**63 - 1, smallest: int 
 
 def to_fields(record: Any) -> dict[str, Any]:
     """Leaves defaults out, so that adding a field with a default changes no stored key."""
-    values = ((field, getattr(record, field.name)) for field in dataclasses.fields(record))
-    return {field.name: value for field, value in values if value != field.default}
+    fields = _fields_of(type(record))
+    return {name: value for name, field in fields.items() if (value := getattr(record, name)) != field.default}
 
 
 def from_fields(kind: type[Record], values: Mapping[str, Any], what: str) -> Record:
-    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    fields = _fields_of(kind)
     if unknown := [name for name in values if name not in fields]:
         raise ValueError(f"{what} has no field {unknown[0]!r}; its fields are {', '.join(fields)}")
     required = [name for name, field in fields.items() if field.default is dataclasses.MISSING]
     if missing := [name for name in required if name not in values]:
         raise ValueError(f"{what} lacks {', '.join(missing)}")
     return kind(**{name: _checked(f"{what}: {name}", fields[name].type, value) for name, value in values.items()})
+
+
+@functools.cache
+def _fields_of(kind: Any) -> Mapping[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(kind)}
 
 
 def _checked(name: str, kind: Any, value: Any) -> Any:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opengemm.core.op import Op
-from opengemm.core.store import parse_entry, read_entries, rewriting, slot_of
+from opengemm.core.store import Entry, parse_entry, read_store, replacing, require_room, rewriting, slot_of
 
 
 class Merged(NamedTuple):
@@ -19,48 +19,62 @@ class Merged(NamedTuple):
     invalid: list[str]  # why each of these was left out
 
 
+class _Judged(NamedTuple):
+    entry: Any
+    flaw: str | None
+    is_usable: bool  # by this version
+
+
 def merge_stores(sources: Sequence[Path], target: Path, ops: Mapping[str, Op[Any]]) -> Merged:
     """The target's own entries compete too, and win ties. If any file is not a store, nothing is written."""
-    offered, invalid = [], []
-    for source in sources:
-        for number, entry in enumerate(read_entries(source), 1):
-            if flaw := flaw_of(entry, ops):
-                invalid.append(f"{source}, entry {number}: {flaw}")
-            else:
-                offered.append(entry)
-    if target.exists() and target.stat().st_size:
-        read_entries(target)
+    # Judging takes far longer than reading, so whatever would stop the merge is looked for first.
+    slots: set[str | None] = set()
+    for path in [*sources, *([target] if target.exists() and target.stat().st_size else [])]:
+        slots.update(map(slot_of, read_store(path)["entries"]))
+        require_room(target, len(slots - {None}))
     counts: Counter[str] = Counter()
-    with rewriting(target) as entries:
-        places = {slot_of(entry): place for place, entry in enumerate(entries)}
+    invalid = []
+    with rewriting(target) as store:
+        kept = [_judged(entry, ops) for entry in store["entries"]]
+        places = {slot_of(entry): place for place, entry in enumerate(store["entries"])}
         # Its owner chose such an entry, and nothing shows that another is faster.
-        untimed = {place for place, entry in enumerate(entries) if not flaw_of(entry, ops) and "measured" not in entry}
-        for entry in offered:
-            place = places.setdefault(slot_of(entry), len(entries))
-            if place == len(entries):
-                entries.append(entry)
-                counts["added"] += 1
-            elif place not in untimed and (_time(entry) < _time(entries[place]) or flaw_of(entries[place], ops)):
-                entries[place] = entry
-                counts["replaced"] += 1
-            else:
-                counts["not_faster"] += 1
-    unusable = sum(bool(flaw_of(entry, ops)) or parse_entry(entry, ops) is None for entry in entries)
-    return Merged(len(entries), counts["added"], counts["replaced"], counts["not_faster"], unusable, invalid)
+        untimed = {place for place, each in enumerate(kept) if not each.flaw and "measured" not in each.entry}
+        for source in sources:
+            offered = read_store(source)
+            store.update({name: value for name, value in offered.items() if name not in store})
+            for number, entry in enumerate(offered["entries"], 1):
+                if (new := _judged(entry, ops)).flaw:
+                    invalid.append(f"{source}, entry {number}: {new.flaw}")
+                elif (place := places.setdefault(slot_of(entry), len(kept))) == len(kept):
+                    kept.append(new)
+                    counts["added"] += 1
+                elif place not in untimed and (kept[place].flaw or _time(entry) < _time(kept[place].entry)):
+                    kept[place] = new._replace(entry=replacing(kept[place].entry, entry))
+                    counts["replaced"] += 1
+                else:
+                    kept[place] = kept[place]._replace(entry=replacing(entry, kept[place].entry))
+                    counts["not_faster"] += 1
+        store["entries"] = [each.entry for each in kept]
+    unusable = sum(not each.is_usable for each in kept)
+    return Merged(len(kept), counts["added"], counts["replaced"], counts["not_faster"], unusable, invalid)
 
 
 def flaw_of(entry: Any, ops: Mapping[str, Op[Any]]) -> str | None:
     """Another version's entry cannot be judged, and has none."""
+    return _judged(entry, ops).flaw
+
+
+def _judged(entry: Any, ops: Mapping[str, Op[Any]]) -> _Judged:
     try:
-        parse_entry(entry, ops)
+        parsed = parse_entry(entry, ops)
     except ValueError as error:
-        return str(error)
+        return _Judged(entry, str(error), False)
     if "measured" in entry and _time(entry) == math.inf:
-        return f'"measured" should be like {{"us": 12.5}}, got {entry["measured"]!r}'
-    return None
+        return _Judged(entry, f'"measured" should be like {{"us": 12.5}}, got {entry["measured"]!r}', False)
+    return _Judged(entry, None, parsed is not None)
 
 
-def _time(entry: Mapping[str, Any]) -> float:
+def _time(entry: Entry) -> float:
     """Infinite for an entry that was never timed."""
     measured = entry.get("measured")
     time: Any = measured.get("us") if isinstance(measured, dict) else None

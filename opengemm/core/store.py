@@ -14,16 +14,20 @@ import platformdirs
 
 from opengemm.core.fields import from_fields, to_fields, whole_number
 from opengemm.core.gpu import Gpu, typical_gpu
+from opengemm.core.json_files import NotJson, plain_number, read_json, require_readable_json
 from opengemm.core.op import Config, Op, Problem
-from opengemm.files import FileTooLarge, locked, read_limited, require_readable_size, write_atomically
+from opengemm.files import FileTooLarge, guarded, write_atomically, write_guarded
 from opengemm.messages import note, warn_once
 
 VERSION = 1
+MOST_ENTRIES = 250_000
 SHIPPED = Path(__file__).parent.parent / "configs.json"
 _FILE_NAME = "tuned_configs.json"
-_KEY_FIELDS = ("op", "problem", "kernel", "revision")
+_ENTRY_FIELDS = ("op", "problem", "kernel", "revision", "gpu", "sms", "config", "measured")
+_MEASURED_FIELDS = ("us", "date")
 
 Entry = dict[str, Any]
+Store = dict[str, Any]  # the version, the entries, and any other fields that the file has
 
 
 class _Unreadable(ValueError):
@@ -48,14 +52,17 @@ def user_store() -> Path:
     return (local.absolute() if os.path.isdir(local) else platformdirs.user_data_path("opengemm")) / _FILE_NAME
 
 
-def stored_config(op: Op[Any], problem: Problem, gpu: Gpu) -> Config | None:
+def stored_config(op: Op[Any], problem: Problem, gpu: Gpu, timed: bool = True) -> Config | None:
     """The user's before the shipped; in each, this GPU's before another's of the same architecture and SM count.
 
-    For a GPU known only by its architecture, any SM count will do.
+    For a GPU known only by its architecture, any SM count will do. Without `timed`, those of the user's entries
+    that a tuner chose are passed over.
     """
     key, any_count = _key(_identity(op, problem)), gpu == typical_gpu(gpu.arch)
     for path in (user_store(), SHIPPED):
         usable = [entry for entry in _index(path).get(key, []) if any_count or entry.get("sms") == gpu.sms]
+        if not timed and path != SHIPPED:
+            usable = [entry for entry in usable if "measured" not in entry]
         for entry in sorted(usable, key=lambda entry: (entry.get("gpu") != gpu.name, entry.get("sms") != gpu.sms)):
             try:
                 return op.kernel_for(problem).parse_config(problem, entry.get("config"))
@@ -80,48 +87,79 @@ def store_config(op: Op[Any], problem: Problem, gpu: Gpu, config: Config, micros
 
 
 def store_entries(new: Sequence[Entry]) -> None:
-    slots = {slot_of(entry) for entry in new}
-    with rewriting(user_store()) as entries:
-        # Entries that this version cannot use are carried over as they are.
-        entries[:] = [*(old for old in entries if slot_of(old) not in slots), *new]
+    by_slot = {slot_of(entry): entry for entry in new}
+    with rewriting(user_store()) as store:
+        others = []  # those that this version cannot use are among them
+        for old in store["entries"]:
+            if (slot := slot_of(old)) in by_slot:
+                by_slot[slot] = replacing(old, by_slot[slot])
+            else:
+                others.append(old)
+        store["entries"] = [*others, *by_slot.values()]
+
+
+def replacing(old: Entry, new: Entry) -> Entry:
+    """`new`, with the fields of `old` that are not ours."""
+    entry = {**new, **_foreign(old, (*_ENTRY_FIELDS, *new))}
+    if isinstance(new.get("measured"), dict):
+        entry["measured"] = {**_foreign(old.get("measured"), _MEASURED_FIELDS), **new["measured"]}
+    return entry
+
+
+def _foreign(fields: Any, ours: Sequence[str]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name not in ours} if isinstance(fields, dict) else {}
 
 
 @contextlib.contextmanager
-def rewriting(path: Path) -> Iterator[list[Any]]:
-    """Gives a store's entries to change in place, while other writers wait."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with locked(path.with_name(f".{path.stem}.lock")):
+def rewriting(path: Path) -> Iterator[Store]:
+    """Gives a store to change in place, while other writers wait."""
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with guarded(path):
+        store: Store = {"version": VERSION, "entries": []}
         try:
-            entries = _read(path)
+            store = _read(path)
         except FileNotFoundError:
-            entries = []
+            pass
         except _Unreadable:
             _set_aside(path)
-            entries = []
-        yield entries
-        lines = ",\n".join(json.dumps(each) for each in entries)
-        data = f'{{"version": {VERSION}, "entries": [\n{lines}\n]}}\n'.encode()
-        write_atomically(path, require_readable_size(path, data))
+        yield store
+        require_room(path, len(store["entries"]))
+        head = json.dumps({name: value for name, value in store.items() if name != "entries"}).removesuffix("}")
+        lines = ",\n".join(map(json.dumps, store["entries"]))
+        write_guarded(path, require_readable_json(path, f'{head}, "entries": [\n{lines}\n]}}\n'.encode()))
 
 
-def read_entries(path: Path) -> list[Any]:
+def require_room(path: Path, entries: int) -> None:
+    if entries > MOST_ENTRIES:
+        raise FileTooLarge(f"{entries:,} entries in {path} are beyond the {MOST_ENTRIES:,} that a store may have")
+
+
+def read_store(path: Path) -> Store:
     try:
         return _read(path)
     except (_Unreadable, _TooNew) as error:
         raise ValueError(f"{path} cannot be read as a config store: {error}") from None
 
 
+def read_entries(path: Path) -> list[Any]:
+    entries: list[Any] = read_store(path)["entries"]
+    return entries
+
+
 def slot_of(entry: Any) -> str | None:
     """A store has one entry for each problem and GPU model."""
-    return _key(entry) and repr((_key(entry), entry.get("gpu"), entry.get("sms")))
+    key = _key(entry)
+    return key and f"{key} {entry.get('gpu')!r} {plain_number(entry.get('sms'))!r}"
 
 
 def parse_entry(entry: Any, ops: Mapping[str, Op[Any]]) -> tuple[Op[Any], Problem, Config] | None:
     """None if it is for an operator, kernel or revision that this opengemm lacks. Raises ValueError if it is wrong."""
-    if _key(entry) is None:
+    if (key := _key(entry)) is None:
         raise ValueError("it has no problem")
-    op = ops.get(str(entry.get("op")))
-    if op is None or (entry.get("kernel"), entry.get("revision")) not in [(k.name, k.revision) for k in op.kernels]:
+    # A name in another case, or with spaces or stops round it, is misspelt rather than another version's.
+    op_name, kernel_name = (str(entry.get(name)).strip(" .").lower() for name in ("op", "kernel"))
+    op = ops.get(op_name)
+    if op is None or (kernel_name, entry.get("revision")) not in [(k.name.lower(), k.revision) for k in op.kernels]:
         return None
     try:
         problem = from_fields(op.problem_type, entry["problem"], "problem")
@@ -130,43 +168,36 @@ def parse_entry(entry: Any, ops: Mapping[str, Op[Any]]) -> tuple[Op[Any], Proble
         found = _identity(op, op.in_buckets(problem))
     except (TypeError, NotImplementedError) as error:
         raise ValueError(str(error)) from None
-    if _key(entry) != _key(found):
-        raise ValueError(f"no call has its problem, which should read {json.dumps(found['problem'])}")
+    if key != _key(found):
+        wrong = next((name for name in ("op", "kernel") if entry[name] != found[name]), "problem")
+        raise ValueError(f"no call has its {wrong}, which should read {json.dumps(found[wrong])}")
     return op, problem, config
 
 
 def _identity(op: Op[Any], problem: Problem) -> dict[str, Any]:
     kernel = op.kernel_for(problem)
-    return dict(zip(_KEY_FIELDS, (op.name, to_fields(problem), kernel.name, kernel.revision), strict=True))
+    return {"op": op.name, "problem": to_fields(problem), "kernel": kernel.name, "revision": kernel.revision}
 
 
 def _key(entry: Any) -> str | None:
     if not isinstance(entry, dict) or not isinstance(entry.get("problem"), dict):
         return None
-    return repr([sorted(entry[name].items()) if name == "problem" else entry.get(name) for name in _KEY_FIELDS])
+    problem = [(name, plain_number(value)) for name, value in sorted(entry["problem"].items())]
+    return repr((entry.get("op"), problem, entry.get("kernel"), plain_number(entry.get("revision"))))
 
 
-def _read(path: Path) -> list[Any]:
-    data = read_limited(path)
+def _read(path: Path) -> Store:
     try:
-        # Given bytes, json copes with a byte-order mark and UTF-16.
-        document = json.loads(data, parse_float=_number)
-    except json.JSONDecodeError as error:
-        raise _Unreadable(f"line {error.lineno} is not JSON ({error.msg})") from None
-    except (ValueError, RecursionError):
-        raise _Unreadable("it is not JSON text") from None
-    version = document.get("version") if isinstance(document, dict) else None
+        store: Store = read_json(path)
+    except NotJson as error:
+        raise _Unreadable(str(error)) from None
+    version = plain_number(store.get("version")) if isinstance(store, dict) else None
     if type(version) is int and version > VERSION:
         raise _TooNew(f"it has format version {version}, and this opengemm reads up to {VERSION}")
-    if version != VERSION or not isinstance(document.get("entries"), list):
+    if version != VERSION or not isinstance(store.get("entries"), list):
         raise _Unreadable(f'line 1 should open with {{"version": {VERSION}, "entries": [')
-    return list(document["entries"])
-
-
-def _number(text: str) -> int | float:
-    """Some tools write 4096 as 4096.0, and it must still match."""
-    value = float(text)
-    return int(value) if value.is_integer() else value
+    require_room(path, len(store["entries"]))
+    return store
 
 
 def _index(path: Path) -> Mapping[str | None, list[Any]]:
@@ -175,24 +206,32 @@ def _index(path: Path) -> Mapping[str | None, list[Any]]:
         return _index_of_revision(path, status.st_ino, status.st_mtime_ns, status.st_size)
     except (FileNotFoundError, NotADirectoryError):
         pass
+    except OSError as error:
+        _warn_unusable(path, error)
+    return {}
+
+
+@functools.lru_cache(maxsize=2)
+def _index_of_revision(path: Path, *revision: int) -> Mapping[str | None, list[Any]]:
+    """Empty for a file that cannot be used, so that it is not read again for each problem."""
+    index: dict[str | None, list[Any]] = {}
+    try:
+        for entry in _read(path)["entries"]:
+            index.setdefault(_key(entry), []).append(entry)
     except _Unreadable as error:
         warn_once(
             f"the config store {path} is unreadable: {error}. Correct it to use its entries; "
             "otherwise it is set aside, whole, when the next config is stored."
         )
-    except (_TooNew, FileTooLarge, OSError) as error:
-        warn_once(f"cannot use the config store {path}: {error}. Set OPENGEMM_CONFIGS to another folder.")
-    return {}
-
-
-@functools.lru_cache(maxsize=4)
-def _index_of_revision(path: Path, *revision: int) -> Mapping[str | None, list[Any]]:
-    index: dict[str | None, list[Any]] = {}
-    for entry in _read(path):
-        index.setdefault(_key(entry), []).append(entry)
+    except (_TooNew, FileTooLarge) as error:
+        _warn_unusable(path, error)
     if None in index:
         warn_once(f"ignoring {len(index[None])} entries of {path} that have no problem. Correct or delete them.")
     return index
+
+
+def _warn_unusable(path: Path, error: Exception) -> None:
+    warn_once(f"cannot use the config store {path}: {error}. Set OPENGEMM_CONFIGS to another folder.")
 
 
 def _set_aside(path: Path) -> None:

@@ -1,10 +1,12 @@
+import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from opengemm.core.gpu import Gpu
-from opengemm.core.merge import flaw_of
-from opengemm.core.store import make_entry, stored_config
+from opengemm.core.merge import flaw_of, merge_stores
+from opengemm.core.store import make_entry, read_entries, stored_config
 from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.gemm.sm90_config import HopperConfig
 from opengemm.ops.registry import OPS
@@ -80,3 +82,41 @@ def test_what_the_tuner_stores_for_any_operator_is_valid():
     for case in (*HOPPER_CASES, *FEATURE_CASES, *DECLARED_CASES):
         call = case.call()
         assert flaw_of(make_entry(case.op, call.problem, H100, case.config, 1.0), OPS) is None, case.name
+
+
+def test_a_name_in_another_case_is_named_with_the_cure():
+    assert flaw_of({**entry(8, 2, 5.0), "op": "GEMM"}, OPS) == 'no call has its op, which should read "gemm"'
+
+
+@pytest.mark.parametrize("theirs, stages", [(1.0, 3), (9.0, 2)])
+def test_fields_that_we_do_not_know_survive_whichever_entry_wins(tmp_path, theirs, stages):
+    paths = []
+    for name, each in (("ours", entry(8, 2, 5.0)), ("theirs", entry(8, 3, theirs))):
+        marked = {**each, name: 1, "measured": {**each["measured"], name: 2}}
+        paths.append(tmp_path / f"{name}.json")
+        paths[-1].write_text(json.dumps({"version": 1, name: 3, "entries": [marked]}))
+    merge_stores(paths[1:], paths[0], OPS)
+    saved = json.loads(paths[0].read_text())
+    (winner,) = saved["entries"]
+    assert [(winner[name], winner["measured"][name], saved[name]) for name in ("ours", "theirs")] == [(1, 2, 3)] * 2
+    assert (winner["config"]["stages"], winner["measured"]["us"]) == (stages, min(theirs, 5.0))
+
+
+def test_concurrent_merges_through_links_lose_nothing(tmp_path):
+    target = write(tmp_path / "real" / "all.json")
+    links = [tmp_path / "one.json", tmp_path / "other.json"]
+    for link in links:
+        link.symlink_to(target)
+    sources = [write(tmp_path / f"{n}.json", entry(8 * n, 2, 5.0)) for n in range(1, 51)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda source, link: merge_stores([source], link, OPS), sources, itertools.cycle(links)))
+    assert len(read_entries(target)) == 50 and all(link.is_symlink() for link in links)
+
+
+def test_a_merge_beyond_the_limit_is_refused_before_any_entry_is_judged(tmp_path, monkeypatch):
+    monkeypatch.setattr("opengemm.core.store.MOST_ENTRIES", 2)
+    monkeypatch.delattr("opengemm.core.merge.parse_entry")
+    sources = [write(tmp_path / f"{n}.json", entry(n, 2, 5.0), entry(n + 8, 2, 5.0)) for n in (8, 16)]
+    with pytest.raises(ValueError, match=r"3 entries in .* are beyond the 2 that a store may have"):
+        merge_stores(sources, tmp_path / "all.json", OPS)
+    assert not (tmp_path / "all.json").exists()

@@ -137,3 +137,30 @@ def test_every_shipped_entry_is_measured_valid_and_found_and_the_users_comes_fir
     assert lookup(problem=shipped) not in (None, SECOND)
     save(SECOND, H200, shipped)
     assert lookup(problem=shipped) == SECOND
+
+
+def test_fields_that_we_do_not_know_survive_at_every_level(store):
+    save()
+    (entry,) = json.loads(store.read_text())["entries"]
+    mine = {**entry, "note": "kept", "measured": {"us": 7.0, "watts": 650.0}}
+    store.write_text(json.dumps({"owner": {"weight": 1.0}, "entries": [mine], "version": 1}))
+    save(SECOND)
+    saved = json.loads(store.read_text())
+    (entry,) = saved["entries"]
+    assert repr((saved["owner"], entry["note"], entry["measured"]["watts"])) == "({'weight': 1.0}, 'kept', 650.0)"
+    assert (lookup(), entry["measured"]["us"]) == (SECOND, 1.0)
+
+
+@pytest.mark.parametrize(
+    "entries, limit",
+    [("[[[]]]," * 2_000_000, "6,000,000 values"), ("0," * 250_000, "250,000")],
+    ids=["values", "entries"],
+)
+def test_a_store_beyond_a_limit_is_neither_read_nor_changed(store, entries, limit):
+    store.parent.mkdir()
+    store.write_text(text := f'{{"version": 1, "entries": [{entries} 0]}}')
+    with pytest.warns(UserWarning, match=f"beyond the {limit}"):
+        assert lookup() is None
+    with pytest.raises(ValueError, match=f"beyond the {limit}"):
+        save()
+    assert store.read_text() == text
