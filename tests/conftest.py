@@ -43,6 +43,7 @@ def store(tmp_path, monkeypatch):
     """Each test has an empty user store, and remembers nothing of the test before. The build cache is shared."""
     monkeypatch.setenv("OPENGEMM_CONFIGS", str(tmp_path / "configs"))
     monkeypatch.setenv("OPENGEMM_AUTOTUNE", "0")
+    monkeypatch.setenv("OPENGEMM_SHARED_GPU", "1")  # with the other workers
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
     monkeypatch.setattr(messages, "_warned", set())
     monkeypatch.setattr(selection, "_tuned_here", {})

@@ -11,7 +11,7 @@ import torch
 from opengemm.core.faults import Fault, Tile
 from opengemm.core.op import Call, Op, Tensors
 from opengemm.core.plan import Plan
-from opengemm.core.timing import Stopwatch, capture
+from opengemm.core.timing import Stopwatch, capture, is_disturbed
 from opengemm.core.trial import Trial, in_words
 
 
@@ -63,6 +63,8 @@ def measure(
     theirs = stopwatch if their_trial is trial else Stopwatch(their_op, their_call, their_trial.tensors, most_copies)
     replays = [stopwatch.record(ours), *([] if peer is None else [theirs.record(peer)])]
     times = stopwatch.interleave(replays, rounds=6 if quick else 20, window_us=2000 if quick else 4000)
+    if is_disturbed(device):
+        note = "; ".join(filter(None, ["another job used the GPU, so these times are too long", note]))
     kernel_us = statistics.median(times[0])
     if peer is None:
         return Measurement("no_baseline", kernel_us, note=note)

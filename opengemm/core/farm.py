@@ -11,11 +11,11 @@ import torch
 
 from opengemm.build.cache import refuse_if_frozen
 from opengemm.core.gpu import Gpu
-from opengemm.core.judge import GpuJudge
+from opengemm.core.judge import GpuJudge, JudgeFactory
 from opengemm.core.op import Op, Problem
 from opengemm.core.ranks import POLL_SECONDS, Board, Rank
 from opengemm.core.store import Entry, make_entry, store_entries, user_store
-from opengemm.core.sweep import IsolatedJudge, Journal, JudgeFactory, Outcome
+from opengemm.core.sweep import IsolatedJudge, Journal, Outcome
 from opengemm.core.tuner import TuningError, compilers, pick_winner, start_builds
 from opengemm.core.worker import Worker
 from opengemm.files import locked

@@ -1,26 +1,32 @@
 """Checks and times one problem's candidate configs on the GPU, in this process."""
 
+import contextlib
 import functools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import torch
 
 from opengemm.core.op import Config, Op, Problem
 from opengemm.core.plan import LaunchError, build_plan
-from opengemm.core.timing import Replay, Stopwatch
+from opengemm.core.timing import Stopwatch, is_disturbed
 from opengemm.core.trial import Trial
 
 Verdict = float | str  # microseconds, or why the candidate is rejected
+_ATTEMPTS = 3  # at a measurement, since a disturbance may pass
 
 
 class Judge(Protocol):
     def examine(self, config: Config) -> Verdict:
         """Checks a candidate and, if it is right, times it briefly."""
 
-    def playoff(self, configs: Sequence[Config]) -> list[float]:
-        """Times candidates that passed against each other, at more length."""
+    def playoff(self, configs: Sequence[Config]) -> list[float] | None:
+        """Times candidates that passed against each other, at more length. None if another job spoilt any timing."""
+
+
+JudgeFactory = Callable[[Op[Any], Problem, torch.device], Judge]
 
 
 class GpuJudge:
@@ -28,6 +34,7 @@ class GpuJudge:
         self._op, self._call = op, op.typical_call(problem)
         self._trial = Trial(op, self._call, device)
         self._stopwatch = Stopwatch(op, self._call, self._trial.tensors, most_copies=256)
+        self._device, self._is_spoilt = device, False
 
     def examine(self, config: Config) -> Verdict:
         try:
@@ -35,14 +42,50 @@ class GpuJudge:
                 return fault
         except LaunchError as error:
             return str(error)
-        return statistics.median(self._stopwatch.interleave([self._record(config)], rounds=3, window_us=500)[0])
+        return self._time([config], rounds=3, window_us=500)[0]
 
-    def playoff(self, configs: Sequence[Config]) -> list[float]:
-        times = self._stopwatch.interleave([self._record(config) for config in configs], rounds=8, window_us=2000)
-        return [statistics.median(each) for each in times]
+    def playoff(self, configs: Sequence[Config]) -> list[float] | None:
+        times = self._time(configs, rounds=8, window_us=2000)
+        return None if self._is_spoilt else times
 
     def _launcher(self, config: Config) -> functools.partial[None]:
         return functools.partial(build_plan(self._op, self._call, config).run, self._call)
 
-    def _record(self, config: Config) -> Replay:
-        return self._stopwatch.record(self._launcher(config))
+    def _time(self, configs: Sequence[Config], rounds: int, window_us: float) -> list[float]:
+        replays = [self._stopwatch.record(self._launcher(config)) for config in configs]
+        for _ in range(_ATTEMPTS):
+            times = self._stopwatch.interleave(replays, rounds, window_us)
+            if self._is_spoilt or not is_disturbed(self._device):
+                break
+        else:
+            self._is_spoilt = True
+        return [statistics.median(each) for each in times]
+
+
+class _JudgeInThread:
+    def __init__(self, thread: ThreadPoolExecutor, judge: Judge) -> None:
+        self._thread, self._judge = thread, judge
+
+    def examine(self, config: Config) -> Verdict:
+        return self._thread.submit(self._judge.examine, config).result()
+
+    def playoff(self, configs: Sequence[Config]) -> list[float] | None:
+        return self._thread.submit(self._judge.playoff, configs).result()
+
+
+@contextlib.contextmanager
+def judge_in_thread(make_judge: JudgeFactory, op: Op[Any], problem: Problem, device: torch.device) -> Iterator[Judge]:
+    """A judge that works on the caller's stream, in a thread of its own.
+
+    Torch keeps its modes by thread, so the caller's do not reach the judge: a default device, autocast, inference mode,
+    or the memory pool of a CUDA graph, which would hold the scratch tensors' memory for as long as the graph lives.
+    """
+    stream = torch.cuda.current_stream(device)
+
+    def start() -> Judge:
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(stream)
+        return make_judge(op, problem, device)
+
+    with ThreadPoolExecutor(1, "opengemm-judge") as thread:
+        yield _JudgeInThread(thread, thread.submit(start).result())

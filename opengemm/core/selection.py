@@ -1,5 +1,6 @@
 """Which config serves a problem: a stored one, else the tuner's, else the cost model's favourite."""
 
+import os
 import threading
 from typing import Any
 
@@ -7,11 +8,11 @@ import torch
 
 from opengemm.build.cache import can_compile, has_library, parallel_builds
 from opengemm.core.gpu import Gpu, gpu_of, typical_gpu
-from opengemm.core.judge import GpuJudge
+from opengemm.core.judge import GpuJudge, judge_in_thread
 from opengemm.core.op import Config, Op, Problem
 from opengemm.core.render import jit_source
 from opengemm.core.store import store_config, stored_config, user_store
-from opengemm.core.tuner import compilers, pick_winner, start_builds
+from opengemm.core.tuner import GpuBusy, compilers, pick_winner, start_builds
 from opengemm.environment import switch
 from opengemm.messages import warn_once
 
@@ -25,7 +26,7 @@ _tuned_here: dict[tuple[Problem, Gpu], Config] = {}  # outlives a store that can
 
 def untuned_config(op: Op[Any], problem: Problem, gpu: Gpu) -> Config:
     """Never tunes, and needs no GPU."""
-    return stored_config(op, problem, gpu) or op.kernel_for(problem).candidates(problem, gpu)[0]
+    return _stored(op, problem, gpu) or op.kernel_for(problem).candidates(problem, gpu)[0]
 
 
 def built_config(op: Op[Any], problem: Problem, gpu: Gpu) -> Config:
@@ -53,9 +54,9 @@ def tuned_config(op: Op[Any], problem: Problem, device: torch.device) -> Config 
     gpu = gpu_of(device)
     if not can_compile(gpu.arch):
         return built_config(op, problem, gpu)
-    if config := stored_config(op, problem, gpu):
+    if config := _stored(op, problem, gpu):
         return config
-    if not switch("OPENGEMM_AUTOTUNE", default=True):
+    if not switch("OPENGEMM_AUTOTUNE", default=True) or torch.are_deterministic_algorithms_enabled():
         return untuned_config(op, problem, gpu)
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():
@@ -72,14 +73,31 @@ def usual_config(op: Op[Any], problem: Problem, device: torch.device) -> Config:
     return tuned_config(op, problem, device) or untuned_config(op, problem, gpu_of(device))
 
 
+def _renew_lock() -> None:
+    """The thread that held it does not exist in a forked child."""
+    global _tuning
+    _tuning = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def _stored(op: Op[Any], problem: Problem, gpu: Gpu) -> Config | None:
+    """Configs sum in different orders. So a deterministic run takes none that was timed here, even by another run."""
+    return stored_config(op, problem, gpu, timed=not torch.are_deterministic_algorithms_enabled())
+
+
 def _tune_and_store(op: Op[Any], problem: Problem, device: torch.device) -> Config:
     gpu = gpu_of(device)
     most = min(max(_CANDIDATES_PER_COMPILER * parallel_builds(), _FEWEST_CANDIDATES), _MOST_CANDIDATES)
     try:
-        # A capture under inference mode leaves inference tensors in torch's generator, and later captures then fail.
-        with torch.inference_mode(False), compilers() as pool:
+        with compilers() as pool:
             builds = start_builds(pool, op, problem, gpu, most)
-            config, microseconds = pick_winner(op, problem, builds, GpuJudge(op, problem, device))
+            with judge_in_thread(GpuJudge, op, problem, device) as judge:
+                config, microseconds = pick_winner(op, problem, builds, judge)
+    except GpuBusy as busy:
+        warn_once(str(busy), topic="busy GPU")
+        return busy.config
     except torch.OutOfMemoryError:
         warn_once(
             f"too little free GPU memory to tune {op.name} {op.label(op.typical_call(problem))}, so the cost model "

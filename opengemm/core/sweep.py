@@ -10,14 +10,12 @@ import torch
 
 from opengemm.build.cache import refuse_if_frozen
 from opengemm.core.gpu import Gpu
-from opengemm.core.judge import GpuJudge, Judge, Verdict
+from opengemm.core.judge import GpuJudge, JudgeFactory, Verdict
 from opengemm.core.op import Config, Op, Problem
 from opengemm.core.store import Entry, make_entry, store_config, user_store
 from opengemm.core.tuner import TuningError, compilers, pick_winner, start_builds
 from opengemm.core.worker import Worker, WorkerLost
 from opengemm.messages import note
-
-JudgeFactory = Callable[[Op[Any], Problem, torch.device], Judge]
 
 
 class Outcome(NamedTuple):
@@ -115,11 +113,12 @@ class IsolatedJudge:
             self._journal.record_verdict(key, verdict)
         return self._journal.verdicts[key]
 
-    def playoff(self, configs: Sequence[Config]) -> list[float]:
+    def playoff(self, configs: Sequence[Config]) -> list[float] | None:
         try:
-            return list(self._ask("playoff", configs))
+            times: list[float] | None = self._ask("playoff", configs)
         except WorkerLost as error:
             raise TuningError(f"a finalist for {self._problem} failed on its second run: {error}") from None
+        return times
 
     def _ask(self, method: str, argument: Any) -> Any:
         with self._take_turn():

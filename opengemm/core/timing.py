@@ -1,6 +1,8 @@
 """Times launches as CUDA-graph replays, over inputs that do not stay in L2, in interleaved windows."""
 
+import itertools
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +10,14 @@ from typing import Any
 import torch
 
 from opengemm.core.op import Call, Op, Tensors
+from opengemm.environment import switch
 
 # Twice the L2 defeats LRU; twice that again leaves little to a kernel that steers eviction.
 _L2_MULTIPLE = 4
 _GRAPH_US = 500  # long enough to hide the gap between two replays
+# The driver gives each busy process about 2 ms at a time. The probe's steps are far shorter, and together far longer.
+_PROBE_STEPS, _CYCLES_A_STEP = 64, 200_000
+_MOST_TIME_LOST = 0.2
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,30 @@ class Stopwatch:
                 [_elapsed_us(*window) / (repeats[index] * replay.calls) for window in windows[index]]
                 for index, replay in enumerate(replays)
             ]
+
+
+def is_disturbed(device: torch.device) -> bool:
+    """Whether another process is taking turns on the GPU: of many equal, short waits, some then take far longer."""
+    if switch("OPENGEMM_SHARED_GPU", default=False):
+        return False
+    with torch.cuda.device(device):
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(_PROBE_STEPS + 1)]
+        marks[0].record()
+        steps = []
+        for start, end in itertools.pairwise(marks):
+            torch.cuda._sleep(_CYCLES_A_STEP)
+            end.record()
+            if not start.query():  # else the GPU may have waited for this thread, which is no other process's doing
+                steps.append((start, end))
+        return has_gaps([_elapsed_us(*step) for step in steps])
+
+
+def has_gaps(steps_us: Sequence[float]) -> bool:
+    """A changing clock stretches neighbouring steps alike, and by less than twice. So it makes no gap."""
+    if len(steps_us) < _PROBE_STEPS // 2:
+        return False
+    usual = statistics.median(steps_us)
+    return sum(step - usual for step in steps_us if step > 2 * usual) > _MOST_TIME_LOST * sum(steps_us)
 
 
 def capture(device: torch.device, launch: Callable[[Tensors], object], sets: Sequence[Tensors]) -> torch.cuda.CUDAGraph:

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from opengemm.build.cache import build_library, parallel_builds
 from opengemm.build.compiler import BuildError
+from opengemm.build.toolchain import ToolchainError
 from opengemm.core.gpu import Gpu
 from opengemm.core.judge import Judge, Verdict
 from opengemm.core.op import Config, Op, Problem
@@ -25,6 +26,17 @@ Builds = Mapping[Config, Future[object]]
 
 class TuningError(RuntimeError):
     """No candidate could be built, launched and found right."""
+
+
+class GpuBusy(TuningError):
+    """The timings are not to be kept. `config` is right, and seemed the fastest."""
+
+    def __init__(self, label: str, config: Config) -> None:
+        super().__init__(
+            f"another job used the GPU while {label} was timed, so no config is stored for it. Tune it while the GPU "
+            "is free, or set OPENGEMM_SHARED_GPU=1 if it never is."
+        )
+        self.config = config
 
 
 @contextlib.contextmanager
@@ -61,7 +73,7 @@ def pick_winner(op: Op[Any], problem: Problem, builds: Builds, judge: Judge) -> 
     ):
         try:
             build.result()
-        except BuildError as error:
+        except (BuildError, ToolchainError) as error:  # such as a compiler that was killed for its memory
             verdicts[config_of[build]] = str(error)
         else:
             verdicts[config_of[build]] = judge.examine(config_of[build])
@@ -69,9 +81,14 @@ def pick_winner(op: Op[Any], problem: Problem, builds: Builds, judge: Judge) -> 
     times = {config: verdict for config, verdict in verdicts.items() if isinstance(verdict, float)}
     rejections = [f"{config}: {verdict}" for config, verdict in verdicts.items() if config not in times]
     if not times:
+        for build in config_of:
+            if isinstance(failure := build.exception(), ToolchainError):  # which is no verdict on the kernel
+                raise failure
         raise TuningError(f"none of the {len(builds)} candidates for {label} passed. " + "\n".join(rejections[:3]))
     finalists = sorted(times, key=times.__getitem__)[:_FINALISTS]
-    winner, microseconds = min(zip(finalists, judge.playoff(finalists), strict=True), key=lambda pair: pair[1])
+    if (final_times := judge.playoff(finalists)) is None:
+        raise GpuBusy(label, finalists[0])
+    winner, microseconds = min(zip(finalists, final_times, strict=True), key=lambda pair: pair[1])
     rejected = f", {len(rejections)} rejected ({rejections[0].splitlines()[0]})" if rejections else ""
     note(
         f"tuned {label}: {microseconds:.2f} us with {winner}; "

@@ -12,6 +12,8 @@ from opengemm.ops.gemm.tensors import GemmCall
 
 Peer = Callable[[Tensors], object]
 
+_HAS_FP32_PRECISION = hasattr(torch.backends, "fp32_precision")
+
 
 def cublas(call: GemmCall) -> Peer | None:
     """The same product with the same result type and accumulation, or None where torch offers none."""
@@ -49,12 +51,15 @@ def _plain(call: GemmCall) -> Peer | None:
 
 
 def _f32_product(multiply: Callable[..., torch.Tensor], as_tf32: bool, tensors: Tensors) -> object:
-    allowed = torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = as_tf32
+    # From 2.9 on, torch refuses to tell its older flag once the newer one has been set.
+    settings = torch.backends.cuda.matmul
+    name, value = ("fp32_precision", "tf32" if as_tf32 else "ieee") if _HAS_FP32_PRECISION else ("allow_tf32", as_tf32)
+    before = getattr(settings, name)
+    setattr(settings, name, value)
     try:
         return multiply(tensors["a"], tensors["b"].mT, out=tensors["out"])
     finally:
-        torch.backends.cuda.matmul.allow_tf32 = allowed
+        setattr(settings, name, before)
 
 
 def _linear(activation: str, tensors: Tensors) -> object:
