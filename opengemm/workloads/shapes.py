@@ -1,69 +1,44 @@
 """Shapes as people write them: on a command line, in a file, or by a suite's name."""
 
-import codecs
 import csv
 import os
 import re
 from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple
 
-from opengemm.files import read_limited
+from opengemm.files import FileTooLarge, read_text
+from opengemm.workloads.suites import SUITES, Shape
 
-Shape = tuple[int, ...]
+LARGEST_FILE = 4 * 2**20
 
-_LLAMA_3_8B = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
-_DEEPSEEK_V3 = ((2112, 7168), (24576, 1536), (7168, 16384), (7168, 2048))
-_LLM = [(m, n, k) for n, k in _LLAMA_3_8B + _DEEPSEEK_V3 for m in (1, 16, 64, 128, 512, 4096)]
-# Qwen2.5-7B, Gemma-2-9B and Mistral-Small-24B. No config is shipped for these, so they show what a newcomer gets.
-_OTHER_MODELS = (
-    *((4608, 3584), (37888, 3584), (3584, 18944)),
-    *((8192, 3584), (3584, 4096), (3584, 14336)),
-    *((6144, 5120), (5120, 4096), (5120, 32768)),
-)
-_LONG = (4096, 8192, 14336, 16384)
-
-
-def _doubling(first: int, last: int) -> list[int]:
-    return [first << shift for shift in range((last // first).bit_length())]
-
-
-SUITES: dict[str, Sequence[Shape]] = {
-    "square": [(size, size, size) for size in _doubling(512, 8192)],
-    "llm": _LLM,
-    "decode": [shape for shape in _LLM if shape[0] <= 64],
-    "unseen": [(m, n, k) for n, k in _OTHER_MODELS for m in (5, 100, 700, 3000)],
-    "odd": [(1000, 1000, 1000), (4095, 4097, 4093), (2048, 50257, 768), (300, 520, 768), (77, 33, 128)],
-    "smoke": [(2048, 2048, 2048), (128, 128, 128), (1, 8192, 8192), (300, 520, 768), (77, 33, 128), (2048, 2048, 384)],
-    "sweep": [
-        *((size, size, size) for size in _doubling(128, 16384)),
-        *((m, 2048, 2048) for m in (*_doubling(1, 1024), *_LONG)),
-        *((2048, n, 2048) for n in (*_doubling(16, 1024), *_LONG)),
-        *((2048, 2048, k) for k in (*_doubling(32, 1024), *_LONG, 65536)),
-        *((m, 8192, 8192) for m in _doubling(1, 256)),
-        *((8192, n, 8192) for n in _doubling(16, 256)),
-        *((8192, 8192, k) for k in (*_doubling(32, 256), 2048, 4096, 14336, 16384, 65536)),
-    ],
-}
-
-_FOOTERS = ("total", "total:", "totals", "sum")  # a spreadsheet's last row, which is no shape
-_TIMES = "\N{MULTIPLICATION SIGN}"
-_SEPARATORS = re.compile(rf"""[\s,;|x*{_TIMES}()\[\]"']+""", re.IGNORECASE)
-_COMMENT = re.compile(r"//|#(?!(?:N/A|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!))")  # a spreadsheet's errors are no comments
-_WHOLE_NUMBER = re.compile(r"(0|[1-9]\d{0,17})(\.0{0,2})?", re.ASCII)  # 4.000 may be four thousand, and 096 part of it
-_THOUSANDS = re.compile(r"(?<!\d)\d{1,3},\d{3}(?!\d)")
+_MNK = ("m", "n", "k")
+_DELIMITERS = ",;\t|"
+_SEPARATORS = re.compile(r"""[\s,;|x*\N{MULTIPLICATION SIGN}()\[\]"']+""", re.IGNORECASE)
+# A spreadsheet's quoted cells and its errors are no comments.
+_COMMENT = re.compile(r'"[^"]*"|(?:(?<!:)//|#(?!N/A|DIV/0!|NAME\?|NULL!|NUM!|REF!|VALUE!)+)(?P<text>.*)')
+# 4.000 may be four thousand, and 096 part of it.
+_WHOLE_NUMBER = re.compile(r"(?!\d{1,3}\.000$)(0|[1-9]\d{0,17})(\.0*)?", re.ASCII)
+_SCIENTIFIC = re.compile(r"\d\.?(?P<decimals>\d{0,30})e\+?(?P<power>\d\d?)", re.ASCII | re.IGNORECASE)
+_GROUPED_CELL = re.compile(r'(?<![^,])"(\d{1,3}(?:,\d{3})+)"(?![^,])')  # as a spreadsheet saves 4,096 among commas
+_NAMED_SIZE = re.compile(r"""\b(\w+)["']?\s*[=:]\s*""")
+_FOOTER = re.compile(r"[^\w]*((grand |sub)?totals?|sum):?\s*(?![\w. -])", re.IGNORECASE)
+# BLAS is column-major, so its m is our N.
+_TUNABLE_OP = re.compile(r"\w+TunableOp_\w+,[nt]{2}_(?P<n>\d+)_(?P<m>\d+)_(?P<k>\d+)")
 
 
 def parse_shape(text: str, names: Sequence[str]) -> Shape:
     """Takes `4096 4096 4096`, `4096x4096x4096` and `(4096, 4096, 4096)`."""
-    words = _words(text)
-    numbers = [_WHOLE_NUMBER.fullmatch(word) for word in words]
-    has_thousands = _THOUSANDS.search(text) and set(re.findall(r"(?<=\d)[^\d.]+(?=\d)", text)) != {","}
-    if len(words) != len(names) or not all(numbers) or has_thousands:
+    sizes = [_size(word) for word in _words(text)]
+    gaps = set(re.findall(r"(?<=\d)[^\d.]+(?=\d)", re.sub(r"e\+", "", text, flags=re.IGNORECASE)))
+    has_comma_in_number = "," in gaps and len(gaps) > 1 and re.search(r"\d,(\d{3}|0+)(?!\d)", text)
+    if len(sizes) != len(names) or None in sizes or has_comma_in_number:
         raise ValueError(
-            f"expected {len(names)} whole numbers ({' '.join(names).upper()}) with no thousands separators, "
-            f"got {text.strip()!r}"
+            f"expected {len(names)} whole numbers ({' '.join(names).upper()}) with all their digits and no thousands "
+            f"separators, got {text.strip()[:200]!r}"
         )
-    return tuple(int(number[1]) for number in numbers if number)
+    return tuple(size for size in sizes if size is not None)
 
 
 def read_suite(name: str, names: Sequence[str]) -> list[Shape]:
@@ -75,56 +50,166 @@ def read_suite(name: str, names: Sequence[str]) -> list[Shape]:
         return shapes
     if not os.path.exists(name):
         raise ValueError(f"--suite {name!r} is neither a file nor one of {', '.join(SUITES)}")
-
-    shapes, header = [], list(names)
-    for number, text in enumerate(_lines(name), 1):
-        words = [word.lower() for word in _words(text)]
-        if sorted(words) == sorted(names):
-            header = words
-        elif set(names) <= set(_cells(text)):
-            header = _cells(text)
-        elif words and not (len(header) > len(names) and words[0] in _FOOTERS):
-            try:
-                shapes.append(_parse_row(text, header, names))
-            except ValueError as error:
-                raise ValueError(f"{name}, line {number}: {error}. Start other lines with #.") from None
-    if not shapes:
-        raise ValueError(f"{name} holds no shapes")
-    return shapes
+    return _read_file(name, tuple(names), tuple(names))
 
 
 def read_weight_shapes(name: str) -> list[Shape]:
     """N and K, from a suite, or a file with or without a column for M."""
-    if not os.path.exists(name) and name.lower() not in SUITES:
+    if name.lower() in SUITES and not os.path.isfile(name):
+        return [shape[1:] for shape in SUITES[name.lower()]]
+    if not os.path.exists(name):
         raise FileNotFoundError(f"{name!r} is neither a file, a model's folder nor one of {', '.join(SUITES)}")
-    lines = map(_words, _lines(name)) if os.path.isfile(name) else ()
-    first = [word.lower() for word in next(filter(None, lines), [])]
-    lacks_m = "m" not in first and (len(first) == 2 or {"n", "k"} <= set(first))
-    return [shape[-2:] for shape in read_suite(name, ("n", "k") if lacks_m else ("m", "n", "k"))]
+    return _read_file(name, _MNK, _MNK[1:])
 
 
-def _lines(name: str) -> list[str]:
-    """Less their comments."""
-    data = read_limited(Path(name))
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    return [_COMMENT.split(line)[0] for line in text.splitlines()]
+def _read_file(path: str, names: tuple[str, ...], needed: tuple[str, ...]) -> list[Shape]:
+    text = read_text(Path(path))
+    if len(text) > LARGEST_FILE:
+        raise FileTooLarge(f"{path} is beyond the {LARGEST_FILE // 2**20} MiB that opengemm reads of a file of shapes")
+    if "\0" in text:
+        raise ValueError(f"{path} is not UTF-8 text. If it is UTF-16 or a spreadsheet, save it as CSV in UTF-8.")
+
+    table, shapes = _Table(names, needed), []
+    title = None  # the complaint about a line at the top, which stands unless a header follows
+    for number, line in enumerate(text.splitlines(), 1):
+        try:
+            shape = table.read(line)
+        except (ValueError, csv.Error) as error:
+            complaint = ValueError(f"{path}, line {number}: {error}")
+            if shapes or table.header or table.commented_header or isinstance(error, _Ambiguous):
+                raise complaint from None
+            title = title or complaint
+            continue
+        if shape is not None and title and not table.header:
+            raise title
+        shapes += [] if shape is None else [shape]
+    if not shapes:
+        raise title or ValueError(f"{path} holds no shapes")
+    return shapes
 
 
-def _parse_row(text: str, header: list[str], names: Sequence[str]) -> Shape:
-    """`header` gives the order of the sizes, and may name other columns too."""
-    order = [column for column in header if column in names]
-    if len(header) > len(names):
-        cells = _cells(text)
-        if len(cells) != len(header):
-            raise ValueError(f"expected {len(header)} columns, as in the header, got {text.strip()!r}")
-        text = " ".join(cell for cell, column in zip(cells, header, strict=True) if column in names)
-    sizes = dict(zip(order, parse_shape(text, order), strict=True))
-    return tuple(sizes[name] for name in names)
+class _Ambiguous(ValueError):
+    """The columns can be read in two ways."""
 
 
-def _cells(text: str) -> list[str]:
-    return [cell.strip().lower() for row in csv.reader([text], delimiter=max(",;\t", key=text.count)) for cell in row]
+class _Header(NamedTuple):
+    columns: list[str]
+    delimiter: str | None  # None: any separator will do
+    is_comment: bool = False
+
+
+class _Table:
+    """Reads a file's lines in turn. Of the sizes in `names`, it gives those in `needed`; a file may lack the others."""
+
+    def __init__(self, names: tuple[str, ...], needed: tuple[str, ...]) -> None:
+        self.header: _Header | None = None
+        self._names, self._needed = names, needed
+        self._order: tuple[str, ...] | None = None  # of a file with no header, once a row has shown how many it has
+        self.commented_header: _Header | None = None  # since the last row
+        self._mentioned: list[tuple[str, ...]] = []  # the orders in which other comments since then list the sizes
+
+    def read(self, line: str) -> Shape | None:
+        comment = next((match for match in _COMMENT.finditer(line) if match["text"] is not None), None)
+        text = _GROUPED_CELL.sub(lambda cell: cell[1].replace(",", ""), line[: comment.start()] if comment else line)
+        if comment:
+            self._note(comment["text"].lstrip("#"), is_alone=not text.strip())
+        if not re.search(r"\w", text) or text.startswith("Validator,"):
+            return None
+        if (match := _TUNABLE_OP.match(text)) and self._names == _MNK:
+            return tuple(int(match[name]) for name in self._needed)
+        if header := self._header_in(text):
+            self.header, self.commented_header, self._mentioned = header, None, []
+            return None
+        if _FOOTER.match(text):
+            return None
+        try:
+            sizes = self._named_sizes(text) or self._sizes_in_columns(text)
+        except _Ambiguous:
+            raise
+        except ValueError as error:
+            raise ValueError(f"{error}. Start other lines with #.") from None
+        return tuple(sizes[name] for name in self._needed)
+
+    def _note(self, comment: str, is_alone: bool) -> None:
+        if is_alone and (header := self._header_in(comment)):
+            self.commented_header = header._replace(is_comment=True)
+        run: list[str] = []
+        for word in [*_words(re.sub(r"[:.=]", " ", comment.lower())), ""]:
+            if word in self._names:
+                run.append(word)
+                continue
+            if set(self._needed) <= set(run) and len(run) == len(set(run)):
+                self._mentioned.append(tuple(run))
+            run = []
+
+    def _header_in(self, text: str) -> _Header | None:
+        delimiter = max(_DELIMITERS, key=text.count)
+        for header in (
+            _Header([re.sub(r"\s*[(\[].*", "", cell) for cell in _cells(text, delimiter)], delimiter),  # less units
+            _Header(_words(text.lower()), None),
+            _Header(text.lower().split(), " "),
+        ):
+            has_others = not set(header.columns) <= set(self._names)
+            is_prose = header.delimiter == " " and ":" in text
+            if set(self._needed) <= set(header.columns) and (header.delimiter or not has_others) and not is_prose:
+                return header if has_others else header._replace(delimiter=None)
+        return None
+
+    def _named_sizes(self, text: str) -> dict[str, int] | None:
+        """As in `M=16, N=4096, K=4096`."""
+        order = [name.lower() for name in _NAMED_SIZE.findall(text)]
+        if not set(self._needed) <= set(order) <= set(self._names):
+            return None
+        return self._by_name(order, parse_shape(_NAMED_SIZE.sub("", text.strip(" ,{}")), order))
+
+    def _sizes_in_columns(self, text: str) -> dict[str, int]:
+        # A comment is the header if the row fits it, as numpy.savetxt writes one.
+        commented, header = self.commented_header, self.header
+        if commented and (not header or header.is_comment) and len(_row(text, commented)) == len(commented.columns):
+            header = commented
+        if header is None:
+            order = self._order or (self._needed if len(_words(text)) == len(self._needed) else self._names)
+        else:
+            order = tuple(column for column in header.columns if column in self._names)
+        if header and header.delimiter:
+            if len(cells := _row(text, header)) != len(header.columns):
+                raise ValueError(f"expected {len(header.columns)} columns, as in the header, got {text.strip()!r:.200}")
+            text = " ".join(cell for cell, column in zip(cells, header.columns, strict=True) if column in self._names)
+        sizes = self._by_name(order, parse_shape(text, order))
+        for mentioned in self._mentioned if commented or not header or header.is_comment else ():
+            if set(order) <= set(mentioned) and order != tuple(name for name in mentioned if name in order):
+                raise _Ambiguous(
+                    f"the sizes may be {' '.join(order).upper()}, or {' '.join(mentioned).upper()} as a comment has "
+                    f"them. Put a header, such as {','.join(mentioned).upper()}, on the line before."
+                )
+        self.header, self._order, self.commented_header, self._mentioned = header, order, None, []
+        return sizes
+
+    @staticmethod
+    def _by_name(order: Sequence[str], shape: Shape) -> dict[str, int]:
+        if twice := [name for name in order if order.count(name) > 1]:
+            raise _Ambiguous(f"two columns are named {twice[0].upper()}. Rename the one that is not meant.")
+        return dict(zip(order, shape, strict=True))
+
+
+def _size(word: str) -> int | None:
+    if match := _WHOLE_NUMBER.fullmatch(word):
+        return int(match[1])
+    # numpy writes 4.096000e+03. A spreadsheet's 1.28E+05 has lost digits.
+    if (match := _SCIENTIFIC.fullmatch(word)) and int(match["power"]) <= min(len(match["decimals"]), 17):
+        return None if Decimal(word) % 1 else int(Decimal(word))
+    return None
+
+
+def _row(text: str, header: _Header) -> list[str]:
+    if header.delimiter is None:
+        return _words(text)
+    return text.split() if header.delimiter == " " else _cells(text, header.delimiter)
+
+
+def _cells(text: str, delimiter: str) -> list[str]:
+    rows = csv.reader([text], delimiter=delimiter, skipinitialspace=True)
+    return [cell.strip().lower() for row in rows for cell in row]
 
 
 def _words(text: str) -> list[str]:

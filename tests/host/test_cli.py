@@ -7,7 +7,8 @@ import torch
 
 from opengemm.cli import main
 from opengemm.core.fields import parse_fields
-from opengemm.workloads.shapes import SUITES, parse_shape, read_suite
+from opengemm.workloads.shapes import parse_shape, read_suite
+from opengemm.workloads.suites import SUITES
 from tests.conftest import ROOT
 
 MNK = ("m", "n", "k")
@@ -27,7 +28,7 @@ def test_suites():
     [
         ("1 2 3\n40 50 60", "utf-8"),
         ("1x2x3\r\n\r\n40 X 50 \N{MULTIPLICATION SIGN} 60\r\n", "utf-8-sig"),
-        ("# mine\nM,N,K\n1,2,3 # small\n,,\n40.0,50,60,\n", "utf-16"),
+        ("# mine\nM,N,K\n1,2,3 # small\n,,\n40.0,50,60,\n", "cp1252"),
         ('"k";"m";"n"\n"3";"1";"2"\n60\t40\t50\n', "utf-8"),
         ('layer,K,N,M,note\nqkv,3,2,1,\n"up, gate",60,50,40,x 7\nTotal,63,52,41,\n', "utf-8"),
         ("(1, 2, 3),\n[40, 50, 60] // large", "utf-8"),

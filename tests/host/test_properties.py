@@ -67,7 +67,7 @@ def test_fields_read_back_as_they_were_written(fields):
     st.lists(SHAPES, min_size=1, max_size=4),
     st.sampled_from([" ", ",", ", ", ";", "\t", "x", " X "]),
     st.sampled_from(["\n", "\r\n", "  # a comment\n\n"]),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["utf-8", "utf-8-sig"]),
     st.permutations(range(3)),
 )
 def test_a_shapes_file_reads_the_same_however_it_is_written(tmp_path, shapes, separator, ending, encoding, order):
