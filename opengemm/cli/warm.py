@@ -1,4 +1,4 @@
-"""Build the GEMM kernels that a model or a file of shapes needs, for every M. Needs no GPU."""
+"""Build the kernels that a model or a file of shapes needs, for every M. Needs no GPU."""
 
 import argparse
 

@@ -1,12 +1,11 @@
-"""A Hugging Face `config.json`, read as plain JSON: no code of the model's is run."""
+"""A Hugging Face `config.json`, read as plain JSON."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from opengemm.core.fields import whole_number
-from opengemm.files import read_limited
+from opengemm.core.json_files import NotJson, read_json
 from opengemm.ops.gemm.problem import LARGEST_SIZE
 
 
@@ -17,16 +16,14 @@ class ModelConfig:
         nested = fields.get("text_config")
         merged = [*fields.items(), *(nested.items() if isinstance(nested, Mapping) else ())]
         self._fields, self.origin = {name: value for name, value in merged if value is not None}, origin
+        self.document = fields  # as it was given
 
     @classmethod
     def read(cls, path: Path) -> "ModelConfig":
-        data = read_limited(path)
         try:
-            fields = json.loads(data)  # given bytes, json copes with a byte-order mark and UTF-16
-        except json.JSONDecodeError as error:
-            raise ValueError(f"{path}, line {error.lineno}, is not JSON: {error.msg}") from None
-        except (ValueError, RecursionError):
-            raise ValueError(f"{path} is not JSON text") from None
+            fields = read_json(path)
+        except NotJson as error:
+            raise ValueError(f"{path} cannot be read as a model's config: {error}") from None
         if not isinstance(fields, dict):
             raise ValueError(f"{path} should hold one JSON object, as a model's config.json does")
         return cls(fields, str(path))
@@ -34,13 +31,19 @@ class ModelConfig:
     def has(self, *names: str) -> bool:
         return any(name in self._fields for name in names)
 
-    def quantization(self) -> "ModelConfig":
-        nested = self._fields.get("quantization_config")
-        return ModelConfig(nested if isinstance(nested, Mapping) else {}, f"{self.origin}: quantization_config")
+    def value(self, *names: str, default: Any = None) -> Any:
+        """The first of these fields that is there."""
+        return next((self._fields[name] for name in names if name in self._fields), default)
+
+    def section(self, *names: str) -> "ModelConfig":
+        """The first of these objects that is there, else an empty one."""
+        name = next((name for name in names if name in self._fields), names[0])
+        if not isinstance(nested := self._fields.get(name, {}), Mapping):
+            raise ValueError(f"{self.origin}: {name} must be an object, got {nested!r:.200}")
+        return ModelConfig(nested, f"{self.origin}: {name}")
 
     def text(self, *names: str, default: str) -> str:
-        """The first of these fields that is there."""
-        return str(next((self._fields[name] for name in names if name in self._fields), default)).strip().lower()
+        return str(self.value(*names, default=default)).strip().lower()
 
     def flag(self, name: str, default: bool = False) -> bool:
         value = self._fields.get(name, default)

@@ -1,130 +1,132 @@
-"""The weight matrices of a decoder-only language model, as one tensor-parallel rank holds them."""
+"""The weight matrices of a language model, as one tensor-parallel rank holds them."""
 
+import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any
 
-from opengemm.messages import warn_once
+from opengemm.core.fields import whole_number
+from opengemm.workloads.known_models import MODEL_TYPES, known_layers
+from opengemm.workloads.layers import HEAD, Layers, Weight
+from opengemm.workloads.meta_models import CannotBuild, meta_layers
 from opengemm.workloads.model_config import ModelConfig
 
 PROJECTIONS = ("both", "separate", "fused")
+MOST_MODULES = 4096  # layers, or experts in a layer
 
-_DENSE = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "olmo2", "granite", "gpt2")
-MODEL_TYPES = (*_DENSE, "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v2", "deepseek_v3")
-_WITH_OWN_HEAD_SIZE = ("qwen3", "gemma", "gemma2", "gemma3_text")
-_WITH_OWN_KV_HEADS = ("mistral", "mixtral", "qwen2", "qwen2_moe", "qwen3_moe", *_WITH_OWN_HEAD_SIZE)
-_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
+_MODULE_COUNT = re.compile(r"(.*_)?(layers?|experts|blocks|depth)")
+_DEEPEST_SECTION = 8
 _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_new": "geglu_tanh", "gelu_pytorch_tanh": "geglu_tanh"}
+_FUSIONS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+}
+# How ranks share a layer, where its name is one that every model uses in the same sense.
+_KEYS_OR_VALUES, _FUSED_ATTENTION = ("k_proj", "v_proj"), ("qkv_proj", "c_attn")
+_BY_N = ("q_proj", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "gate_up_proj", "c_fc")
+_BY_K = ("o_proj", "down_proj", "c_proj")
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+_WHOLE = (*_FUSIONS["qkv_a_proj"], *_ROUTERS)
 
 
-class Weight(NamedTuple):
-    name: str
-    n: int
-    k: int
-    bias: bool = False
-    activation: str | None = None
-    experts: int = 0
-    may_stay_wide: bool = False  # quantised models often keep it in 16 bits
-
-
-def model_weights(config: ModelConfig, tensor_parallel: int, projections: str) -> list[Weight]:
-    return list(_Model(config, tensor_parallel, projections).weights())
-
-
-class _Model:
-    def __init__(self, config: ModelConfig, ranks: int, projections: str) -> None:
-        self._config, self._ranks = config, ranks
-        self._type = config.text("model_type", default="llama")
-        self._hidden = config.size("hidden_size", "n_embd")
-        self._projections = "fused" if self._type in ("gpt2", "phi3") else projections  # as their checkpoints are
-
-    def weights(self) -> Iterator[Weight]:
-        config = self._config
-        yield from self._latent_attention() if config.has("kv_lora_rank") else self._attention()
-        yield from self._feed_forward()
-        vocabulary = config.size("vocab_size")
-        share = -(-vocabulary // self._ranks)  # as torch.chunk divides it
-        for rows in dict.fromkeys((share, vocabulary % share or share)):
-            yield Weight("lm_head", rows, self._hidden, may_stay_wide=True)
-        if self._type not in MODEL_TYPES:
-            warn_once(
-                f"{config.origin} is of type {self._type}, which opengemm does not know, so its layers are taken to be "
-                "like Llama's. Give a file of shapes for any others."
-            )
-
-    def _attention(self) -> Iterator[Weight]:
-        config, kind = self._config, self._type
-        heads = config.size("num_attention_heads", "n_head")
-        size = config.size("head_dim", default=None if kind in _WITH_OWN_HEAD_SIZE else self._hidden // heads)
-        kv_heads = config.size("num_key_value_heads", default=None if kind in _WITH_OWN_KV_HEADS else heads)
-        queries = self._share("attention heads", heads) * size
-        # Ranks that outnumber the heads hold copies of them.
-        keys = size * (1 if self._ranks % kv_heads == 0 else self._share("key-value heads", kv_heads))
-        bias = config.flag("attention_bias") or kind == "gpt2"
-        qkv_bias = config.flag("qkv_bias", True) if kind in ("qwen2", "qwen2_moe") else bias
-        yield from self._side_by_side("qkv_proj", {"q_proj": queries, "k_proj": keys, "v_proj": keys}, qkv_bias)
-        yield from self._summed("o_proj", queries, bias)
-
-    def _latent_attention(self) -> Iterator[Weight]:
-        config, bias = self._config, self._config.flag("attention_bias")
-        heads = self._share("attention heads", config.size("num_attention_heads"))
-        plain, rotary, value = (config.size(f"{name}_head_dim") for name in ("qk_nope", "qk_rope", "v"))
-        query_rank, kv_rank = config.size("q_lora_rank", default=0), config.size("kv_lora_rank")
-        if query_rank:
-            parts = {"q_a_proj": query_rank, "kv_a_proj_with_mqa": kv_rank + rotary}
-            yield from self._side_by_side("qkv_a_proj", parts, bias)
-            yield Weight("q_b_proj", heads * (plain + rotary), query_rank)
-        else:
-            yield Weight("q_proj", heads * (plain + rotary), self._hidden)
-            yield Weight("kv_a_proj_with_mqa", kv_rank + rotary, self._hidden, bias)
-        yield Weight("kv_b_proj", heads * (plain + value), kv_rank)
-        yield from self._summed("o_proj", heads * value, bias)
-
-    def _feed_forward(self) -> Iterator[Weight]:
-        config = self._config
-        if self._type == "gpt2":
-            width = self._share("MLP columns", config.size("n_inner", default=4 * self._hidden))
-            yield Weight("c_fc", width, self._hidden, bias=True)
-            yield from self._summed("c_proj", width, bias=True)
-            return
-        experts = config.size(*_EXPERT_COUNTS, default=0)
-        has_dense_layers = (
-            config.size("first_k_dense_replace", default=0)
-            or config.size("decoder_sparse_step", default=1) > 1
-            or config.text("mlp_only_layers", default="[]") != "[]"
+def model_layers(config: ModelConfig) -> Layers:
+    _refuse_absurd_counts(config.document, config.origin, _DEEPEST_SECTION)
+    if not config.has("model_type"):
+        raise ValueError(f'{config.origin} has no model_type. Add it, as in "model_type": "llama".')
+    try:
+        return meta_layers(config)
+    except CannotBuild as error:
+        kind, cause = config.text("model_type", default=""), error
+    if kind not in MODEL_TYPES:
+        raise ValueError(
+            f"the layers of {config.origin}, of type {kind}, are unknown: {cause}. Install a transformers that can "
+            "build it, or give a file of the weights' shapes (N K)."
         )
-        if has_dense_layers or not experts:
-            yield from self._gated("", config.size("intermediate_size"))
-        if experts:
-            width = config.size("moe_intermediate_size", "intermediate_size")
-            yield Weight("router", experts, self._hidden, may_stay_wide=True)
-            yield from (weight._replace(experts=experts) for weight in self._gated("experts.", width))
-            if shared := config.size("shared_expert_intermediate_size", default=0):
-                yield Weight("shared_expert_gate", 1, self._hidden, may_stay_wide=True)
-            if shared := shared or width * config.size("n_shared_experts", default=0):
-                yield from self._gated("shared_experts.", shared)
+    try:
+        return known_layers(config)
+    except ValueError as error:
+        raise ValueError(f"{error} (The model itself could not be asked: {cause}.)") from None
 
-    def _gated(self, prefix: str, whole_width: int) -> Iterator[Weight]:
-        width, bias = self._share("MLP columns", whole_width), self._config.flag("mlp_bias")
-        parts = {f"{prefix}gate_proj": width, f"{prefix}up_proj": width}
-        yield from self._side_by_side(f"{prefix}gate_up_proj", parts, bias)
-        activation = _GATED.get(self._config.text("hidden_activation", "hidden_act", default="silu"))
-        if activation and self._projections != "separate":
-            yield Weight(f"{prefix}gate_up_proj", 2 * width, self._hidden, bias, activation)
-        yield from self._summed(f"{prefix}down_proj", width, bias)
 
-    def _side_by_side(self, fused_name: str, parts: Mapping[str, int], bias: bool) -> Iterator[Weight]:
-        if self._projections != "fused":
-            yield from (Weight(name, rows, self._hidden, bias) for name, rows in parts.items())
-        if self._projections != "separate":
-            yield Weight(fused_name, sum(parts.values()), self._hidden, bias)
+def rank_weights(layers: Layers, ranks: int, projections: str) -> list[Weight]:
+    shared = [share for weight in layers.weights for share in _shares(weight, layers, ranks)]
+    activation = _GATED.get(layers.config.text("hidden_activation", "hidden_act", default="silu"))
+    fused = [] if projections == "separate" else list(_fusions(shared))
+    replaced = {part for _, parts in fused for part in parts} if projections == "fused" else set()
+    weights = [*(weight for weight in shared if weight not in replaced), *(weight for weight, _ in fused)]
+    for weight in [weight for weight in weights if weight.leaf == "gate_up_proj"]:
+        if activation and not (weight.experts and projections == "separate"):
+            weights.append(weight._replace(activation=activation))
+        if weight.experts and projections != "fused":
+            stem = weight.name.removesuffix(weight.leaf)
+            weights += [weight._replace(name=stem + part, n=weight.n // 2) for part in _FUSIONS["gate_up_proj"]]
+    return weights
 
-    def _summed(self, name: str, k: int, bias: bool) -> Iterator[Weight]:
-        """The ranks' results are added up, so at most one of them adds the bias."""
-        yield Weight(name, self._hidden, k, bias)
-        if bias and self._ranks > 1:
-            yield Weight(name, self._hidden, k)
 
-    def _share(self, what: str, count: int) -> int:
-        if count % self._ranks:
-            raise ValueError(f"{self._config.origin} has {count} {what}, which {self._ranks} ranks cannot share evenly")
-        return count // self._ranks
+def is_head_or_router(weight: Weight) -> bool:
+    return weight.name == HEAD or any(part in _ROUTERS for part in weight.name.split(".")[-2:])
+
+
+def _refuse_absurd_counts(fields: Mapping[str, Any], origin: str, depth: int) -> None:
+    """A module takes time and memory to build, even on the meta device."""
+    for name, value in fields.items():
+        if isinstance(value, Mapping):
+            if depth == 0:
+                raise ValueError(f"{origin} is nested more than {_DEEPEST_SECTION} deep")
+            _refuse_absurd_counts(value, origin, depth - 1)
+        elif isinstance(value, int | float) and value > 1 and _MODULE_COUNT.fullmatch(str(name)):
+            whole_number(f"{origin}: {name}", value, MOST_MODULES)
+
+
+def _shares(weight: Weight, layers: Layers, ranks: int) -> Iterator[Weight]:
+    """The shapes that the ranks have of it."""
+    config, leaf = layers.config, weight.leaf
+
+    def share(what: str, count: int) -> int:
+        if count % ranks:
+            raise ValueError(f"{config.origin} has {count} {what}, which {ranks} ranks cannot share evenly")
+        return count // ranks
+
+    style = next((style for end, style in layers.parallel_styles.items() if weight.name.endswith(f".{end}")), "")
+    if ranks == 1 or leaf in _WHOLE:
+        yield weight
+    elif weight.name == HEAD:
+        rows = -(-weight.n // ranks)  # as torch.chunk divides it
+        yield from (weight._replace(n=n) for n in dict.fromkeys((rows, weight.n % rows or rows)))
+    elif leaf in (*_KEYS_OR_VALUES, *_FUSED_ATTENTION):
+        heads = config.size("num_attention_heads", "n_head")
+        kv_heads, own_heads = config.size("num_key_value_heads", default=heads), share("attention heads", heads)
+        # Ranks that outnumber the key-value heads hold copies of them.
+        own = 1 if ranks % kv_heads == 0 else share("key-value heads", kv_heads)
+        whole, part = (kv_heads, own) if leaf in _KEYS_OR_VALUES else (heads + 2 * kv_heads, own_heads + 2 * own)
+        yield weight._replace(n=weight.n // whole * part)
+    elif leaf in _BY_N or (leaf not in _BY_K and "colwise" in style):
+        if leaf in ("q_proj", "q_b_proj"):
+            share("attention heads", config.size("num_attention_heads"))
+        parts = 2 if leaf == "gate_up_proj" else 1
+        yield weight._replace(n=parts * share(f"outputs of {leaf}", weight.n // parts))
+    elif leaf in _BY_K or "rowwise" in style:
+        # The ranks' results are added up, so at most one of them adds the bias.
+        k = share(f"inputs of {leaf}", weight.k)
+        yield from (weight._replace(k=k, bias=bias) for bias in dict.fromkeys((weight.bias, False)))
+    elif layers.parallel_styles:  # the model's own plan leaves it whole
+        yield weight
+    else:
+        raise ValueError(
+            f"the model of {config.origin} does not say how ranks share {weight.name}. Give a file of the shapes "
+            "(N K) that a rank has."
+        )
+
+
+def _fusions(weights: list[Weight]) -> Iterator[tuple[Weight, list[Weight]]]:
+    """Each product that can take the place of several with one input, and those. They are neighbours in the model."""
+    for name, leaves in _FUSIONS.items():
+        latest: dict[tuple[str, int], dict[str, Weight]] = {}
+        for weight in weights:
+            if weight.leaf in leaves:
+                stem = weight.name.removesuffix(weight.leaf)
+                siblings = latest.setdefault((stem, weight.k), {})
+                siblings[weight.leaf] = weight
+                if len(parts := list(siblings.values())) == len(leaves):
+                    rows, bias = sum(part.n for part in parts), any(part.bias for part in parts)
+                    yield weight._replace(name=stem + name, n=rows, bias=bias), parts

@@ -1,5 +1,6 @@
-"""The GEMM problems that a model or a list of shapes gives rise to, over every M."""
+"""The problems that a model or a list of shapes gives rise to, over every M."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,8 +10,12 @@ from opengemm.core.fields import whole_number
 from opengemm.core.op import BUCKETS, Op, Problem, bucket
 from opengemm.formats.table import Format, parse_format
 from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
+from opengemm.ops.norm import RMS_NORM
+from opengemm.ops.quantization import QUANTIZE_FP8
+from opengemm.workloads.layers import Layers, Weight
 from opengemm.workloads.model_config import ModelConfig
-from opengemm.workloads.models import PROJECTIONS, Weight, model_weights
+from opengemm.workloads.models import PROJECTIONS, is_head_or_router, model_layers, rank_weights
+from opengemm.workloads.quantized_models import SECTIONS, Quantization, int4_format
 from opengemm.workloads.shapes import read_weight_shapes
 
 OPTIONS = (
@@ -23,10 +28,16 @@ _WIDE_TYPES = ("bf16", "f16", "f32")
 Problems = dict[tuple[Op[Any], Problem], list[str]]  # with the names of the weights that need each
 
 
-class _Product(NamedTuple):
-    weight: Weight
-    format: Format
+class _Step(NamedTuple):
+    """An operator's calls, for any number of rows."""
+
+    name: str
+    op: Op[Any]
+    dtype: object
+    sizes: tuple[int, ...]  # those after the rows
     options: Mapping[str, Any]
+    rows_each: int = 1  # the most that it takes for each row of M, as when each head is a row of a norm
+    scale_a: str | None = None  # where it differs from scale_b
 
 
 def problems_of(
@@ -40,25 +51,26 @@ def problems_of(
         raise TypeError(f"there is no option {unknown[0]!r}; there are {', '.join(OPTIONS)}")
     workload = _read(source)
     if isinstance(workload, ModelConfig):
-        products = _of_model(workload, ranks, dtype, projections, options)
+        steps = _of_model(workload, ranks, dtype, projections, options)
     elif ranks > 1 or projections != "both":
         raise ValueError(
             "a tensor-parallel size and projections are for a model's config; shapes are taken as they are"
         )
     else:
-        products = _of_shapes(workload, dtype, options)
+        steps = _of_shapes(workload, dtype, options)
 
     problems: Problems = {}
-    for (name, n, k, _, _, experts, _), entry, chosen in products:
-        op = GROUPED_GEMM if experts else GEMM
+    for name, op, entry, sizes, chosen, rows_each, scale_a in steps:
+        groups = sizes[-1] if op is GROUPED_GEMM else 1
         # One row is a case of its own: there, a factor per tensor looks like a factor per row.
-        for m in (1, *(rows * max(experts, 1) for rows in BUCKETS if rows <= largest)):
+        for m in (1, *(rows * groups for rows in BUCKETS if rows <= bucket(largest * rows_each))):
             try:
-                call = op.call_for(arch, entry, (m, n, k, experts) if experts else (m, n, k), **chosen)
+                call = op.call_for(arch, entry, (m, *sizes), **chosen)
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
-            if op.has_work(call) and name not in problems.setdefault((op, call.problem), []):
-                problems[op, call.problem].append(name)
+            problem = dataclasses.replace(call.problem, scale_a=scale_a) if scale_a else call.problem
+            if op.has_work(call) and name not in problems.setdefault((op, problem), []):
+                problems[op, problem].append(name)
     return problems
 
 
@@ -91,44 +103,66 @@ def _format(dtype: object, wide: str) -> Format:
     return parse_format("dtype", f"{wide}x{dtype}" if is_int4 else dtype or wide)
 
 
-def _int4_of(quantization: ModelConfig) -> str:
-    """As AWQ and GPTQ describe theirs."""
-    has_zeros = quantization.flag("zero_point") or not quantization.flag("sym", default=True)
-    return f"int4{'z' * has_zeros}_g{quantization.size('group_size', default=128)}"
-
-
-def _of_shapes(shapes: list[tuple[int, ...]], dtype: object, options: Mapping[str, Any]) -> Iterator[_Product]:
+def _of_shapes(shapes: list[tuple[int, ...]], dtype: object, options: Mapping[str, Any]) -> Iterator[_Step]:
     entry = _format(dtype, "bf16")
     for n, k in dict.fromkeys(shapes):
-        weight = Weight(f"{n}x{k}", n, k)
-        yield _Product(weight, entry, options)
+        yield _Step(f"{n}x{k}", GEMM, entry, (n, k), options)
         if entry.name in _WIDE_TYPES:  # then `linear` may be meant, whose result is not `gemm`'s
-            yield _Product(weight, entry, {"out_dtype": entry.name, **options})
+            yield _Step(f"{n}x{k}", GEMM, entry, (n, k), {"out_dtype": entry.name, **options})
 
 
 def _of_model(
     config: ModelConfig, ranks: int, dtype: object, projections: str, options: Mapping[str, Any]
-) -> Iterator[_Product]:
+) -> Iterator[_Step]:
     if unfit := [name for name in options if name not in _OPTIONS_OF_MODELS]:
         raise ValueError(f"{unfit[0]} is for shapes; a model takes only {', '.join(_OPTIONS_OF_MODELS)}")
-    if dtype is None and config.has("quantization_config"):
+    if dtype is None and config.has(*SECTIONS):
         raise ValueError(f"{config.origin} is of a quantised model, so name its format (--dtype), such as e4m3 or int4")
     saved = config.text("dtype", "torch_dtype", default="bfloat16").removeprefix("torch.")
     own = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}.get(saved)
     if own is None and dtype is None:
         raise ValueError(f"{config.origin} has the dtype {saved!r}, so name a format (--dtype), such as bf16")
     half = "f16" if own == "f16" else "bf16"
-    quantization = config.quantization()
-    entry = _format(_int4_of(quantization) if str(dtype).lower() == "int4" else dtype or own, half)
+    entry, quantization, layers = _format(dtype or own, half), Quantization(config), model_layers(config)
     wide = entry.a.name if entry.a.name in _WIDE_TYPES else "f32" if entry.name == "tf32" else half
-    factors = {"scales": "row"} if entry.is_fp8 or entry.a.is_integer else {}
-    if entry.is_fp8 and quantization.has("weight_block_size"):
-        factors = {"scales": "block"}
-    for weight in model_weights(config, ranks, projections):
-        layer = {"out_dtype": wide, "bias": weight.bias, "activation": weight.activation}
-        if entry.scale or entry.is_weight_only:  # grouped_gemm takes neither, so each expert is a product
-            weight = weight._replace(experts=0)
-        yield _Product(weight, entry, {**layer, **factors, **options})
-        if weight.may_stay_wide and entry.name != wide:
-            unscaled = {name: value for name, value in options.items() if name != "scales"}
-            yield _Product(weight, parse_format("dtype", wide), {**layer, **unscaled})
+    takes_groups = str(dtype).lower().removeprefix(f"{wide}x") == "int4"
+    takes_factors = (entry.is_fp8 or entry.a.is_integer) and "scales" not in options
+    factors = quantization.factors(entry) if takes_factors else []
+    unscaled = {"out_dtype": wide, **{name: value for name, value in options.items() if name != "scales"}}
+
+    for weight in rank_weights(layers, ranks, projections):
+        if takes_groups:
+            for groups in quantization.int4_groups():
+                yield from _products(weight, int4_format(entry.torch_dtype, groups, weight.k), unscaled | options)
+        elif not takes_factors:
+            yield from _products(weight, entry, unscaled | options)
+        for scale_a, scale_b in factors:
+            steps = _products(weight, entry, {**unscaled, "scales": scale_b})
+            yield from (step._replace(scale_a=scale_a if scale_a != scale_b else None) for step in steps)
+        if entry.name == "e4m3" and ("row", "row") in factors:  # as og.nn's fp8 layers round inputs and weights
+            yield _Step(_short_name(weight), QUANTIZE_FP8, wide, (weight.k,), {"per": "row"}, rows_each=weight.n)
+        if entry.name != wide and (is_head_or_router(weight) or quantization.may_leave_out(weight)):
+            yield from _products(weight, parse_format("dtype", wide), unscaled)
+    yield from _norms(layers, wide)
+
+
+def _products(weight: Weight, entry: Format, options: Mapping[str, Any]) -> Iterator[_Step]:
+    # grouped_gemm takes no block scales and no narrow weights, so there each expert is a product.
+    is_grouped = weight.experts and not (entry.scale or entry.is_weight_only)
+    op, sizes = (GROUPED_GEMM, (weight.n, weight.k, weight.experts)) if is_grouped else (GEMM, (weight.n, weight.k))
+    layer = {"bias": weight.bias, "activation": weight.activation, **options}
+    yield _Step(_short_name(weight), op, entry, sizes, layer)
+    if weight.is_transposed and entry.name in _WIDE_TYPES:
+        yield _Step(_short_name(weight), op, entry, sizes, {**layer, "layout": "nn"})
+
+
+def _norms(layers: Layers, dtype: str) -> Iterator[_Step]:
+    hidden, heads = (layers.config.size(name, default=1) for name in ("hidden_size", "num_attention_heads"))
+    for width in sorted(layers.norm_widths):
+        yield _Step("rms_norm", RMS_NORM, dtype, (width,), {}, rows_each=1 if width == hidden else heads)
+
+
+def _short_name(weight: Weight) -> str:
+    """Less the layer and its part, as in q_proj or experts.down_proj."""
+    inner = weight.name.partition("*.")[2] or weight.name
+    return inner.partition(".")[2] or inner

@@ -54,7 +54,7 @@ def warm(
     projections: str = "both",
     **options: Any,
 ) -> list[WarmKernel]:
-    """Builds the GEMM kernels that a model or a list of shapes needs, for every M. It never tunes, and needs no GPU.
+    """Builds the products and norms of a model, or a list of shapes, for every M. It never tunes, and needs no GPU.
 
     Args:
         source: A Hugging Face config (its path, its folder, a dict or a transformers object); or shapes (a file, a

@@ -1,14 +1,17 @@
 """Which products `warm` finds in a model's config or a file of shapes."""
 
 import json
+import sys
 
 import pytest
 import torch
 
 import opengemm as og
 from opengemm.core import dispatch
+from opengemm.ops.gemm.op import Gemm
+from opengemm.workloads.known_models import MODEL_TYPES, known_layers
+from opengemm.workloads.meta_models import meta_layers
 from opengemm.workloads.model_config import ModelConfig
-from opengemm.workloads.models import MODEL_TYPES, model_weights
 from opengemm.workloads.problems import problems_of
 
 transformers = pytest.importorskip("transformers")
@@ -26,34 +29,82 @@ SMALL = {**LLAMA_3_8B, "hidden_size": 256, "intermediate_size": 384, "num_attent
 
 
 def problems(source, ranks=1, dtype=None, projections="both", max_m=None, **options):
-    return {problem for _, problem in problems_of(source, "sm_90a", ranks, dtype, max_m, projections, **options)}
+    found = problems_of(source, "sm_90a", ranks, dtype, max_m, projections, **options)
+    return {problem for op, problem in found if isinstance(op, Gemm)}
 
 
 def shapes(*arguments, **options):
     return {(problem.n, problem.k) for problem in problems(*arguments, max_m=1, **options)}
 
 
+@pytest.fixture(params=["asked", "absent"])
+def with_or_without_transformers(request, monkeypatch):
+    if request.param == "absent":
+        monkeypatch.setitem(sys.modules, "transformers", None)
+
+
 @pytest.mark.parametrize("kind", MODEL_TYPES)
-def test_the_weights_are_those_of_transformers_own_model(kind):
-    more = {"num_hidden_layers": 4, "n_layer": 1} if kind == "gpt2" else {"num_hidden_layers": 4}
-    config = transformers.AutoConfig.for_model(kind, **more)
-    with torch.device("meta"):
-        parameters = dict(
-            transformers.AutoModelForCausalLM.from_config(config).named_parameters(remove_duplicate=False)
-        )
-    theirs = set()
-    for name, weight in parameters.items():
-        if weight.ndim > 1 and not any(word in name for word in ("embed_tokens", "wte", "wpe")):
-            *experts, n, k = weight.T.shape if kind == "gpt2" and "lm_head" not in name else weight.shape
-            theirs.add((n, k, name.endswith("weight") and name.replace("weight", "bias") in parameters, sum(experts)))
-    separate, fused = (
-        {(each.n, each.k, each.bias, each.experts) for each in model_weights(ModelConfig(config.to_dict(), ""), 1, how)}
-        for how in ("separate", "fused")
-    )
-    # There, only the experts' gate and up projections are fused.
-    assert theirs == {each for each in separate if not each[3]} | {each for each in fused if each[3]}
+def test_the_known_layers_are_those_of_transformers_own_model(kind):
+    config = ModelConfig(transformers.AutoConfig.for_model(kind, num_hidden_layers=4).to_dict(), "")
+    ours, theirs = known_layers(config), meta_layers(config)
+    assert {(each.leaf, *each[1:]) for each in ours.weights} == {(each.leaf, *each[1:]) for each in theirs.weights}
+    assert ours.norm_widths == theirs.norm_widths
 
 
+@pytest.mark.parametrize(
+    "kind, expected",
+    [
+        ("gpt_oss", {(5760, 2880, 128, True), (2880, 2880, 128, True), (128, 2880, 0, True), (4096, 2880, 0, True)}),
+        ("qwen3_next", {(12288, 2048, 0, False), (64, 2048, 0, False), (8192, 2048, 0, False), (1, 2048, 0, False)}),
+        ("llama4_text", {(16384, 5120, 16, False), (5120, 8192, 16, False)}),
+        ("glm4", {(2 * 13696, 4096, 0, False), (256, 4096, 0, True), (4096, 4096, 0, False)}),
+        ("t5", {(2048, 512, 0, False), (32128, 512, 0, False)}),
+    ],
+)
+def test_any_other_model_is_asked(kind, expected):
+    weights = meta_layers(ModelConfig({"model_type": kind}, "")).weights
+    assert expected <= {(each.n, each.k, each.experts, each.bias) for each in weights}
+
+
+def test_ranks_share_other_layers_as_the_models_own_plan_says():
+    neox = {"model_type": "gpt_neox", "num_hidden_layers": 1, "hidden_size": 512, "intermediate_size": 640}
+    assert shapes(neox, 4) == {(384, 512), (512, 128), (160, 512), (512, 160), (50432 // 4, 512)}
+    with pytest.raises(ValueError, match="does not say how ranks share"):
+        shapes({"model_type": "falcon", "num_hidden_layers": 1}, 2)
+
+
+def test_a_text_config_takes_the_models_defaults():
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 2}
+    assert shapes({"model_type": "gemma3", "text_config": text}, projections="separate") == {
+        (2048, 2560), (1024, 2560), (2560, 2048), (10240, 2560), (2560, 10240), (262208, 2560)
+    }  # fmt: skip
+
+
+def test_nothing_that_a_config_names_is_fetched_or_run(tmp_path):
+    (tmp_path / "modeling.py").write_text("raise SystemExit")
+    remote = {"auto_map": {"AutoModelForCausalLM": "modeling.Model"}, "attn_implementation": "nobody/nothing"}
+    (tmp_path / "config.json").write_text(json.dumps({**SMALL, **remote, "model_type": "olmo"}))
+    assert shapes(tmp_path) == shapes(SMALL)
+    (tmp_path / "config.json").write_text(json.dumps({**SMALL, **remote, "model_type": "novel"}))
+    with pytest.raises(ValueError, match=r"of type novel, are unknown: transformers .* has no such type"):
+        shapes(tmp_path)
+
+
+@pytest.mark.parametrize("kind, format, dtype", [("llama", None, None), ("qwen3", "int4", "int4"), ("gpt2", None, None),
+                                                 ("llama", "fp8", "e4m3")])  # fmt: skip
+@pytest.mark.filterwarnings("ignore:swap_modules left")
+def test_every_kernel_of_a_swapped_model_is_covered(kind, format, dtype, monkeypatch):
+    met = set()
+    monkeypatch.setattr(dispatch, "_plan_for", lambda op, call, *_: (met.add((op, call.problem)), False))
+    config = transformers.AutoConfig.for_model(**{**SMALL, "model_type": kind}, num_hidden_layers=1)
+    model = og.nn.swap_modules(transformers.AutoModelForCausalLM.from_config(config).eval(), format)
+    with og.simulator("sm_90a"), torch.no_grad():
+        for tokens in (1, 30):
+            model(torch.zeros(1, tokens, dtype=torch.int64))
+    assert len(met) > 1 and met <= set(problems_of(config, "sm_90a", 1, dtype, 30, "separate"))
+
+
+@pytest.mark.usefixtures("with_or_without_transformers")
 def test_ranks_share_heads_columns_and_the_vocabulary():
     assert shapes(LLAMA_3_8B, projections="fused") == {
         (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336), (128256, 4096)
@@ -88,7 +139,14 @@ def test_every_number_of_routed_rows_is_covered(monkeypatch):
     experts, offsets = torch.ones(6, 768, 256).bfloat16(), torch.zeros(7, dtype=torch.int32)
     with og.simulator("sm_90a"):
         for m in (1, 5, 49, 1000, 5000):
-            og.grouped_gemm(torch.empty(m, 256).bfloat16(), experts, offsets, out_dtype="bf16", activation="swiglu")
+            og.grouped_gemm(
+                torch.empty(m, 256).bfloat16(),
+                experts,
+                offsets,
+                out_dtype="bf16",
+                activation="swiglu",
+                gate_layout="interleaved",
+            )
     assert len(met) == 4 and met <= problems({**SMALL, "model_type": "mixtral", "num_local_experts": 6})
 
 
@@ -108,13 +166,18 @@ def test_a_quantised_model_also_gets_its_head_in_sixteen_bits():
     }
 
 
+@pytest.mark.usefixtures("with_or_without_transformers")
 @pytest.mark.parametrize(
     "change, ranks, message",
     [
         ({"intermediate_size": None}, 1, "has no intermediate_size"),
-        ({"model_type": "gemma2"}, 1, "has no head_dim"),
+        ({"model_type": None}, 1, "has no model_type"),
+        ({"model_type": "novel"}, 1, "of type novel, are unknown"),
         ({"hidden_size": "4,096"}, 1, "hidden_size must be an integer"),
         ({"num_attention_heads": 0}, 1, "num_attention_heads must be an integer from 1"),
+        ({"num_hidden_layers": 10**9}, 1, "num_hidden_layers must be an integer from 0 to 4096"),
+        ({"text_config": {"num_experts": 10**9}}, 1, "num_experts must be an integer from 0 to 4096"),
+        ({"vocab_size": 10**12}, 1, "must be an integer from . to 1073741824"),
         ({"quantization_config": {"bits": 4}}, 1, "name its format"),
         ({}, 3, "32 attention heads, which 3 ranks cannot share"),
         ({}, 0, "tensor_parallel must be"),
@@ -125,9 +188,10 @@ def test_a_config_that_leaves_doubt_is_refused(change, ranks, message):
         problems({**LLAMA_3_8B, **change}, ranks)
 
 
-def test_an_unknown_type_of_model_costs_a_warning():
-    with pytest.warns(UserWarning, match="of type novel.*like Llama's"):
-        assert shapes({**SMALL, "model_type": "novel"}) == shapes(SMALL)
+def test_without_transformers_a_models_defaults_are_not_guessed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(ValueError, match=r"has no head_dim.*transformers is not installed"):
+        problems({**LLAMA_3_8B, "model_type": "gemma2"})
 
 
 @pytest.mark.parametrize(
@@ -140,15 +204,52 @@ def test_shapes_come_with_or_without_m(tmp_path, text):
     assert found == problems([(64, 128), (5, 32, 256)]) and len(found) == 2 * 17 * len(("f32", "bf16"))
 
 
+def compressed(inputs=None, **weights):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
+FP8 = {"num_bits": 8, "type": "float"}
+BY_128 = {"strategy": "group", "group_size": 128}
+
+
 @pytest.mark.parametrize(
     ("dtype", "fields", "expected"),
     [
-        ("int4", {"quant_method": "awq", "group_size": 64, "zero_point": True}, ("bf16xint4z_g64", "row")),
-        ("int4", {"quant_method": "gptq", "group_size": 32, "sym": True}, ("bf16xint4_g32", "row")),
-        ("int4_g128", {"group_size": 32, "sym": False}, ("bf16xint4_g128", "row")),
-        ("e4m3", {"quant_method": "fp8", "weight_block_size": [128, 128]}, ("e4m3", "block")),
+        ("int4", {"quant_method": "awq", "group_size": 64, "zero_point": True}, "bf16xint4z_g64 none row"),
+        ("int4", {"quant_method": "gptq", "group_size": 32, "sym": True}, "bf16xint4_g32 none row"),
+        ("int4", {"quant_method": "gptq", "group_size": -1}, "bf16xint4_g256 none row"),
+        ("int4_g128", {"group_size": 32, "sym": False}, "bf16xint4_g128 none row"),
+        ("int4", compressed(num_bits=4, strategy="group", group_size=32, symmetric=True), "bf16xint4_g32 none row"),
+        ("bf16xint4", compressed(num_bits=4, strategy="channel", symmetric=False), "bf16xint4z_g256 none row"),
+        ("e4m3", {"quant_method": "fp8", "weight_block_size": [128, 128]}, "e4m3 block block"),
+        ("e4m3", compressed(BY_128, **FP8, strategy="block", block_structure=[128, 128]), "e4m3 block block"),
+        ("e4m3", compressed({"strategy": "token"}, **FP8, strategy="channel"), "e4m3 row row"),
+        ("s8", compressed({"strategy": "tensor"}, num_bits=8, strategy="channel"), "s8 tensor row"),
     ],
 )
 def test_a_quantised_models_own_groups_and_blocks_are_used(dtype, fields, expected):
-    found = problems({**LLAMA_3_8B, "quantization_config": fields}, dtype=dtype, max_m=8)
-    assert {(problem.dtype, problem.scale_b) for problem in found if problem.dtype != "bf16"} == {expected}
+    found = problems({**LLAMA_3_8B, "num_hidden_layers": 1, "quantization_config": fields}, dtype=dtype, max_m=16)
+    narrow = [each for each in found if each.dtype != "bf16" and each.m == 16]
+    assert {f"{each.dtype} {each.scale_a} {each.scale_b}" for each in narrow} == {expected}
+
+
+def test_a_factor_for_all_inputs_with_one_for_each_weight_row_is_a_real_calls_problem(monkeypatch):
+    met = set()
+    monkeypatch.setattr(dispatch, "_plan_for", lambda op, call, *_: (met.add(call.problem), False))
+    a, b = (torch.ones(rows, 256).to(torch.float8_e4m3fn) for rows in (9, 72))
+    with og.simulator("sm_90a"):
+        og.gemm(a, b, scale_a=torch.ones(()), scale_b=torch.ones(72, 1), out_dtype="bf16")
+    fields = compressed({"strategy": "tensor"}, **FP8, strategy="channel")
+    assert len(met) == 1 and met <= problems({**SMALL, "quantization_config": fields}, dtype="e4m3", max_m=9)
+
+
+def test_layers_that_a_checkpoint_left_unquantised_are_also_built_wide():
+    fields = {**compressed(num_bits=4, group_size=32), "ignore": ["re:.*down_proj$"]}
+    found = problems({**SMALL, "quantization_config": fields}, dtype="int4", max_m=1)
+    assert {(each.n, each.k) for each in found if each.dtype == "bf16"} == {(256, 384), (72, 256)}
+
+
+def test_blocks_that_no_kernel_takes_are_refused():
+    with pytest.raises(ValueError, match=r"weight_block_size is \[64, 64\]"):
+        problems({**SMALL, "quantization_config": {"weight_block_size": [64, 64]}}, dtype="e4m3")
