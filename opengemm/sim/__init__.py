@@ -1,9 +1,9 @@
 """Runs CUDA files without a GPU: the real host launcher, and an interpreter for the PTX that nvcc makes.
 
 host/          builds and loads a file, and stands in for the CUDA runtime
-ptx/           reads PTX text and turns a kernel into a Program
-instructions/  what each instruction does
-machine/       the state that they act on, the scheduler, and the checks of ordering and poison
+ptx/           reads PTX text, and lowers a kernel to a flat listing
+instructions/  in C++: what each instruction does
+machine/       in C++: the state that they act on, the scheduler, and the checks of ordering and poison
 """
 
 from opengemm.sim.errors import SimulationError, UnsupportedError, WorkLimitError

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 Kind = Literal[
     "deadlock",
+    "endless-loop",
     "out-of-bounds",
     "misaligned",
     "poison",
@@ -77,6 +78,7 @@ class UnsupportedError(SimulationError):
 class WorkLimitError(SimulationError):
     """The launch would take too long."""
 
-    def __init__(self, problem: str) -> None:
-        super().__init__("work-limit", problem)
-        self.args = (problem,)
+    def __init__(self, finding: str, setting: str = "work_limit") -> None:
+        super().__init__("work-limit", f"{finding}. Simulate a smaller problem, or raise {setting}")
+        self.finding = finding
+        self.args = (finding, setting)

@@ -1,16 +1,12 @@
 """Tensor maps: the rules of cuTensorMapEncodeTiled, and the simulator's own layout of the 128 opaque bytes."""
 
-import functools
 import struct
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from opengemm.sim.errors import SimulationError, UnsupportedError
-from opengemm.sim.values import Array
 
-TENSOR_MAP_BYTES = 128
 _MAGIC = b"opengemm"
-_LAYOUT = struct.Struct("<8sQ4B5Q4Q5H5B")
+_LAYOUT = struct.Struct("<8s2Q5Q4Q5H5B7B10s")  # as instructions/tensor_copy.cpp reads it
 # Blackwell's driver sets bit 85 for a tensor that it takes to be large. It errs on small ones with gaps or overlaps,
 # and their copies may then fault (the release notes of driver 595.71.05). So that word is as in a real map.
 _LARGE_BIT, _LARGE_BYTES = 1 << 21, 128 << 10
@@ -45,60 +41,12 @@ ELEMENTS = (  # in the order of CUtensorMapDataType
 
 
 class Swizzle(NamedTuple):
-    """Bits 7 and up of a shared address are XORed into the bits that number the atoms of a row."""
-
     width: int
     atom: int = 16
-
-    def apply(self, addresses: Array) -> Array:
-        return addresses ^ (addresses >> 7 & (self.width // self.atom - 1)) * self.atom
 
 
 NO_SWIZZLE = Swizzle(16)
 _SWIZZLES = (NO_SWIZZLE, Swizzle(32), Swizzle(64), Swizzle(128), Swizzle(128, 32), None, Swizzle(128, 64))
-
-
-@dataclass(frozen=True)
-class TensorMap:
-    address: int
-    element: Element
-    swizzle: Swizzle
-    fills_nan: bool
-    sizes: tuple[int, ...]  # innermost first
-    strides: tuple[int, ...]  # bytes, from the second dimension on
-    box: tuple[int, ...]
-    steps: tuple[int, ...]
-    claims_to_be_large: bool
-
-    @functools.cached_property
-    def span(self) -> int:
-        """The bytes from its first element to the end of its last."""
-        return 1 + sum((size - 1) * stride for size, _, _, stride in self.axes)
-
-    @property
-    def is_dense(self) -> bool:
-        """It has no gaps and no overlaps."""
-        expected = 1
-        for stride, size in sorted((stride, size) for size, _, _, stride in self.axes if size > 1):
-            if stride != expected:
-                return False
-            expected *= size
-        return True
-
-    def check_size_claim(self) -> None:
-        if self.claims_to_be_large and self.span < _LARGE_BYTES:
-            raise SimulationError(
-                "descriptor",
-                f"the tensor spans only {self.span} bytes and has gaps, so on Blackwell the driver's map of it can "
-                "fault. After cuTensorMapEncodeTiled, clear bit 21 of the map's second 64-bit word",
-            )
-
-    @functools.cached_property
-    def axes(self) -> list[tuple[int, int, int, int]]:
-        """Outermost first: the tensor's size, the box's elements, their step, and the stride. The last counts bytes."""
-        outer = zip(self.sizes[1:], self.box[1:], self.steps[1:], self.strides, strict=True)
-        row = (self.sizes[0] * self.element.bits // 8, self.box[0] * self.element.bits // 8, 1, 1)
-        return [row, *((size, -(-box // step), step, stride) for size, box, step, stride in outer)][::-1]
 
 
 def _require(condition: bool, rule: str) -> None:
@@ -156,22 +104,20 @@ def encode(
         _require(swizzle_code in allowed, f"{element.name} cannot have swizzle {swizzle_code}")
     elif element.bits == 4:
         _require(sizes[0] % 2 == 0, f"{element.name} needs an even inner size, not {sizes[0]}")
+    axes = [(1, sizes[0] * element.bits // 8), *zip(strides, sizes[1:], strict=True)]
+    is_small = 1 + sum(stride * (size - 1) for stride, size in axes) < _LARGE_BYTES
+    flags = _LARGE_BIT * (arch in _ERRS_ON_SMALL_TENSORS and not (is_small and _is_dense(axes)))
     unused = [0] * (5 - len(sizes))
     lists = (number for numbers in (sizes, strides, box, steps) for number in numbers + unused)
-    packed = _LAYOUT.pack(_MAGIC, address, data_type, swizzle_code, fill, len(sizes), *lists)
-    raw = (packed[:8] + bytes(8) + packed[8:]).ljust(TENSOR_MAP_BYTES, b"\0")
-    tensor = decode(raw)
-    is_marked = arch in _ERRS_ON_SMALL_TENSORS and (tensor.span >= _LARGE_BYTES or not tensor.is_dense)
-    return raw[:8] + (_LARGE_BIT * is_marked).to_bytes(8, "little") + raw[16:]
+    facts = len(sizes), element.bits, element.shared_bits, *swizzle, fill, is_small
+    return _LAYOUT.pack(_MAGIC, flags, address, *lists, *facts, element.name.encode() if element.bits >= 8 else b"")
 
 
-@functools.lru_cache(maxsize=256)
-def decode(raw: bytes) -> TensorMap:
-    magic, address, data_type, swizzle_code, fill, rank, *lists = _LAYOUT.unpack_from(raw[:8] + raw[16:])
-    swizzle = _SWIZZLES[swizzle_code] if magic == _MAGIC else None
-    if swizzle is None:
-        raise SimulationError("descriptor", "the tensor map was not made by cuTensorMapEncodeTiled")
-    sizes, strides, box, steps = lists[:rank], lists[5 : 4 + rank], lists[9 : 9 + rank], lists[14 : 14 + rank]
-    shape = tuple(sizes), tuple(strides), tuple(box), tuple(steps)
-    is_marked = bool(int.from_bytes(raw[8:16], "little") & _LARGE_BIT)
-    return TensorMap(address, ELEMENTS[data_type], swizzle, bool(fill), *shape, is_marked)
+def _is_dense(axes: list[tuple[int, int]]) -> bool:
+    """From each axis's stride and size: it has no gaps and no overlaps."""
+    expected = 1
+    for stride, size in sorted(axes):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True

@@ -15,8 +15,8 @@ from opengemm import sim
 from opengemm.build.compiler import BuildError
 from opengemm.build.toolchain import find_toolchain
 from opengemm.sim.host import build
+from opengemm.sim.host.grid import Grid
 from opengemm.sim.host.library import load_source
-from opengemm.sim.machine.grid import Grid
 from tests.probes.formats import aligned
 from tests.sim.faults import Kernel
 
@@ -264,11 +264,11 @@ def test_a_child_forked_while_another_thread_simulates_can_simulate(monkeypatch)
     library, out, parent = fresh(), np.zeros(200, np.float32), os.getpid()
     inside, forked, run = threading.Event(), threading.Event(), Grid.run
 
-    def run_after_the_fork(grid):
+    def run_after_the_fork(*arguments):
         if os.getpid() == parent:
             inside.set()
             forked.wait()
-        run(grid)
+        run(*arguments)
 
     monkeypatch.setattr(Grid, "run", run_after_the_fork)
     with ThreadPoolExecutor() as pool:

@@ -137,3 +137,8 @@ def test_a_launch_within_the_limit_runs_and_an_endless_loop_does_not():
     assert library.busy(out, out.size, 100, 4) == 0 and out.all()
     with pytest.raises(sim.WorkLimitError, match="loops for ever"):
         library.busy(out, out.size, -1, 4)
+    with pytest.raises(sim.WorkLimitError, match="raise time_limit"):
+        KERNEL.load(time_limit=1e-9).busy(out, out.size, -1, 4)
+    with pytest.raises(sim.SimulationError, match="endless-loop") as caught:
+        KERNEL.load(loop_limit=100_000).busy(out, out.size, -1, 4)
+    assert "effort" in KERNEL.source.cu.splitlines()[caught.value.line - 1]

@@ -5,10 +5,9 @@ import math
 from dataclasses import dataclass
 
 from opengemm.sim.errors import SimulationError
-from opengemm.sim.machine.cluster import Dim3
-from opengemm.sim.machine.grid import Launch
-from opengemm.sim.ptx.decoder import align
-from opengemm.sim.ptx.program import RESERVED_SHARED_BYTES, Program
+from opengemm.sim.ptx.lowering import RESERVED_SHARED_BYTES, Program, align
+
+Dim3 = tuple[int, int, int]
 
 
 @dataclass(frozen=True)
@@ -62,6 +61,21 @@ class Request:
     grid: Dim3
     block: Dim3
     cluster: Dim3  # zeros if not given
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A launch that the device has accepted."""
+
+    grid: Dim3
+    block: Dim3
+    cluster: Dim3
+    has_clusters: bool
+    shared_bytes: int
+    overlaps: bool  # it may start before the previous kernel has ended
+    sites: int  # sets of SMs, each as large as a cluster
+    clusters_per_site: int
+    registers: int  # per thread at the start; 0 if setmaxnreg has no effect
 
 
 def _require(condition: bool, rule: str) -> None:
@@ -155,7 +169,6 @@ class Kernel:
             f"the cooperative grid {grid} does not fit on {device.sms} SMs at once",
         )
         return Launch(
-            device.arch,
             grid,
             block,
             cluster,
@@ -164,5 +177,5 @@ class Kernel:
             request.overlaps,
             sites,
             per_site,
-            align(self.registers, 8) if self._resizes_registers else None,
+            align(self.registers, 8) if self._resizes_registers else 0,
         )

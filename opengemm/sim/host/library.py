@@ -16,8 +16,9 @@ import torch
 from opengemm.build.scratch import scratch_folder
 from opengemm.build.source import Source
 from opengemm.sim.host.build import Build, build
+from opengemm.sim.host.interpreter import interpreter
+from opengemm.sim.host.memory import Memory
 from opengemm.sim.host.runtime import Runtime
-from opengemm.sim.machine.memory import Memory
 from opengemm.sim.settings import ARCHITECTURES, Settings
 
 _Callback = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_int)
@@ -40,14 +41,17 @@ def load(
         if not folder.is_dir():
             raise ValueError(f"the include folder {folder} does not exist")
     _check_arch(arch)
-    built = build(Source.from_file(Path(path), arch), flags, folders)
-    return Library(built, Runtime(built, arch, chosen))
+    return _ready(build(Source.from_file(Path(path), arch), flags, folders), arch, chosen)
 
 
 def load_source(source: Source, settings: Settings | None = None) -> "Library":
     _check_arch(source.arch)
-    built = build(source)
-    return Library(built, Runtime(built, source.arch, settings or Settings()))
+    return _ready(build(source), source.arch, settings or Settings())
+
+
+def _ready(built: Build, arch: str, settings: Settings) -> "Library":
+    interpreter()  # now, so that no launch waits for a compiler
+    return Library(built, Runtime(built, arch, settings))
 
 
 def _check_arch(arch: str) -> None:

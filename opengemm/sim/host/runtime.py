@@ -7,6 +7,7 @@ import functools
 import os
 import subprocess
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -17,14 +18,11 @@ from opengemm.sim import tensor_map
 from opengemm.sim.errors import SimulationError, UnsupportedError
 from opengemm.sim.host.build import Build
 from opengemm.sim.host.device import DEVICES, Kernel, Request
-from opengemm.sim.instructions import HANDLERS
-from opengemm.sim.machine.grid import Grid
-from opengemm.sim.machine.memory import GlobalMemory, Memory, Origins
-from opengemm.sim.ptx.decoder import Decoder, literal
+from opengemm.sim.host.grid import Grid
+from opengemm.sim.host.memory import GlobalMemory, Memory, Origins
+from opengemm.sim.ptx.lowering import Program, lower
 from opengemm.sim.ptx.parser import Module, Variable, parse
-from opengemm.sim.ptx.program import Program
 from opengemm.sim.settings import Settings
-from opengemm.sim.values import bits_of
 
 _OUT_OF_MEMORY, _NOT_SUPPORTED, _INVALID_CLUSTER_SIZE = -2, -801, -912
 # After a fault these still report success, so that a launcher which exits on errors lets the exception through.
@@ -34,8 +32,8 @@ _parse = functools.lru_cache(maxsize=16)(parse)
 
 
 @functools.lru_cache(maxsize=16)
-def _decode(module: Module, name: str) -> Program:
-    return Decoder(module, module.functions[name], HANDLERS).decode()
+def _lower(module: Module, name: str) -> Program:
+    return lower(module, module.functions[name])
 
 
 def _text(address: int) -> str:
@@ -81,6 +79,7 @@ class Runtime:
     def calling(self, buffers: list[Memory]) -> Iterator[None]:
         """Surrounds one call into the library, and raises the first fault in it."""
         with self._lock:
+            self._began = time.monotonic()
             self._memory = GlobalMemory([*self._allocations.values(), *self._variables.values(), *buffers])
             try:
                 yield
@@ -148,7 +147,9 @@ class Runtime:
         self._memory.add(parameters)
         try:
             launch = kernel.accept(_request(*shape))
-            Grid(program, launch, self._settings, self._memory, self._origins, parameters, self._address_of).run()
+            variables = [self._address_of(variable) for variable in program.variables]
+            grid = Grid(program, launch, self._settings, self._origins)
+            grid.run(self._memory, parameters, variables, self._began)
         except SimulationError as error:
             error.kernel = _demangle(program.kernel.name)
             raise
@@ -182,7 +183,8 @@ class Runtime:
 
     def fill(self, address: int, byte: int, size: int) -> None:
         if size:
-            self._write(self._memory.find(address, size, "cudaMemset"), address, np.full(size, byte & 0xFF, np.uint8))
+            buffer = self._memory.find(address, size, "cudaMemset")
+            buffer.write(address, np.full(size, byte & 0xFF, np.uint8), None, self._origins)
 
     def copy(self, target: int, source: int, size: int, to_device: int, from_device: int) -> None:
         def side(address: int, on_device: int) -> Memory:
@@ -194,7 +196,7 @@ class Runtime:
             origin = side(source, from_device)
             span = slice(source - origin.address, source - origin.address + size)
             tags = None if origin.poison is None else origin.poison[span]
-            self._write(side(target, to_device), target, origin.data[span], tags)
+            side(target, to_device).write(target, origin.data[span], tags, self._origins)
 
     def is_device_memory(self, address: int) -> int:
         return self._memory.holding(address) is not None
@@ -205,31 +207,20 @@ class Runtime:
             raise SimulationError("out-of-bounds", "a symbol is not one of the file's device variables")
         return self._address_of(variable)
 
-    def _write(self, buffer: Memory, address: int, data: Any, tags: Any = None) -> None:
-        buffer.admit(tags, data.size, self._origins)
-        span = slice(address - buffer.address, address - buffer.address + data.size)
-        buffer.data[span] = data
-        if buffer.poison is not None:
-            buffer.poison[span] = 0 if tags is None else tags
-
     def _kernel(self, module: int, name_address: int) -> Kernel:
         name = _text(name_address)
         if name not in self._modules[module].functions:
             raise SimulationError("launch", f"CUDA would refuse this: {name or 'the pointer'} is not a kernel")
         if (module, name) not in self._kernels:
             registers = None if module else self._build.registers.get(name)
-            program = _decode(self._modules[module], name)
+            program = _lower(self._modules[module], name)
             self._kernels[module, name] = Kernel(program, self._device, registers, self._build.resizes_registers)
         return self._kernels[module, name]
 
     def _address_of(self, variable: Variable) -> int:
         if variable not in self._variables:
             buffer = Memory.allocate(f"the variable {variable.name}", variable.size, poisoned=False)
-            try:
-                numbers = [literal(text, variable.type) for text in variable.initial]
-            except ValueError:
-                raise UnsupportedError(f"the initial value of {variable.name}, which holds an address") from None
-            raw = b"".join(number.to_bytes(bits_of(variable.type) // 8, "little") for number in numbers)
+            raw = variable.initial_bytes
             buffer.data[: len(raw)] = np.frombuffer(raw, np.uint8)
             self._variables[variable] = buffer
             self._memory.add(buffer)

@@ -1,10 +1,11 @@
 """Splits PTX text into functions, variables and statements. It knows no instruction."""
 
 import re
+import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from opengemm.sim.errors import Line, Place, UnsupportedError
-from opengemm.sim.values import bits_of
 
 CARRY = "CC.CF"  # the carry flag, as one more register
 
@@ -36,6 +37,13 @@ class Variable:
     initial: tuple[str, ...]
     order: int  # of declaration
 
+    @property
+    def initial_bytes(self) -> bytes:
+        try:
+            return b"".join(_constant(text, self.type) for text in self.initial)
+        except ValueError:
+            raise UnsupportedError(f"the initial value of {self.name}, which holds an address") from None
+
 
 @dataclass(eq=False)
 class Scope:
@@ -44,6 +52,30 @@ class Scope:
     variables: dict[str, Variable] = field(default_factory=dict)
     labels: dict[str, int] = field(default_factory=dict)
     jump_tables: dict[str, list[str]] = field(default_factory=dict)
+
+    def register(self, name: str) -> "tuple[Scope, int] | None":
+        """The scope that declares it, and its width."""
+        prefix = name.rstrip("0123456789")
+        for scope in self._outwards():
+            if bits := scope.registers.get(name) or scope.registers.get(prefix):
+                return scope, bits
+        return None
+
+    def variable(self, name: str) -> Variable | None:
+        return next((scope.variables[name] for scope in self._outwards() if name in scope.variables), None)
+
+    def targets_of(self, label: str) -> list[int]:
+        """The statement with this label, or those in this jump table."""
+        owner = next(scope for scope in self._outwards() if label in scope.labels)
+        if label in owner.jump_tables:
+            return [index for entry in owner.jump_tables[label] for index in self.targets_of(entry)]
+        return [owner.labels[label]]
+
+    def _outwards(self) -> "Iterator[Scope]":
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.parent
 
 
 @dataclass(frozen=True)
@@ -72,6 +104,23 @@ class Module:
 
 def split_operands(text: str) -> list[str]:
     return _OPERAND.findall("".join(text.split()))
+
+
+def _bits_of(type_name: str) -> int:
+    """The width of a PTX type such as u32 or bf16x2."""
+    if type_name == "pred":
+        return 1
+    width, _, count = type_name.lstrip("bfstu").partition("x")
+    return int(width) * int(count or 1)
+
+
+def _constant(text: str, type_name: str) -> bytes:
+    bits = _bits_of(type_name)
+    if text[:2].lower() in ("0f", "0d"):
+        return bytes.fromhex(text[2:])[::-1]
+    if type_name in ("f32", "f64"):
+        return struct.pack("<f" if bits == 32 else "<d", float(text))
+    return (int(text.rstrip("Uu"), 0) % 2**bits).to_bytes(bits // 8, "little")
 
 
 def parse(text: str) -> Module:
@@ -115,7 +164,7 @@ def _variable(text: str, order: int) -> Variable:
     type_name = next((word for word in words if re.fullmatch(r"[bsuf]\d+", word)), None)
     if not (match and space and type_name):
         raise UnsupportedError(f"the PTX declaration {' '.join(text.split())[:80]!r}")
-    element = bits_of(type_name) // 8 * next((int(word[1]) for word in words if word in ("v2", "v4")), 1)
+    element = _bits_of(type_name) // 8 * next((int(word[1]) for word in words if word in ("v2", "v4")), 1)
     size = element
     for length in re.findall(r"\[(\d*)\]", match[3]):
         size *= int(length or 0)
@@ -151,7 +200,7 @@ def _body(text: str, position: int, function: Function, outer: Scope, files: dic
 def _declare(text: str, scope: Scope, order: int) -> None:
     if registers := re.match(r"\.reg\s*\.(pred|b?f16x2|bf16|[bsuf]\d+)\s+(.*)", text, re.DOTALL):
         for name in split_operands(registers[2]):
-            scope.registers[name.partition("<")[0]] = bits_of(registers[1])
+            scope.registers[name.partition("<")[0]] = _bits_of(registers[1])
     elif text.startswith(".branchtargets"):
         scope.jump_tables[next(reversed(scope.labels))] = split_operands(text.removeprefix(".branchtargets"))
     elif not text.startswith((".pragma", ".callprototype")):

@@ -1,1 +1,0 @@
-"""The simulated GPU: memories, warps, barriers, and the scheduler that interleaves them."""
