@@ -3,15 +3,20 @@
 import argparse
 import contextlib
 import functools
+import math
+import os
 import tempfile
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
+from opengemm.build.toolchain import ToolchainError
 from opengemm.cli import requests
 from opengemm.cli.answer import Answer
-from opengemm.cli.isolated import KERNEL_ERRORS, LoadedFile, as_fault, isolated, tile_of
+from opengemm.cli.isolated import KERNEL_ERRORS, LoadedFile, TransparentWorker, as_fault, tile_of
+from opengemm.cli.user_reference import UserReference
 from opengemm.core.emit import emit_pair, pair_paths, target_gpu
 from opengemm.core.emitted import EmittedKernel
 from opengemm.core.faults import Fault
@@ -23,14 +28,89 @@ from opengemm.core.plan import build_plan
 from opengemm.core.selection import tuned_config, untuned_config
 from opengemm.core.simulation import simulator
 from opengemm.core.trial import Trial, in_words
+from opengemm.core.worker import WorkerHung, WorkerKilled
 from opengemm.ops.registry import OPS, find_op
-from opengemm.sim import UnsupportedError, WorkLimitError
+from opengemm.sim import Settings, UnsupportedError, WorkLimitError
 
-_SIMULATED_ELEMENTS = 2**27  # beyond this, even drawing the inputs would take long
 _TIMEOUT_SECONDS = {"cuda": 60, "cpu": 600}
+# Round figures for the simulator with its reference, which only decide whether to start.
+_FLOPS_A_SECOND, _ELEMENTS_A_SECOND, _BYTES_AN_ELEMENT = 2e10, 5e6, 16
+_MORE_ROWS, _FEWEST_ROWS = 13, 3
 _FILE_WORDS = {"ok": "CORRECT", "incorrect": "INCORRECT", "skipped": "NOT CHECKED"}
 
 Result = dict[str, Any]
+
+
+class Outcome(NamedTuple):
+    status: str
+    detail: str = ""
+    faults: tuple[Fault, ...] = ()
+
+
+@dataclass(frozen=True)
+class Venue:
+    """Where kernels of one architecture run, and for how long."""
+
+    arch: str
+    device: torch.device
+    seconds: float
+    seed: int
+
+    @classmethod
+    def of(cls, arch: str, timeout: float | None, seed: int) -> "Venue":
+        gpu = local_device()
+        device = gpu if gpu and gpu_of(gpu).arch == arch else torch.device("cpu")
+        return cls(arch, device, timeout or _TIMEOUT_SECONDS[device.type], seed)
+
+    @property
+    def is_simulated(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def name(self) -> str:
+        return "simulator" if self.is_simulated else gpu_of(self.device).name
+
+    def __str__(self) -> str:
+        return f"in the {self.arch} simulator, not on a GPU" if self.is_simulated else f"on {self.name}"
+
+    def settings(self, with_all_sms: bool) -> dict[str, Any]:
+        """The simulator gives up a little before the worker is stopped, so that only host code can hang."""
+        patience = max(1.0, self.seconds / _TIMEOUT_SECONDS["cpu"])
+        limits = {
+            "time_limit": 0.9 * self.seconds,
+            "work_limit": 2**62,
+            "loop_limit": int(patience * Settings.loop_limit),
+        }
+        return {"seed": self.seed, "sms": None if with_all_sms else Settings.sms, **limits}
+
+    def refusal(self, op: Op[Any], call: Call[Any]) -> str | None:
+        if not self.is_simulated:
+            return None
+        elements = sum(layout.numel for layout in op.layouts(call).values())
+        seconds = op.flops(call) / _FLOPS_A_SECOND + elements / _ELEMENTS_A_SECOND
+        needed, memory = elements * _BYTES_AN_ELEMENT, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        reasons = {
+            f"it would take about {seconds:.0f} s, and the limit is {self.seconds:g}; "
+            f"--timeout {math.ceil(2 * seconds)} would allow that": seconds > self.seconds,
+            f"it needs about {needed >> 30} GiB of memory, and this machine has {memory >> 30}; "
+            "use a GPU or a smaller --shape": needed > memory,
+        }
+        return ". Also, ".join(reason for reason, applies in reasons.items() if applies) or None
+
+    def outcome(self, op: Op[Any], call: Call[Any], find_faults: Callable[[], list[Fault]]) -> Outcome:
+        if reason := self.refusal(op, call):
+            return Outcome("skipped", reason)
+        try:
+            faults = find_faults()
+        except WorkLimitError as error:
+            return Outcome("skipped", f"{error.finding}; raise --timeout, which is {self.seconds:g}")
+        except UnsupportedError as error:
+            return Outcome("skipped", f"{error}\nOnly a GPU that is {self.arch} can check that")
+        except (MemoryError, torch.OutOfMemoryError, WorkerKilled):
+            return Outcome("skipped", "there was not enough memory; use a smaller --shape")
+        except KERNEL_ERRORS as error:
+            faults = [as_fault(error)]
+        return Outcome("incorrect", in_words(faults), tuple(faults)) if faults else Outcome("ok")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,97 +119,109 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     requests.add_problem_flags(parser, "bf16")
     requests.add_config_flag(parser)
     parser.add_argument("--emit", action="store_true", help="go through an emitted file and its fixed-shape entry")
+    parser.add_argument("--reference", metavar="FILE.py:FUNCTION", help="a torch function that says what FILE computes")
 
 
 def run(arguments: argparse.Namespace) -> Answer:
-    kernel = requests.requested_file(arguments)
-    seed, results = requests.requested_seed(arguments, kernel), []
+    kernel = requests.requested_file(arguments, times_calls=True)
+    seed, results, statuses = requests.requested_seed(arguments, kernel), [], []
     if kernel:
-        result = _check_file(kernel, seed, arguments.timeout)
-        again = f" (--seed {seed} repeats these inputs)" if result["status"] == "incorrect" else ""
+        reference = UserReference.named(arguments.reference) if arguments.reference else None
+        result = _check_file(kernel, Venue.of(kernel.manifest.call.problem.arch, arguments.timeout, seed), reference)
+        again = f" (--seed {seed} repeats this run)" if result["status"] == "incorrect" else ""
         print(f"{_FILE_WORDS[result['status']]} {kernel.path}: {result['message']}{again}")
-        results.append(result)
+        results, statuses = [result], [result["status"]]
+    elif arguments.reference:
+        raise ValueError("--reference is for an emitted FILE")
     else:
         op, gpu = find_op(arguments.op), target_gpu(arguments.arch, {})
+        venue = Venue.of(gpu.arch, arguments.timeout, seed)
         for call in requests.requested_calls(arguments, gpu.arch, "smoke"):
-            result = _check_call(op, call, gpu, requests.requested_config(arguments, op, call), seed, arguments.emit)
+            result = _check_call(op, call, gpu, requests.requested_config(arguments, op, call), venue, arguments.emit)
             print(f"{result['status'].replace('incorrect', 'FAIL'):<4} {result['message']}", flush=True)
             results.append(result)
-    statuses = [result["status"] for result in results]
-    return Answer(1 if "incorrect" in statuses else 0 if "ok" in statuses else 2, {"seed": seed, "results": results})
+            statuses += [result["status"]] if op.has_work(call) else []
+    exit_code = 1 if "incorrect" in statuses else 0 if set(statuses) == {"ok"} else 2
+    return Answer(exit_code, {"seed": seed, "results": results})
 
 
-def _check_file(kernel: EmittedKernel, seed: int, timeout: float | None) -> Result:
-    op, emitted = kernel.manifest.op, kernel.manifest.call
+def _check_file(kernel: EmittedKernel, venue: Venue, reference: UserReference | None) -> Result:
+    """The fixed entry runs on all of a GPU's SMs. The general one gets few, so that its persistent loops wrap."""
+    op, emitted, entry = kernel.manifest.op, kernel.manifest.call, kernel.manifest.entry
+    calls = {entry: emitted, f"{entry}_general": _at_another_size(op, emitted)}
+    outcomes: dict[str, Outcome] = {}
+    with contextlib.closing(TransparentWorker(venue.device)) as worker:
 
-    def find_faults(call: Call[Any]) -> list[Fault]:
-        with isolated(device, LoadedFile, kernel, call, device, tile_of(call, recorded_knobs(kernel.path))) as worker:
-            return list(worker.ask("check", seed, seconds=timeout or _TIMEOUT_SECONDS[device.type]))
+        def find_faults(call: Call[Any]) -> list[Fault]:
+            tile = tile_of(call, recorded_knobs(kernel.path))
+            try:
+                worker.hold(LoadedFile, kernel, call, venue.device, tile, venue.settings(with_all_sms=call is emitted))
+            except WorkerHung as error:
+                raise ToolchainError(f"{kernel.path} was not built and loaded in time: {error}") from None
+            worker.ask("prepare", venue.seed, reference, seconds=None)
+            worker.ask("launch", seconds=venue.seconds)
+            return list(worker.ask("faults", seconds=None))
 
-    with _device_for(emitted.problem.arch) as device:
-        result = _check(op, emitted, device, find_faults)
-    if result["status"] == "ok" and result["checked_shape"] != result["shape"]:
-        result["message"] += f". That ran {kernel.manifest.entry}_general, and left the fixed-shape entry unchecked"
-    return {**result, "file": kernel.path}
+        for name, call in calls.items():
+            outcomes[name] = venue.outcome(op, call, functools.partial(find_faults, call))
+            if outcomes[name].faults:
+                break
+    status = next(each for each in ("incorrect", "skipped", "ok") if each in (one.status for one in outcomes.values()))
+    decisive = next(name for name, outcome in outcomes.items() if outcome.status == status)
+    sentences = [f"{op.name} {op.label(emitted)} {venue}" + (f", against {reference}" if reference else "")]
+    for name, outcome in outcomes.items():
+        which = "The fixed entry" if name == entry else f"The general entry, at {op.label(calls[name])},"
+        verdict = {"ok": "is right", "incorrect": "is wrong: ", "skipped": "was not checked: "}[outcome.status]
+        sentences.append(f"{which} {verdict}{outcome.detail}")
+    runs = [{"entry": name, "shape": op.shape_of(calls[name]), "status": one.status} for name, one in outcomes.items()]
+    result = _result(op, emitted, outcomes[decisive], ". ".join(sentences), venue, calls[decisive])
+    return {**result, "file": kernel.path, "runs": runs}
 
 
-def _check_call(op: Op[Any], call: Call[Any], gpu: Gpu, config: Config | None, seed: int, through_file: bool) -> Result:
+def _at_another_size(op: Op[Any], call: Call[Any]) -> Call[Any]:
+    """One that is quick to simulate, has several rows, and is unlikely to fill its last tile."""
+    own = op.shape_of(call)[0]
+    rows = max(op.quick_rows(op.typical_call(call.problem, own + _MORE_ROWS)), _FEWEST_ROWS)
+    other = op.typical_call(call.problem, rows)
+    return other if op.shape_of(other)[0] != own else op.typical_call(call.problem, own + _MORE_ROWS)
+
+
+def _check_call(op: Op[Any], call: Call[Any], gpu: Gpu, config: Config | None, venue: Venue, emits: bool) -> Result:
     """With the config that a call would get, unless one is given."""
     if not op.has_work(call):
-        return _result(op, call, "skipped", f"{op.label(call)} is empty, so no kernel runs")
-    with _device_for(gpu.arch) as device, tempfile.TemporaryDirectory(prefix="opengemm-") as folder:
-        if config is None and device.type == "cuda":
-            config = tuned_config(op, call.problem, device)
-        chosen = config or untuned_config(op, call.problem, gpu)
-        plan_for: Callable[..., Any] = functools.partial(build_plan, op, config=chosen)
-        if through_file:
-            emit_pair(op, call, gpu, folder, chosen)
-            plan_for = EmittedKernel.read(pair_paths(op, call, folder)[0], OPS).plan
+        return _result(op, call, Outcome("skipped"), f"{op.label(call)} is empty, so no kernel runs", venue, call)
+    if config is None and not venue.is_simulated:
+        config = tuned_config(op, call.problem, venue.device)
+    chosen = config or untuned_config(op, call.problem, gpu)
 
-        def find_faults(each: Call[Any]) -> list[Fault]:
-            launch = functools.partial(plan_for(each, device=device).run, each)
-            return Trial(op, each, device, seed).faults_of(launch, tile_of(each, to_fields(chosen)))
+    def find_faults() -> list[Fault]:
+        with contextlib.ExitStack() as stack:
+            if venue.is_simulated:
+                stack.enter_context(simulator(gpu.arch, **venue.settings(with_all_sms=False)))
+            if emits:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="opengemm-"))
+                emit_pair(op, call, gpu, folder, chosen)
+                plan = EmittedKernel.read(pair_paths(op, call, folder)[0], OPS).plan(call, venue.device)
+            else:
+                plan = build_plan(op, call, chosen, venue.device)
+            trial = Trial(op, call, venue.device, venue.seed)
+            return trial.faults_of(functools.partial(plan.run, call), tile_of(call, to_fields(chosen)))
 
-        return {**_check(op, call, device, find_faults), "config": str(chosen)}
-
-
-@contextlib.contextmanager
-def _device_for(arch: str) -> Iterator[torch.device]:
-    device = local_device()
-    if device and gpu_of(device).arch == arch:
-        yield device
-    else:
-        with simulator(arch):
-            yield torch.device("cpu")
+    outcome = venue.outcome(op, call, find_faults)
+    message = f"{op.name} {op.label(call)} {venue}" + (f": {outcome.detail}" if outcome.detail else "")
+    return {**_result(op, call, outcome, message, venue, call), "config": str(chosen)}
 
 
-def _check(
-    op: Op[Any], call: Call[Any], device: torch.device, find_faults: Callable[[Call[Any]], list[Fault]]
-) -> Result:
-    simulated, checked = device.type == "cpu", call
-    where = f"in the {call.problem.arch} simulator, not on a GPU" if simulated else f"on {gpu_of(device).name}"
-    text = f"{op.name} {op.label(call)} {where}"
-    if simulated and (rows := op.quick_rows(call)) < op.shape_of(call)[0]:
-        checked = op.typical_call(call.problem, rows)
-        text += f", at {op.size_names[0].upper()}={op.shape_of(checked)[0]} to be quick"
-    elements = sum(layout.numel for layout in op.layouts(checked).values())
-    if simulated and elements > _SIMULATED_ELEMENTS:
-        limit = f"its tensors have {elements} elements, and the limit is {_SIMULATED_ELEMENTS}"
-        return _result(op, call, "skipped", f"{text}: {limit}")
-    try:
-        faults = find_faults(checked)
-    except (WorkLimitError, UnsupportedError) as error:
-        return _result(op, call, "skipped", f"{text}: {error}")
-    except KERNEL_ERRORS as error:
-        faults = [as_fault(error)]
+def _result(op: Op[Any], call: Call[Any], outcome: Outcome, message: str, venue: Venue, checked: Call[Any]) -> Result:
+    has_run = outcome.status != "skipped"
     return {
-        **_result(op, call, "incorrect" if faults else "ok", f"{text}: {in_words(faults)}" if faults else text),
-        "ran_on": "simulator" if simulated else gpu_of(device).name,
-        "checked_shape": op.shape_of(checked),
-        "faults": [fault._asdict() for fault in faults],
+        **requests.call_fields(op, call),
+        "status": outcome.status,
+        "message": message,
+        "file": None,
+        "config": None,
+        "ran_on": venue.name if has_run else None,
+        "checked_shape": op.shape_of(checked) if has_run else None,
+        "runs": None,
+        "faults": [fault._asdict() for fault in outcome.faults],
     }
-
-
-def _result(op: Op[Any], call: Call[Any], status: str, message: str) -> Result:
-    unset = dict.fromkeys(("file", "config", "ran_on", "checked_shape"))
-    return {**requests.call_fields(op, call), "status": status, "message": message, **unset, "faults": []}

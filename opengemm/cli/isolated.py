@@ -1,7 +1,6 @@
 """Runs an emitted file in a process of its own: after an edit, it may hang, crash or print."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,7 +14,7 @@ from opengemm.core.faults import Fault, Tile
 from opengemm.core.op import Call
 from opengemm.core.plan import LaunchError
 from opengemm.core.simulation import simulator
-from opengemm.core.trial import Trial, in_words
+from opengemm.core.trial import Reference, Trial, in_words
 from opengemm.core.worker import Worker, WorkerCrashed, WorkerHung, WorkerRaised
 from opengemm.sim import SimulationError
 
@@ -48,28 +47,50 @@ def tile_of(call: Call[Any], knobs: Mapping[str, Any]) -> Tile | None:
     return rows, columns // 2 if getattr(call.problem, "is_gated", False) else columns
 
 
-@contextlib.contextmanager
-def isolated(device: torch.device, make: Callable[..., object], *arguments: Any) -> Iterator[Worker]:
-    """What the object raises in the worker is raised here."""
-    with contextlib.closing(Worker(device)) as worker:
+class TransparentWorker(Worker):
+    """What its object raises is raised here."""
+
+    def _exchange(self, request: object, arguments: tuple[Any, ...], seconds: float | None) -> Any:
         try:
-            worker.hold(make, *arguments)
-            yield worker
+            return super()._exchange(request, arguments, seconds)
         except WorkerRaised as raised:
             raise raised.error from None
+
+
+@contextlib.contextmanager
+def isolated(device: torch.device, make: Callable[..., object], *arguments: Any) -> Iterator[Worker]:
+    with contextlib.closing(TransparentWorker(device)) as worker:
+        worker.hold(make, *arguments)
+        yield worker
 
 
 class LoadedFile:
     """Lives in the worker."""
 
-    def __init__(self, kernel: EmittedKernel, call: Call[Any], device: torch.device, tile: Tile | None) -> None:
+    def __init__(
+        self,
+        kernel: EmittedKernel,
+        call: Call[Any],
+        device: torch.device,
+        tile: Tile | None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
         self._op, self._call, self._device, self._tile = kernel.manifest.op, call, device, tile
-        with simulator(call.problem.arch) if device.type == "cpu" else contextlib.nullcontext():
+        with simulator(call.problem.arch, **settings or {}) if device.type == "cpu" else contextlib.nullcontext():
             self._plan = kernel.plan(call, device)
 
-    def check(self, seed: int) -> list[Fault]:
-        trial = Trial(self._op, self._call, self._device, seed)
-        return trial.faults_of(functools.partial(self._plan.run, self._call), self._tile)
+    # A check has three steps, since only the second runs the file, and only that has a time limit.
+
+    def prepare(self, seed: int, reference: Reference | None) -> None:
+        self._trial = Trial(self._op, self._call, self._device, seed, reference)
+
+    def launch(self) -> None:
+        self._plan.run(self._call, self._trial.tensors)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    def faults(self) -> list[Fault]:
+        return self._trial.faults(self._tile)
 
     def measure(self, seed: int, quick: bool, against: str) -> Measurement:
         op, call, device = self._op, self._call, self._device

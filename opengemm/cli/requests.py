@@ -95,13 +95,13 @@ def requested_seed(arguments: argparse.Namespace, kernel: EmittedKernel | None) 
     return whole_number("--seed", arguments.seed, 2**32 - 1)
 
 
-def requested_file(arguments: argparse.Namespace) -> EmittedKernel | None:
-    if arguments.emitted is None and arguments.file is None:
-        if arguments.timeout is not None:
-            raise ValueError("--timeout is for an emitted FILE")
-        return None
+def requested_file(arguments: argparse.Namespace, times_calls: bool = False) -> EmittedKernel | None:
     if arguments.timeout is not None and not 0 < arguments.timeout < 1e6:
         raise ValueError(f"--timeout must be a positive number of seconds, under a million; got {arguments.timeout}")
+    if arguments.emitted is None and arguments.file is None:
+        if arguments.timeout is not None and not times_calls:
+            raise ValueError("--timeout is for an emitted FILE")
+        return None
     if arguments.emitted and arguments.file:
         raise ValueError("give FILE or --file, not both")
     if given := given_problem_flags(arguments):

@@ -1,5 +1,6 @@
 """What a kernel did wrong, and where in its output the wrong elements lie."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -17,24 +18,33 @@ class Fault(NamedTuple):
 
 
 def wrong_values(
-    name: str, wrong: torch.Tensor, poisoned: torch.Tensor, got: torch.Tensor, expected: torch.Tensor, tile: Tile | None
+    name: str,
+    wrong: torch.Tensor,
+    poisoned: torch.Tensor,
+    got: torch.Tensor,
+    expected: torch.Tensor,
+    tolerance: tuple[float, float],
+    tile: Tile | None,
 ) -> Fault:
     """`wrong` and `poisoned` are masks of the output's shape."""
     count, unwritten = int(wrong.count_nonzero()), int((wrong & poisoned).count_nonzero())
     first = tuple(int(index) for index in torch.unravel_index(wrong.flatten().byte().argmax(), wrong.shape))
     # As text, since JSON has no NaN.
-    value, right_value = f"{got[first].item():.6g}", f"{expected[first].item():.6g}"
+    result, right = got[first].item(), expected[first].item()
+    value, right_value = f"{result:.7g}", f"{right:.7g}"
+    error, allowed = f"{abs(result - right):.3g}", f"{tolerance[1] + tolerance[0] * abs(right):.3g}"
+    margin = f", an error of {error} where {allowed} is allowed" if math.isfinite(result - right) else ""
     along = [_runs(wrong.movedim(axis, 0).reshape(size, -1).any(1)) for axis, size in enumerate(wrong.shape)]
     places = [_in_words(*each) for each in zip(_axis_names(wrong.ndim), along, wrong.shape, strict=True)]
     message = (
         f"{count} of {wrong.numel()} elements of {name} are wrong; the first, {list(first)}, "
-        f"is {value} and should be {right_value}. They lie in {' and '.join(places)}"
+        f"is {value} and should be {right_value}{margin}. They lie in {' and '.join(places)}"
     )
     where = {
         "shape": list(wrong.shape),
         "count": count,
         "unwritten": unwritten,
-        "first": {"index": list(first), "value": value, "expected": right_value},
+        "first": {"index": list(first), "value": value, "expected": right_value, "error": error, "allowed": allowed},
         "ranges": [runs[:_MOST_LISTED] for runs in along],
         "tiles": None,
     }

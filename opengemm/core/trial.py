@@ -14,6 +14,8 @@ _POISON = 0xFF  # a NaN in every float type that has one
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ELEMENTS_AT_ONCE = 2**24  # bounds the float64 temporaries
 
+Reference = Callable[[Tensors, Tensors], Tensors]  # from the inputs and the outputs, what the outputs should hold
+
 
 def in_words(faults: Sequence[Fault]) -> str:
     return "; ".join(fault.message for fault in faults)
@@ -57,12 +59,18 @@ class Guarded:
 class Trial:
     """Random inputs for one call, with the right answer."""
 
-    def __init__(self, op: Op[Any], call: Call[Any], device: torch.device, seed: int = 0) -> None:
+    def __init__(
+        self, op: Op[Any], call: Call[Any], device: torch.device, seed: int = 0, reference: Reference | None = None
+    ) -> None:
         values = op.random_inputs(call, torch.Generator(device).manual_seed(seed))
         self._guarded = {name: Guarded(layout, device, values.get(name)) for name, layout in op.layouts(call).items()}
         self.tensors = {name: guarded.tensor for name, guarded in self._guarded.items()}
         self._expected = op.reference(call, self.tensors)
         self._tolerances = {name: op.tolerance(call, name) for name in self._expected}
+        if reference:
+            self._expect(
+                reference({name: each for name, each in self.tensors.items() if name in values}, self._expected)
+            )
 
     def fault_of(self, launch: Callable[[Tensors], object]) -> str | None:
         """Runs `launch` on poisoned outputs, and says what it did wrong."""
@@ -74,6 +82,10 @@ class Trial:
             results = returned if isinstance(returned, tuple) else (returned,)
             for name, result in zip(self._expected, results, strict=True):
                 self.tensors[name].copy_(result)
+        return self.faults(tile)
+
+    def faults(self, tile: Tile | None = None) -> list[Fault]:
+        """Of a kernel that has run on `tensors`. They are then reset."""
         faults = []
         for name, guarded in self._guarded.items():
             if name in self._expected:
@@ -90,6 +102,13 @@ class Trial:
         for guarded in self._guarded.values():
             guarded.reset()
 
+    def _expect(self, results: Tensors) -> None:
+        """Other results than the operator's. If they are larger, so are the errors of the same arithmetic."""
+        for name, (rtol, atol) in self._tolerances.items():
+            ours, theirs = (float(each[name].double().nan_to_num(0, 0, 0).norm()) for each in (self._expected, results))
+            self._tolerances[name] = rtol, atol * (theirs / ours if theirs > ours > 0 else 1)
+        self._expected = dict(results)
+
     def _mismatch(self, name: str, tile: Tile | None) -> Fault | None:
         result, expected = torch.atleast_1d(self.tensors[name], self._expected[name])
         if result.numel() == 0:
@@ -105,4 +124,4 @@ class Trial:
         )
         if not wrong.any():
             return None
-        return wrong_values(name, wrong, self._guarded[name].poisoned(), result, expected, tile)
+        return wrong_values(name, wrong, self._guarded[name].poisoned(), result, expected, (rtol, atol), tile)

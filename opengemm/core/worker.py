@@ -33,6 +33,10 @@ class WorkerCrashed(WorkerLost):
         self.cause = signal.strsignal(-exit_code) if exit_code and exit_code < 0 else f"exit code {exit_code}"
 
 
+class WorkerKilled(WorkerCrashed):
+    """By SIGKILL, which is how the system ends a process when memory runs out."""
+
+
 class WorkerRaised(WorkerLost):
     def __init__(self, error: Exception) -> None:
         super().__init__(f"{type(error).__name__}: {error}")
@@ -67,7 +71,7 @@ class Worker:
                 self._process = subprocess.Popen(command, stdout=_STDERR, pass_fds=[far_end.fileno()])
         self._exchange(make, arguments, SETUP_SECONDS)
 
-    def ask(self, method: str, *arguments: Any, seconds: float) -> Any:
+    def ask(self, method: str, *arguments: Any, seconds: float | None) -> Any:
         return self._exchange(method, arguments, seconds)
 
     def close(self) -> None:
@@ -77,7 +81,7 @@ class Worker:
             self._pipe.close()
         self._process = None
 
-    def _exchange(self, request: object, arguments: tuple[Any, ...], seconds: float) -> Any:
+    def _exchange(self, request: object, arguments: tuple[Any, ...], seconds: float | None) -> Any:
         process, loss = self._process, WorkerLost("it is not running")
         if process is not None:
             try:
@@ -92,7 +96,7 @@ class Worker:
             except (EOFError, OSError):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(5)
-                loss = WorkerCrashed(process.returncode)
+                loss = (WorkerKilled if process.returncode == -signal.SIGKILL else WorkerCrashed)(process.returncode)
         self.close()  # after a fault, the CUDA context is unusable
         raise loss
 

@@ -13,6 +13,7 @@ from opengemm.core.emitted import EmittedKernel
 from opengemm.core.gpu import typical_gpu
 from opengemm.ops.registry import OPS
 from tests.cases import name_of
+from tests.commands import ask
 from tests.declared_cases import DECLARED_CASES
 
 
@@ -47,19 +48,18 @@ def test_ptx_moves_sixteen_bytes_at_a_time(tmp_path, capsys):
 
 def test_check_runs_a_file_as_it_was_edited(tmp_path, capsys):
     path = tmp_path / "norm.cu"
-    assert (
-        main(f"emit --op layer_norm --shape 99999 264 --set bias=f32 eps=0.5 --arch sm_80 --file {path}".split()) == 0
-    )
+    assert main(f"emit --op layer_norm --shape 999 264 --set bias=f32 eps=0.5 --arch sm_80 --file {path}".split()) == 0
     assert "eps = 0.5" in path.with_suffix(".cuh").read_text()
     assert main(["check", str(path)]) == 0
     path.write_text(path.read_text().replace("args.eps", "0.4f"))
     assert main(["check", str(path)]) == 1
-    assert re.search(r"(?s)\nCORRECT .* to be quick.* unchecked\nINCORRECT", capsys.readouterr().out)
+    assert re.search(r"(?s)\nCORRECT .* fixed entry is right\nINCORRECT", capsys.readouterr().out)
 
 
-def test_the_fewer_rows_of_a_simulated_check_are_whole_vectors(capsys):
-    assert main(["check", "--op", "transpose", "--shape", "4096", "5000", "1", "--arch", "sm_80"]) == 0
-    assert int(re.search(r"ROWS=(\d+) to be quick", capsys.readouterr().out)[1]) % 8 == 0
+def test_the_general_entrys_other_size_has_whole_vectors(tmp_path, capfd):
+    ask(capfd, "emit --op transpose --shape 64 40 1 --arch sm_80 --file", tmp_path / "k.cu")
+    (result,) = ask(capfd, "check", tmp_path / "k.cu")["results"]
+    assert [(run["shape"][0], run["status"]) for run in result["runs"]] == [(64, "ok"), (80, "ok")]
 
 
 def test_check_through_the_fixed_entry_with_a_workspace(capsys):

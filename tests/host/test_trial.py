@@ -63,3 +63,20 @@ def test_wrong_elements_are_placed_by_rows_columns_and_tiles():
 def test_elements_that_were_left_out_are_told_from_wrong_ones():
     (fault,) = Trial(GEMM, CALL, torch.device("cpu")).faults_of(lambda tensors: multiply(tensors, slice(15)))
     assert fault.message.endswith("rows 15-19 and all columns. 120 of them were never written")
+
+
+@pytest.mark.parametrize("k", [64, 4096])
+@pytest.mark.parametrize("out, narrow", [("f32", torch.float16), ("f16", torch.bfloat16), ("bf16", None)])
+def test_the_tolerance_takes_sums_that_are_truncated_and_none_that_were_narrowed(k, out, narrow):
+    def as_tensor_cores_do(tensors, kept=torch.float32):
+        total = torch.zeros(64, 64)
+        for a, b in zip(tensors["a"].double().split(16, 1), tensors["b"].double().split(16, 1), strict=True):
+            exact = total + a @ b.T
+            total = (exact.view(torch.int64) & -(2**29)).view(torch.float64).to(kept)
+        return total
+
+    trial = Trial(GEMM, GEMM.call_for("sm_90a", "bf16", (64, 64, k), out_dtype=out), torch.device("cpu"))
+    assert trial.fault_of(as_tensor_cores_do) is None
+    assert "is allowed" in trial.fault_of(lambda tensors: as_tensor_cores_do(tensors, torch.float16))
+    if narrow:
+        assert "is allowed" in trial.fault_of(lambda tensors: as_tensor_cores_do(tensors).to(narrow))

@@ -142,11 +142,3 @@ def test_the_doctor_notices_a_driver_that_is_older_than_the_compiler(capfd, monk
     monkeypatch.setattr(doctor, "_driver_release", lambda: (11, 8))
     (problem,) = [each for each in ask(capfd, "doctor")["findings"] if each["status"] == "problem"]
     assert problem["name"] == "driver" and "CUDA 11" in problem["cure"]
-
-
-@pytest.mark.usefixtures("no_gpu")
-def test_a_check_on_fewer_rows_says_that_the_fixed_entry_did_not_run(capfd):
-    config = "block_m=64 block_n=8 stages=2 multipliers=1"
-    main(["emit", "--arch", "sm_90a", "--shape", "1000000x16x64", "--config", config, "--file", "k"])
-    (result,) = ask(capfd, "check k.cu")["results"]
-    assert result["checked_shape"] == [77, 16, 64] and "fixed-shape entry unchecked" in result["message"]

@@ -18,11 +18,11 @@ def test_it_simulates_blackwell_and_says_so(capsys):
 
 
 @pytest.mark.exhaustive
-def test_a_large_file_runs_at_a_small_m_and_its_edits_count(tmp_path, capsys):
+def test_a_files_edits_count(tmp_path, capsys):
     path = tmp_path / "k.cu"
-    source, _ = og.emit_kernel(atype="bf16", m=10**6, n=64, k=128, arch="sm_90a", file=path)
+    source, _ = og.emit_kernel(atype="bf16", m=1000, n=64, k=128, arch="sm_90a", file=path)
     assert main(["check", str(path)]) == 0
-    assert "at M=77" in capsys.readouterr().out
+    assert "The fixed entry is right" in capsys.readouterr().out
 
     for edit, finding in (
         (("kK = 128", "kK = 120"), "elements of out are wrong"),
@@ -38,7 +38,7 @@ def test_a_large_file_runs_at_a_small_m_and_its_edits_count(tmp_path, capsys):
 def test_what_is_too_large_to_simulate_is_not_called_correct(capsys):
     assert main(["check", "--arch", "sm_90a", "--shape", "64", "65536", "65536"]) == 2
     output = capsys.readouterr().out
-    assert output.startswith("skipped") and "limit" in output
+    assert output.startswith("skipped") and "--timeout" in output
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,9 @@ FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
 }
 _LARGEST_F16 = 65504
 _STEEPEST_ACTIVATION = 1.13
+_F32_STEP = 2.0**-23
+_LARGEST_SUM = 4  # standard deviations: no running sum stays above that for long
+_FURTHER_ADDITIONS = 16  # of the parts of a split K, and for the alignment of the products among themselves
 
 
 def random_inputs(call: GemmCall, generator: torch.Generator) -> dict[str, torch.Tensor]:
@@ -88,20 +91,33 @@ def activated(x: torch.Tensor, activation: str) -> torch.Tensor:
 
 
 def tolerance(call: GemmCall, output: str = "out") -> tuple[float, float]:
+    """What the arithmetic can lose, so that a sum or a result that passed through a narrower type shows."""
     problem = call.problem
-    rtol, atol = problem.format.tolerance(problem.k)
-    if problem.fast_accum:
-        # Each of the K/32 additions may drop what lies below the 14th bit of a running sum of about sqrt(K).
-        drift = problem.k / 32 * 2**-14
-        rtol, atol = rtol + drift, atol + drift * math.sqrt(problem.k)
+    rtol, atol = _error_of_sums(problem)
     if problem.has_epilogue:
         alpha, beta = abs(call.others.get("alpha", 1)), abs(call.others.get("beta", 0))
         rtol, atol = rtol + 1e-5, (atol * alpha + 1e-5 * (1 + beta)) * _STEEPEST_ACTIVATION
         if problem.is_gated:  # the error of each factor, times the other
-            rtol, atol = 2 * rtol, atol * (1 + beta + alpha * math.sqrt(min(problem.k, 4096)))
-    if not problem.out_element.is_integer and problem.out != problem.format.out.name:
-        rtol += 2.0 ** -(problem.out_element.mantissa_bits + 1)  # the rounding of the result
+            rtol, atol = 2 * rtol, atol * (2 + beta + alpha * math.sqrt(min(problem.k, 4096)))
+    if not problem.out_element.is_integer:  # half a step of the result's type, subnormal ones too
+        limits = torch.finfo(problem.out_element.dtype)
+        rtol, atol = rtol + limits.eps / 2, atol * (1 + limits.eps) + limits.eps * limits.tiny / 2
     return rtol, atol
+
+
+def _error_of_sums(problem: GemmProblem) -> tuple[float, float]:
+    """For factors that are uniform in [-1, 1), or smaller. Their products are exact, and a sum is about sqrt(K) / 3."""
+    entry, k = problem.format, problem.k
+    if entry.a.is_integer or entry.name == "f32":
+        return entry.tolerance(k)
+    if entry.is_fp8 and problem.family == "sm90":
+        # Each addition of 32 products may drop what lies below the 14th bit of the running sum.
+        drift = k / 32 * 2**-14 * problem.fast_accum
+        rtol, atol = entry.tolerance(k)
+        return rtol + drift, atol + drift * math.sqrt(k)
+    # Tensor cores truncate, so each addition to an f32 sum may lose a whole step of it, always towards zero.
+    products_at_once = (8 if entry.name == "tf32" else 16) // (2 if problem.arch.startswith("sm_8") else 1)
+    return _F32_STEP, (k / products_at_once + _FURTHER_ADDITIONS) * _F32_STEP * _LARGEST_SUM * math.sqrt(k) / 3
 
 
 def _product(call: GemmCall, inputs: Tensors) -> torch.Tensor:
