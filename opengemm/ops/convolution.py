@@ -110,7 +110,7 @@ def conv2d_int8(
 
 def _in_int8(v: Values) -> Tensor:
     def codes(x: Tensor, scale: float) -> Tensor:
-        ratios = (x / float(torch.tensor(scale, dtype=torch.float32))).float().double().clamp(-128, 127)
+        ratios = (x / float(torch.tensor(scale, dtype=torch.float32, device="cpu"))).float().double().clamp(-128, 127)
         return ratios.sign() * (ratios.abs() + 0.5).floor()
 
     total = _correlated(codes(v.x, v.input_scale), codes(v.weight, v.weight_scale))

@@ -68,6 +68,8 @@ def test_gemm_w4a16(device, group, has_zeros):
     ks.gemm.gemm_w4a16(c, a, packed, scales, zeros if has_zeros else None, M, N, K, group)
     weight = (codes - has_zeros * zeros.repeat_interleave(size, 0)) * scales.repeat_interleave(size, 0)
     assert_same(c, times(a, weight).half())
+    with pytest.raises(ks.KernelSetError, match="no gradient for scales"):
+        ks.gemm.gemm_w4a16(c, a, packed, scales.requires_grad_(), None, M, N, K, group)
 
 
 def test_grouped_gemm(device):

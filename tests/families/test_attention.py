@@ -84,7 +84,11 @@ def test_huge_scores_give_the_best_keys_value_or_nan(device, portable):
     q, k, v = random_qkv(40, 40, device)
     q[:], k[:] = 0, 0
     q[..., 0], k[:, 0, :, 0] = torch.linspace(1e3, 6e4, 40, device=device)[:, None], 6e4
-    out, _ = causal(portable)(q, k, v, softmax_scale=1)
+    out, lse = causal(portable)(q, k, v, softmax_scale=1)
+    grads = og.flash_attn_backward(
+        q[:, :1], q[:, :1], k[:, :1], v[:, :1], out[:, :1], lse[..., :1], True, 1, portable=portable
+    )
+    assert all(each.isnan().all() for each in grads)
     assert (out.isclose(v[:, :1], rtol=2**-9, atol=2**-14) | ~out.isfinite()).all()
     assert out[:, 0].isfinite().all()
 

@@ -83,6 +83,7 @@ def test_a_gate_that_is_no_logarithm_gives_nan(device, model):
 def test_a_closed_gate_does_not_drown_the_later_sums(device):
     g = torch.tensor([-1e30, -0.25, -math.inf], device=device).view(1, 3, 1)
     assert og.delta_cumsum(g).flatten().tolist() == [-40, -40.25, -80.25]
+    assert og.delta_cumsum(-g).isnan().all()
     assert torch.equal(og.delta_cumsum(g, exact=True), g.cumsum(1))
 
 

@@ -167,6 +167,8 @@ def gemm_w4a16(
     x, out, added = call.view("a", kind, (m, k)), call.view("c", kind, (m, n)), call.view("bias", kind, (n,))
     with call.running_on(stream):
         points = torch.zeros_like(steps) if points is None else points
+        if torch.is_grad_enabled() and (steps.requires_grad or points.requires_grad):
+            raise call.error("it has no gradient for scales or zeros; detach them")
         native.gemm(
             x, prepare_weight(codes, dtype=kind, group_size=int(group), scales=steps, zeros=points), out=out, bias=added
         )

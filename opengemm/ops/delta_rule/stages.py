@@ -58,8 +58,8 @@ def delta_cumsum(
     out: Tensor | None = None,
     config: Knobs = None,
 ) -> Tensor:
-    """The running sums of the log-gates within each chunk, in f32. Unless `exact`, a gate below -40 counts as -40, as
-    in `gated_delta_rule`, so that it does not drown the later ones.
+    """The running sums of the log-gates within each chunk, in f32. Unless `exact`, it takes gates as `gated_delta_rule`
+    does: one above 0 gives NaN, and one below -40 counts as -40, so that it does not drown the later ones.
     """
     return run(DELTA_CUMSUM, (g, cu_seqlens, out), (chunk_size, per_channel, exact), config)
 

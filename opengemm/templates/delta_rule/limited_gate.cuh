@@ -2,4 +2,7 @@
 // make them infinite.
 constexpr float kLowestGate = -40;
 
-__device__ __forceinline__ float floored(float gate) { return gate < kLowestGate ? kLowestGate : gate; }
+// The scores rest on sums that never rise.
+__device__ __forceinline__ float limited(float gate) {
+  return gate > 0 ? NAN : gate < kLowestGate ? kLowestGate : gate;
+}
