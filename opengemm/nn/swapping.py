@@ -2,6 +2,7 @@
 
 import collections
 import fnmatch
+import functools
 import re
 import warnings
 from collections.abc import Iterable
@@ -20,6 +21,7 @@ from opengemm.nn.sharding import sharded_modules
 from opengemm.ops.declared.types import FLOAT_DTYPES
 
 Model = TypeVar("Model", bound=Module)
+Options = tuple[Any, int | None, bool]  # format, group_size and zero_points
 
 _NO_PRODUCTS = (
     torch.nn.Embedding,
@@ -28,6 +30,7 @@ _NO_PRODUCTS = (
     torch.nn.LayerNorm,
     ParametrizationList,
 )
+_ON_REQUEST = "unless named in include="
 _MOST_NAMES = 8  # in the warning, for each reason
 
 
@@ -69,14 +72,16 @@ def swap_modules(
     for module, result_type in norms.items():
         _become_norm(module, result_type)
     for layer in linears:
-        if not isinstance(layer, LinearBase):
-            layer.__class__ = transposed_linear(layer.__class__) if _is_transposed(layer) else Linear
-        vars(layer).update(format=format, group_size=group_size, zero_points=zero_points, _path=names[layer])
+        _become_linear(layer, names[layer], *options)
         if layer in staged:
             encoding, parts = staged[layer]
             layer._hold_codes(encoding._replace(is_tied=layer in tied), parts)
     for layer in staged:
         layer._move_codes(devices[layer])
+    if format in CODED_FORMATS:
+        on_request = [module for module, reason in left.items() if reason.endswith(_ON_REQUEST)]
+        paths = {names[layer] for layer in (*staged, *on_request) if names[layer]}
+        model.register_load_state_dict_pre_hook(functools.partial(_follow_saved_choice, paths, options))
     return model
 
 
@@ -88,8 +93,30 @@ def dequantize(model: Model) -> Model:
     _require_module(model)
     for layer in model.modules():
         if isinstance(layer, LinearBase) and layer._encoding:
-            layer._hold_floats(layer._tied_to[0] if layer._tied_to else Parameter(layer.weight.clone(), False))
+            _restore_floats(layer)
     return model
+
+
+def _restore_floats(layer: LinearBase) -> None:
+    layer._hold_floats(layer._tied_to[0] if layer._tied_to else Parameter(layer.weight.clone(), False))
+
+
+def _follow_saved_choice(
+    paths: set[str], options: Options, model: Module, state_dict: dict[str, Any], prefix: str, *_: object
+) -> None:
+    """A quantised model's state dict says which of these layers hold codes. Its swap may have chosen others."""
+    saved_as_codes = {path for path in paths if f"{prefix}{path}.weight_format" in state_dict}
+    if not saved_as_codes:
+        return
+    tied = set(roles.tied(model))
+    for path, layer in list[Any](model.named_modules()):
+        holds_codes = isinstance(layer, LinearBase) and layer._encoding is not None
+        if path in saved_as_codes and not holds_codes:
+            encoding, parts = encode(layer.weight, *options, _is_transposed(layer))
+            _become_linear(layer, path, *options)
+            layer._hold_codes(encoding._replace(is_tied=layer in tied), parts)
+        elif holds_codes and path in paths and path not in saved_as_codes and f"{prefix}{path}.weight" in state_dict:
+            _restore_floats(layer)
 
 
 def _require_module(model: object) -> None:
@@ -154,7 +181,7 @@ def _spared(model: Module, layers: roles.Layers, format: str | None) -> dict[Mod
     if format is not None:
         found |= {"output heads": roles.heads(model, layers), "routers": roles.routers(model, layers)}
     found["adapters"] = roles.adapters(model)
-    return {module: f"{role}, unless named in include=" for role, modules in found.items() for module in modules}
+    return {module: f"{role}, {_ON_REQUEST}" for role, modules in found.items() for module in modules}
 
 
 def _obstacle(module: Module, is_sharded: bool) -> str | None:
@@ -196,6 +223,12 @@ def _staged(layer: Any, format: Any, group_size: int | None, zero_points: bool) 
     encoding, (codes, scales, factors) = encode(layer.weight, format, group_size, zero_points, _is_transposed(layer))
     host = "meta" if codes.is_meta else "cpu"
     return encoding, (codes.to(host), None if scales is None else scales.to(host), factors.to(host))
+
+
+def _become_linear(layer: Module, path: str, format: str | None, group_size: int | None, zero_points: bool) -> None:
+    if not isinstance(layer, LinearBase):
+        layer.__class__ = transposed_linear(layer.__class__) if _is_transposed(layer) else Linear
+    vars(layer).update(format=format, group_size=group_size, zero_points=zero_points, _path=path)
 
 
 def _become_norm(module: Module, result_type: str) -> None:
