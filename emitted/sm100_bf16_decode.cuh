@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_decode.cu -o libsm100_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 checksum=84536ea4
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x1f1da415 checksum=2ef66202
 // problem: arch=sm_100a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=128 stages=12 swap_ab=true split_k=4 stream_b=true
@@ -12,7 +12,11 @@
 // Strides count elements. m is from 0 to 2^30.
 //
 // Pointers are device pointers. A call only enqueues work on `stream`, for the current device, and may be captured
-// in a CUDA graph. It returns a cudaError_t: 0 on success.
+// in a CUDA graph. It returns a cudaError_t: 0 on success, and an error on a GPU that the kernel is not for, or for
+// which it was not built.
+
+#undef OPENGEMM_PAIR
+#define OPENGEMM_PAIR 0x1f1da415  // the .cu checks that this is its own header
 
 #ifndef OPENGEMM_MM_BF16_16_4096_14336_CUH
 #define OPENGEMM_MM_BF16_16_4096_14336_CUH

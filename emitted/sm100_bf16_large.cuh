@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, bf16 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_large.cu -o libsm100_bf16_large.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 checksum=2aad4bee
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0xa4727bb9 checksum=8dd56fe3
 // problem: arch=sm_100a dtype=bf16 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=240 stages=7 cluster_m=2 pair=true
@@ -12,7 +12,11 @@
 // Strides count elements. m is from 0 to 2^30.
 //
 // Pointers are device pointers. A call only enqueues work on `stream`, for the current device, and may be captured
-// in a CUDA graph. It returns a cudaError_t: 0 on success.
+// in a CUDA graph. It returns a cudaError_t: 0 on success, and an error on a GPU that the kernel is not for, or for
+// which it was not built.
+
+#undef OPENGEMM_PAIR
+#define OPENGEMM_PAIR 0xa4727bb9  // the .cu checks that this is its own header
 
 #ifndef OPENGEMM_MM_BF16_4096_4096_4096_CUH
 #define OPENGEMM_MM_BF16_4096_4096_4096_CUH

@@ -1,16 +1,31 @@
 // C[M, 2048] = A[M, 2048] * B[2048, 2048]^T, e3m2 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_e3m2.cu -o libsm100_e3m2.so
 //
-// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 checksum=cad67903
+// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 pair=0xaa4b2846 checksum=75659a3f
 // problem: arch=sm_100a dtype=e3m2 out=f32 m=2048 n=2048 k=2048
 // call: m=2048 a_row_stride=1536 b_row_stride=1536 out_row_stride=2048
 // config: block_m=128 block_n=240 stages=7 cluster_m=2 pair=true
 
 #include "sm100_e3m2.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xaa4b2846
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM100_ALL) && !defined(__CUDA_ARCH_FEAT_SM103_ALL)
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -199,6 +214,17 @@ struct Matrix {
   int64_t row_bytes;  // from one row to the next
 };
 
+// The bytes from a matrix's first value to its last.
+int64_t span_of(Matrix matrix, CUtensorMapDataType type) {
+  const int bits = type == CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B   ? 4
+                   : type == CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B ? 6
+                   : type == CU_TENSOR_MAP_DATA_TYPE_UINT8         ? 8
+                   : type == CU_TENSOR_MAP_DATA_TYPE_UINT16        ? 16
+                   : type == CU_TENSOR_MAP_DATA_TYPE_UINT64        ? 64
+                                                                   : 32;
+  return (matrix.rows - 1) * matrix.row_bytes + matrix.cols * bits / 8;
+}
+
 // Describes `matrix` to TMA. In shared memory a box's rows are `swizzle_bytes` wide, with their 16-byte chunks
 // permuted so that a column spreads over all banks.
 cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix matrix, uint32_t box_rows,
@@ -225,6 +251,8 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
       encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
              CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  // Drivers up to CUDA 13.1's set bit 85 for some views of under 128 KiB, and TMA then now and again reads beyond them.
+  if (span_of(matrix, type) < 128 * 1024) map->opaque[1] &= ~(1ull << 21);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
@@ -754,13 +782,23 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
   return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
 extern "C" int mm_e3m2_2048_2048_2048_general(const void* a, const void* b, void* out, int64_t m, int64_t a_row_stride,
                                               int64_t b_row_stride, int64_t out_row_stride, cudaStream_t stream) {
-  return launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 extern "C" int mm_e3m2_2048_2048_2048(const void* a, const void* b, void* out, cudaStream_t stream) {
@@ -768,7 +806,7 @@ extern "C" int mm_e3m2_2048_2048_2048(const void* a, const void* b, void* out, c
   constexpr int64_t a_row_stride = 1536;
   constexpr int64_t b_row_stride = 1536;
   constexpr int64_t out_row_stride = 2048;
-  return launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 #pragma GCC visibility pop

@@ -1,16 +1,31 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, nvfp4 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_nvfp4.cu -o libsm100_nvfp4.so
 //
-// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 checksum=3dbac55e
+// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0xc7301c96 checksum=41108514
 // problem: arch=sm_100a dtype=nvfp4 out=bf16 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=2048 b_row_stride=2048 out_row_stride=4096
 // config: block_m=128 block_n=192 stages=6 cluster_m=2 pair=true
 
 #include "sm100_nvfp4.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xc7301c96
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM100_ALL) && !defined(__CUDA_ARCH_FEAT_SM103_ALL)
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -199,6 +214,17 @@ struct Matrix {
   int64_t row_bytes;  // from one row to the next
 };
 
+// The bytes from a matrix's first value to its last.
+int64_t span_of(Matrix matrix, CUtensorMapDataType type) {
+  const int bits = type == CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B   ? 4
+                   : type == CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B ? 6
+                   : type == CU_TENSOR_MAP_DATA_TYPE_UINT8         ? 8
+                   : type == CU_TENSOR_MAP_DATA_TYPE_UINT16        ? 16
+                   : type == CU_TENSOR_MAP_DATA_TYPE_UINT64        ? 64
+                                                                   : 32;
+  return (matrix.rows - 1) * matrix.row_bytes + matrix.cols * bits / 8;
+}
+
 // Describes `matrix` to TMA. In shared memory a box's rows are `swizzle_bytes` wide, with their 16-byte chunks
 // permuted so that a column spreads over all banks.
 cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix matrix, uint32_t box_rows,
@@ -225,6 +251,8 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
       encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
              CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  // Drivers up to CUDA 13.1's set bit 85 for some views of under 128 KiB, and TMA then now and again reads beyond them.
+  if (span_of(matrix, type) < 128 * 1024) map->opaque[1] &= ~(1ull << 21);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
@@ -401,7 +429,7 @@ __device__ __forceinline__ void mma(uint32_t d, uint64_t x, uint64_t y, bool acc
   const uint32_t instruction = kInstruction | kScaleType << 23 | first_byte << 29 | first_byte << 4;
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %6, 0;"
-      "tcgen05.mma.cta_group::2.kind::mxf4nvf4.block_scale.block16 [%0], %1, %2, %3, [%4], [%5], p; }"
+      "tcgen05.mma.cta_group::2.kind::mxf4nvf4.block_scale.scale_vec::4X [%0], %1, %2, %3, [%4], [%5], p; }"
       ::"r"(d), "l"(x), "l"(y), "r"(instruction), "r"(x_scales), "r"(y_scales), "r"(static_cast<uint32_t>(accumulate))
       : "memory");
 }
@@ -869,14 +897,24 @@ cudaError_t launch(const void* a, const void* b, const void* sfa, const void* sf
   return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
 extern "C" int smm_nvfp4_4096_4096_4096_general(const void* a, const void* b, const void* sfa, const void* sfb,
                                                 void* out, int64_t m, int64_t a_row_stride, int64_t b_row_stride,
                                                 int64_t out_row_stride, cudaStream_t stream) {
-  return launch(a, b, sfa, sfb, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, sfa, sfb, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 extern "C" int smm_nvfp4_4096_4096_4096(const void* a, const void* b, const void* sfa, const void* sfb, void* out,
@@ -885,7 +923,7 @@ extern "C" int smm_nvfp4_4096_4096_4096(const void* a, const void* b, const void
   constexpr int64_t a_row_stride = 2048;
   constexpr int64_t b_row_stride = 2048;
   constexpr int64_t out_row_stride = 4096;
-  return launch(a, b, sfa, sfb, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, sfa, sfb, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 #pragma GCC visibility pop

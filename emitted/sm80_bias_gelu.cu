@@ -1,15 +1,30 @@
 // C[M, 4096] = epilogue(A[M, 4096] * B[4096, 4096]^T), bf16 in, bf16 out, for sm_80.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_80,code=sm_80 -shared -Xcompiler -fPIC sm80_bias_gelu.cu -o libsm80_bias_gelu.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu checksum=0f4344ed
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu pair=0x345ea143 checksum=12b2cb9b
 // problem: arch=sm_80 dtype=bf16 out=bf16 m=4096 n=4096 k=4096 bias=bf16 activation=gelu
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=2
 
 #include "sm80_bias_gelu.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x345ea143
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda_runtime.h>
 #include <stdint.h>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -432,14 +447,24 @@ cudaError_t launch(const void* a, const void* b, const void* bias, void* out, in
   return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
 extern "C" int mm_bf16_4096_4096_4096_bias_gelu_general(const void* a, const void* b, const void* bias, void* out,
                                                         int64_t m, int64_t a_row_stride, int64_t b_row_stride,
                                                         int64_t out_row_stride, cudaStream_t stream) {
-  return launch(a, b, bias, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, bias, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 extern "C" int mm_bf16_4096_4096_4096_bias_gelu(const void* a, const void* b, const void* bias, void* out,
@@ -448,7 +473,7 @@ extern "C" int mm_bf16_4096_4096_4096_bias_gelu(const void* a, const void* b, co
   constexpr int64_t a_row_stride = 4096;
   constexpr int64_t b_row_stride = 4096;
   constexpr int64_t out_row_stride = 4096;
-  return launch(a, b, bias, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, bias, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 #pragma GCC visibility pop

@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 4096] * B[4096, 4096]^T), bf16 in, bf16 out, for sm_80.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_80,code=sm_80 -shared -Xcompiler -fPIC sm80_bias_gelu.cu -o libsm80_bias_gelu.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu checksum=1d9655a5
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu pair=0x345ea143 checksum=a5439ac0
 // problem: arch=sm_80 dtype=bf16 out=bf16 m=4096 n=4096 k=4096 bias=bf16 activation=gelu
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=2
@@ -14,7 +14,11 @@
 // Strides count elements. m is from 0 to 2^30.
 //
 // Pointers are device pointers. A call only enqueues work on `stream`, for the current device, and may be captured
-// in a CUDA graph. It returns a cudaError_t: 0 on success.
+// in a CUDA graph. It returns a cudaError_t: 0 on success, and an error on a GPU that the kernel is not for, or for
+// which it was not built.
+
+#undef OPENGEMM_PAIR
+#define OPENGEMM_PAIR 0x345ea143  // the .cu checks that this is its own header
 
 #ifndef OPENGEMM_MM_BF16_4096_4096_4096_BIAS_GELU_CUH
 #define OPENGEMM_MM_BF16_4096_4096_4096_BIAS_GELU_CUH

@@ -1,16 +1,31 @@
 // C[M, 24576] = A[M, 1536] * B[24576, 1536]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_short_k.cu -o libsm90_bf16_short_k.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 checksum=f2f6fb98
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x7ee83505 checksum=927c9573
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=4096 n=24576 k=1536
 // call: m=4096 a_row_stride=1536 b_row_stride=1536 out_row_stride=24576
 // config: block_m=128 block_n=176 stages=5 cluster_m=2 alternate=true
 
 #include "sm90_bf16_short_k.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x7ee83505
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -647,13 +662,23 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
   return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
 extern "C" int mm_bf16_4096_24576_1536_general(const void* a, const void* b, void* out, int64_t m, int64_t a_row_stride,
                                                int64_t b_row_stride, int64_t out_row_stride, cudaStream_t stream) {
-  return launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 extern "C" int mm_bf16_4096_24576_1536(const void* a, const void* b, void* out, cudaStream_t stream) {
@@ -661,7 +686,7 @@ extern "C" int mm_bf16_4096_24576_1536(const void* a, const void* b, void* out, 
   constexpr int64_t a_row_stride = 1536;
   constexpr int64_t b_row_stride = 1536;
   constexpr int64_t out_row_stride = 24576;
-  return launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 #pragma GCC visibility pop

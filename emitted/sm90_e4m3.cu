@@ -1,16 +1,31 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, e4m3 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_e4m3.cu -o libsm90_e4m3.so
 //
-// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096 checksum=4de9e7d0
+// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096 pair=0x53d5fa32 checksum=09999e11
 // problem: arch=sm_90a dtype=e4m3 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=176 stages=5 cluster_m=2
 
 #include "sm90_e4m3.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x53d5fa32
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -632,13 +647,23 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
   return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
 extern "C" int mm_e4m3_4096_4096_4096_general(const void* a, const void* b, void* out, int64_t m, int64_t a_row_stride,
                                               int64_t b_row_stride, int64_t out_row_stride, cudaStream_t stream) {
-  return launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 extern "C" int mm_e4m3_4096_4096_4096(const void* a, const void* b, void* out, cudaStream_t stream) {
@@ -646,7 +671,7 @@ extern "C" int mm_e4m3_4096_4096_4096(const void* a, const void* b, void* out, c
   constexpr int64_t a_row_stride = 4096;
   constexpr int64_t b_row_stride = 4096;
   constexpr int64_t out_row_stride = 4096;
-  return launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 #pragma GCC visibility pop

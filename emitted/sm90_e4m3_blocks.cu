@@ -1,16 +1,31 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, e4m3 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_e4m3_blocks.cu -o libsm90_e4m3_blocks.so
 //
-// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled checksum=692a8d75
+// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled pair=0x08f820a7 checksum=31479a18
 // problem: arch=sm_90a dtype=e4m3 out=bf16 m=4096 n=4096 k=4096 scale_a=block scale_b=block
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 scale_a_row_stride=1 scale_a_col_stride=4096 scale_b_row_stride=32 scale_b_col_stride=1 out_row_stride=4096
 // config: block_m=256 block_n=128 stages=4 cluster_n=2
 
 #include "sm90_e4m3_blocks.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x08f820a7
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -740,7 +755,17 @@ cudaError_t launch(const void* a, const void* b, const void* scale_a, const void
   return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
@@ -750,8 +775,8 @@ extern "C" int mm_e4m3_4096_4096_4096_scaled_general(const void* a, const void* 
                                                      int64_t scale_a_col_stride, int64_t scale_b_row_stride,
                                                      int64_t scale_b_col_stride, int64_t out_row_stride,
                                                      cudaStream_t stream) {
-  return launch(a, b, scale_a, scale_b, out, m, a_row_stride, b_row_stride, scale_a_row_stride, scale_a_col_stride,
-                scale_b_row_stride, scale_b_col_stride, out_row_stride, stream);
+  return cleared(launch(a, b, scale_a, scale_b, out, m, a_row_stride, b_row_stride, scale_a_row_stride,
+                        scale_a_col_stride, scale_b_row_stride, scale_b_col_stride, out_row_stride, stream));
 }
 
 extern "C" int mm_e4m3_4096_4096_4096_scaled(const void* a, const void* b, const void* scale_a, const void* scale_b,
@@ -764,8 +789,8 @@ extern "C" int mm_e4m3_4096_4096_4096_scaled(const void* a, const void* b, const
   constexpr int64_t scale_b_row_stride = 32;
   constexpr int64_t scale_b_col_stride = 1;
   constexpr int64_t out_row_stride = 4096;
-  return launch(a, b, scale_a, scale_b, out, m, a_row_stride, b_row_stride, scale_a_row_stride, scale_a_col_stride,
-                scale_b_row_stride, scale_b_col_stride, out_row_stride, stream);
+  return cleared(launch(a, b, scale_a, scale_b, out, m, a_row_stride, b_row_stride, scale_a_row_stride,
+                        scale_a_col_stride, scale_b_row_stride, scale_b_col_stride, out_row_stride, stream));
 }
 
 #pragma GCC visibility pop

@@ -1,17 +1,32 @@
 // C[M, 4097] = A[M, 4093] * B[4097, 4093]^T, f16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_f16_unaligned.cu -o libsm90_f16_unaligned.so
 //
-// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 checksum=a020879b
+// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xe2a97abf checksum=394cd0f1
 // problem: arch=sm_90a dtype=f16 out=f32 m=4096 n=4097 k=4093 repack_a=true repack_b=true out_order=any
 // call: m=4095 a_row_stride=4093 a_col_stride=1 b_row_stride=4093 b_col_stride=1 out_row_stride=4097 out_col_stride=1
 // config: block_m=128 block_n=128 stages=7 swap_ab=true cluster_m=2 alternate=true
 
 #include "sm90_f16_unaligned.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xe2a97abf
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
 #include <string.h>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -645,7 +660,17 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
   return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
@@ -657,8 +682,8 @@ extern "C" int mm_f16_4095_4097_4093_general(const void* a, const void* b, void*
                                              int64_t a_col_stride, int64_t b_row_stride, int64_t b_col_stride,
                                              int64_t out_row_stride, int64_t out_col_stride, void* workspace,
                                              cudaStream_t stream) {
-  return launch(a, b, out, m, a_row_stride, a_col_stride, b_row_stride, b_col_stride, out_row_stride, out_col_stride,
-                workspace, stream);
+  return cleared(launch(a, b, out, m, a_row_stride, a_col_stride, b_row_stride, b_col_stride, out_row_stride,
+                        out_col_stride, workspace, stream));
 }
 
 extern "C" int mm_f16_4095_4097_4093(const void* a, const void* b, void* out, cudaStream_t stream) {
@@ -670,10 +695,10 @@ extern "C" int mm_f16_4095_4097_4093(const void* a, const void* b, void* out, cu
   constexpr int64_t out_row_stride = 4097;
   constexpr int64_t out_col_stride = 1;
   void* workspace = nullptr;
-  RETURN_IF_FAILED(cudaMallocAsync(&workspace, workspace_bytes(m), stream));
-  const cudaError_t launched = launch(a, b, out, m, a_row_stride, a_col_stride, b_row_stride, b_col_stride,
-                                      out_row_stride, out_col_stride, workspace, stream);
-  RETURN_IF_FAILED(cudaFreeAsync(workspace, stream));
+  RETURN_IF_FAILED(cleared(cudaMallocAsync(&workspace, workspace_bytes(m), stream)));
+  const cudaError_t launched = cleared(launch(a, b, out, m, a_row_stride, a_col_stride, b_row_stride, b_col_stride,
+                                              out_row_stride, out_col_stride, workspace, stream));
+  RETURN_IF_FAILED(cleared(cudaFreeAsync(workspace, stream)));
   return launched;
 }
 

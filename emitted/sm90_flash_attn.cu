@@ -1,12 +1,15 @@
 // flash_attn of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_flash_attn.cu -o libsm90_flash_attn.so
 //
-// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal checksum=9111461e
+// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0x9aff9911 checksum=c9f26151
 // problem: arch=sm_90a dtype=bf16 queries=8192 heads=32 kv_heads=8 head_dim=128 causal=true out=bf16 vector=8
 // call: queries=8192 keys=8192 batch=1 q_batch_stride=33554432 q_query_stride=4096 q_head_stride=128 k_batch_stride=8388608 k_key_stride=1024 k_kv_head_stride=128 v_batch_stride=8388608 v_key_stride=1024 v_kv_head_stride=128 out_batch_stride=33554432 out_query_stride=4096 out_head_stride=128 softmax_scale=0.08838834764831843
 // config: held_rows=128 key_step=176 stages=2 persistent=true
 
 #include "sm90_flash_attn.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x9aff9911
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda.h>
 #include <cuda_bf16.h>
@@ -15,6 +18,18 @@
 #include <stdint.h>
 #include <string.h>
 #include <type_traits>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -223,6 +238,8 @@ struct Softmax {
   __device__ __forceinline__ Result result(int r) const {
     float sum = total[r] + __shfl_xor_sync(0xffffffff, total[r], 1);
     sum += __shfl_xor_sync(0xffffffff, sum, 2);
+    // The largest weight is 2^(the rounding error of the peak). From peaks of 2^28 on, f16 may be unable to hold it.
+    if (peak[r] > -INFINITY && !(0x1p-8f <= sum && sum <= 0x1p100f)) sum = NAN;
     return {sum == 0 ? 0 : __fdividef(1, sum), peak[r] + __log2f(sum)};
   }
 };
@@ -736,7 +753,17 @@ cudaError_t launch(const void* q, const void* k, const void* v, void* out, int64
   return enqueue_all(args, stream);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
@@ -745,9 +772,9 @@ extern "C" int flash_attn_bf16_8192_8192_32_8_128_1_causal_general(const void* q
     int64_t q_head_stride, int64_t k_batch_stride, int64_t k_key_stride, int64_t k_kv_head_stride,
     int64_t v_batch_stride, int64_t v_key_stride, int64_t v_kv_head_stride, int64_t out_batch_stride,
     int64_t out_query_stride, int64_t out_head_stride, float softmax_scale, cudaStream_t stream) {
-  return launch(q, k, v, out, queries, keys, batch, q_batch_stride, q_query_stride, q_head_stride, k_batch_stride,
-                k_key_stride, k_kv_head_stride, v_batch_stride, v_key_stride, v_kv_head_stride, out_batch_stride,
-                out_query_stride, out_head_stride, softmax_scale, stream);
+  return cleared(launch(q, k, v, out, queries, keys, batch, q_batch_stride, q_query_stride, q_head_stride,
+                        k_batch_stride, k_key_stride, k_kv_head_stride, v_batch_stride, v_key_stride, v_kv_head_stride,
+                        out_batch_stride, out_query_stride, out_head_stride, softmax_scale, stream));
 }
 
 extern "C" int flash_attn_bf16_8192_8192_32_8_128_1_causal(const void* q, const void* k, const void* v, void* out,
@@ -768,9 +795,9 @@ extern "C" int flash_attn_bf16_8192_8192_32_8_128_1_causal(const void* q, const 
   constexpr int64_t out_query_stride = 4096;
   constexpr int64_t out_head_stride = 128;
   constexpr float softmax_scale = 0.08838834764831843;
-  return launch(q, k, v, out, queries, keys, batch, q_batch_stride, q_query_stride, q_head_stride, k_batch_stride,
-                k_key_stride, k_kv_head_stride, v_batch_stride, v_key_stride, v_kv_head_stride, out_batch_stride,
-                out_query_stride, out_head_stride, softmax_scale, stream);
+  return cleared(launch(q, k, v, out, queries, keys, batch, q_batch_stride, q_query_stride, q_head_stride,
+                        k_batch_stride, k_key_stride, k_kv_head_stride, v_batch_stride, v_key_stride, v_kv_head_stride,
+                        out_batch_stride, out_query_stride, out_head_stride, softmax_scale, stream));
 }
 
 #pragma GCC visibility pop

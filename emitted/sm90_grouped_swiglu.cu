@@ -1,16 +1,31 @@
 // C[M, 768] = epilogue(A[M, 2048] * B[1536, 2048]^T), by groups of rows, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_grouped_swiglu.cu -o libsm90_grouped_swiglu.so
 //
-// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu checksum=d5c42675
+// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=30d66c81
 // problem: arch=sm_90a dtype=bf16 out=f32 m=32 n=1536 k=2048 batch=128 shared_a=true grouped=true activation=swiglu
 // call: m=4096 batch=128 a_row_stride=2048 b_batch_stride=3145728 b_row_stride=2048 out_row_stride=768
 // config: block_m=64 block_n=128 stages=8 alternate=true stream_b=true
 
 #include "sm90_grouped_swiglu.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x520be1f6
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -345,27 +360,61 @@ struct Schedule : Order {
   }
 };
 
-// One warp scans the offsets, 32 at a time. Whatever they are, the groups come out in order and within the m rows.
-__global__ void __launch_bounds__(32) plan_kernel(Group* groups, const int* offsets, int count, int m) {
+// The result, for filling the rows that no product writes.
+struct Rows {
+  Output* data;
+  int count;
+  int64_t row_stride;
+
+  // A whole warp calls this. The grid's warps share out the rows from `first` up to `end`.
+  __device__ void fill(int first, int end, uint32_t bits) const {
+    constexpr int kCols = kN / 2;
+    for (int row = first + blockIdx.x; row < end; row += gridDim.x) {
+      uint4* const chunks = reinterpret_cast<uint4*>(data + row * row_stride);
+      for (int i = threadIdx.x; i < kCols / int{16 / sizeof(Output)}; i += 32) chunks[i] = {bits, bits, bits, bits};
+    }
+  }
+};
+
+// One warp scans the offsets, 32 at a time.
+__device__ void write_table(Group* groups, const int* offsets, int count) {
   const int lane = threadIdx.x;
-  Group last = {0, 0};
+  int patches_before = 0;
   for (int index = lane; index - lane <= count; index += 32) {
-    int row = min(max(offsets[min(index, count)], last.first_row), m);
-    for (int distance = 1; distance < 32; distance *= 2) row = max(row, __shfl_up_sync(0xffffffff, row, distance));
-    const int row_before = __shfl_up_sync(0xffffffff, row, 1);
-    int patches = index == 0 ? 0 : order_of(row - (lane == 0 ? last.first_row : row_before)).patches();
+    const int row = offsets[min(index, count)];
+    int patches = index == 0 ? 0 : order_of(row - offsets[min(index - 1, count)]).patches();
     for (int distance = 1; distance < 32; distance *= 2) {
       const int earlier = __shfl_up_sync(0xffffffff, patches, distance);
       if (lane >= distance) patches += earlier;
     }
-    if (index <= count) groups[index] = {last.first_patch + patches, row};
-    last = {last.first_patch + __shfl_sync(0xffffffff, patches, 31), __shfl_sync(0xffffffff, row, 31)};
+    if (index <= count) groups[index] = {patches_before + patches, row};
+    patches_before += __shfl_sync(0xffffffff, patches, 31);
   }
 }
 
-cudaError_t plan_groups(Group* groups, const void* offsets, int count, int m, cudaStream_t stream) {
-  const cudaLaunchConfig_t launch = {1, 32, 0, stream, nullptr, 0};
-  return cudaLaunchKernelEx(&launch, plan_kernel, groups, static_cast<const int*>(offsets), count, m);
+__global__ void __launch_bounds__(32)
+plan_kernel(Group* groups, const int* offsets, int count, Rows rows, bool zeroes_gaps) {
+  bool are_bounds = true;
+  for (int index = threadIdx.x; index <= count; index += 32) {
+    are_bounds &= (index == 0 ? 0 : offsets[index - 1]) <= offsets[index] && offsets[index] <= rows.count;
+  }
+  if (!__all_sync(0xffffffff, are_bounds)) {
+    // Offsets that fall or leave the rows mean nothing. So there are no patches, and every row is NaN.
+    if (blockIdx.x == 0 && threadIdx.x == 0) groups[count] = {0, 0};
+    return rows.fill(0, rows.count, 0xffffffff);
+  }
+  if (blockIdx.x == 0) write_table(groups, offsets, count);
+  if (zeroes_gaps) {
+    rows.fill(0, offsets[0], 0);
+    rows.fill(offsets[count], rows.count, 0);
+  }
+}
+
+cudaError_t plan_groups(Group* groups, const void* offsets, int count, Rows rows, bool zeroes_gaps,
+                        cudaStream_t stream) {
+  constexpr int kRowsPerWarp = 32, kMostWarps = 512;  // enough to fill rows at the speed of DRAM
+  const cudaLaunchConfig_t launch = {min(ceil_div(rows.count, kRowsPerWarp), kMostWarps), 32, 0, stream, nullptr, 0};
+  return cudaLaunchKernelEx(&launch, plan_kernel, groups, static_cast<const int*>(offsets), count, rows, zeroes_gaps);
 }
 
 // ---- Output ----
@@ -731,15 +780,18 @@ cudaError_t resident_clusters(Kernel kernel, const cudaLaunchConfig_t& launch, i
 
 cudaError_t launch(const void* a, const void* b, const void* offsets, void* out, int64_t m, int64_t batch,
                    int64_t a_row_stride, int64_t b_batch_stride, int64_t b_row_stride, int64_t out_row_stride,
-                   void* workspace, cudaStream_t stream) {
+                   void* workspace, cudaStream_t stream, bool zeroes_gaps = false) {
   if (m < 0 || m > kLargestM || batch < 0 || batch > 1 << 24) return cudaErrorInvalidValue;
-  if (m == 0 || batch == 0) return cudaSuccess;
+  if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
+
+  Group* const groups = reinterpret_cast<Group*>(static_cast<uint8_t*>(workspace));
+  const Rows rows = {static_cast<Output*>(out), static_cast<int>(m), out_row_stride};
+  RETURN_IF_FAILED(plan_groups(groups, offsets, batch, rows, zeroes_gaps, stream));
+  if (batch == 0) return cudaSuccess;
 
   const Matrix a_matrix = {a, m, kK, a_row_stride * 2, 1, 0};
   const Matrix b_matrix = {b, kN, kK, b_row_stride * 2, batch, b_batch_stride * 2};
-  Group* const groups = reinterpret_cast<Group*>(static_cast<uint8_t*>(workspace));
-  RETURN_IF_FAILED(plan_groups(groups, offsets, batch, m, stream));
 
   Arguments arguments;
   arguments.schedule = {{static_cast<int>(m), kN}, static_cast<int>(batch), groups};
@@ -766,7 +818,17 @@ cudaError_t launch(const void* a, const void* b, const void* offsets, void* out,
   return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
@@ -777,8 +839,15 @@ extern "C" size_t mm_bf16_4096_1536_2048_groups128_swiglu_general_workspace_byte
 extern "C" int mm_bf16_4096_1536_2048_groups128_swiglu_general(const void* a, const void* b, const void* offsets,
     void* out, int64_t m, int64_t batch, int64_t a_row_stride, int64_t b_batch_stride, int64_t b_row_stride,
     int64_t out_row_stride, void* workspace, cudaStream_t stream) {
-  return launch(a, b, offsets, out, m, batch, a_row_stride, b_batch_stride, b_row_stride, out_row_stride, workspace,
-                stream);
+  return cleared(launch(a, b, offsets, out, m, batch, a_row_stride, b_batch_stride, b_row_stride, out_row_stride,
+                        workspace, stream));
+}
+
+extern "C" int mm_bf16_4096_1536_2048_groups128_swiglu_general_zeroing(const void* a, const void* b,
+    const void* offsets, void* out, int64_t m, int64_t batch, int64_t a_row_stride, int64_t b_batch_stride,
+    int64_t b_row_stride, int64_t out_row_stride, void* workspace, cudaStream_t stream) {
+  return cleared(launch(a, b, offsets, out, m, batch, a_row_stride, b_batch_stride, b_row_stride, out_row_stride,
+                        workspace, stream, true));
 }
 
 extern "C" int mm_bf16_4096_1536_2048_groups128_swiglu(const void* a, const void* b, const void* offsets, void* out,
@@ -790,10 +859,10 @@ extern "C" int mm_bf16_4096_1536_2048_groups128_swiglu(const void* a, const void
   constexpr int64_t b_row_stride = 2048;
   constexpr int64_t out_row_stride = 768;
   void* workspace = nullptr;
-  RETURN_IF_FAILED(cudaMallocAsync(&workspace, workspace_bytes(m, batch), stream));
-  const cudaError_t launched = launch(a, b, offsets, out, m, batch, a_row_stride, b_batch_stride, b_row_stride,
-                                      out_row_stride, workspace, stream);
-  RETURN_IF_FAILED(cudaFreeAsync(workspace, stream));
+  RETURN_IF_FAILED(cleared(cudaMallocAsync(&workspace, workspace_bytes(m, batch), stream)));
+  const cudaError_t launched = cleared(launch(a, b, offsets, out, m, batch, a_row_stride, b_batch_stride, b_row_stride,
+                                              out_row_stride, workspace, stream));
+  RETURN_IF_FAILED(cleared(cudaFreeAsync(workspace, stream)));
   return launched;
 }
 

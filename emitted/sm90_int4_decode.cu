@@ -1,16 +1,31 @@
 // C[M, 4096] = epilogue(A[M, 14336] * B[4096, 14336]^T), bf16xint4_g128 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_int4_decode.cu -o libsm90_int4_decode.so
 //
-// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 checksum=5fff1aac
+// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=3deb0386
 // problem: arch=sm_90a dtype=bf16xint4_g128 out=bf16 m=16 n=4096 k=14336 scale_b=row
 // call: m=16 a_row_stride=14336 b_row_stride=7168 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 prefetch=2 alternate=true stream_b=true fused_decode=true
 
 #include "sm90_int4_decode.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xc239d308
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -791,7 +806,17 @@ cudaError_t launch(const void* a, const void* b, const void* sfb, const void* sc
   return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
@@ -799,7 +824,7 @@ extern "C" int smm_bf16xint4_g128_16_4096_14336_general(const void* a, const voi
                                                         const void* scale_b, void* out, int64_t m, int64_t a_row_stride,
                                                         int64_t b_row_stride, int64_t out_row_stride,
                                                         cudaStream_t stream) {
-  return launch(a, b, sfb, scale_b, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, sfb, scale_b, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 extern "C" int smm_bf16xint4_g128_16_4096_14336(const void* a, const void* b, const void* sfb, const void* scale_b,
@@ -808,7 +833,7 @@ extern "C" int smm_bf16xint4_g128_16_4096_14336(const void* a, const void* b, co
   constexpr int64_t a_row_stride = 14336;
   constexpr int64_t b_row_stride = 7168;
   constexpr int64_t out_row_stride = 4096;
-  return launch(a, b, sfb, scale_b, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, sfb, scale_b, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 #pragma GCC visibility pop

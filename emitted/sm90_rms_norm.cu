@@ -1,12 +1,15 @@
 // rms_norm of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_rms_norm.cu -o libsm90_rms_norm.so
 //
-// opengemm: version=1 op=rms_norm entry=rms_norm_bf16_16384_4096 checksum=0c408912
+// opengemm: version=1 op=rms_norm entry=rms_norm_bf16_16384_4096 pair=0x0a9bed92 checksum=9192e873
 // problem: arch=sm_90a dtype=bf16 rows=8192 cols=4096 weight=bf16 vector=8
 // call: rows=16384 x_row_stride=4096 out_row_stride=4096 eps=1e-06
 // config: row_threads=256
 
 #include "sm90_rms_norm.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x0a9bed92
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
@@ -14,6 +17,18 @@
 #include <stdint.h>
 #include <string.h>
 #include <type_traits>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -338,14 +353,24 @@ cudaError_t launch(const void* x, const void* weight, void* out, int64_t rows, i
   return enqueue_rows(args, stream);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
 extern "C" int rms_norm_bf16_16384_4096_general(const void* x, const void* weight, void* out, int64_t rows,
                                                 int64_t x_row_stride, int64_t out_row_stride, float eps,
                                                 cudaStream_t stream) {
-  return launch(x, weight, out, rows, x_row_stride, out_row_stride, eps, stream);
+  return cleared(launch(x, weight, out, rows, x_row_stride, out_row_stride, eps, stream));
 }
 
 extern "C" int rms_norm_bf16_16384_4096(const void* x, const void* weight, void* out, cudaStream_t stream) {
@@ -353,7 +378,7 @@ extern "C" int rms_norm_bf16_16384_4096(const void* x, const void* weight, void*
   constexpr int64_t x_row_stride = 4096;
   constexpr int64_t out_row_stride = 4096;
   constexpr float eps = 1e-06;
-  return launch(x, weight, out, rows, x_row_stride, out_row_stride, eps, stream);
+  return cleared(launch(x, weight, out, rows, x_row_stride, out_row_stride, eps, stream));
 }
 
 #pragma GCC visibility pop

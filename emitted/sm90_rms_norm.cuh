@@ -1,7 +1,7 @@
 // rms_norm of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_rms_norm.cu -o libsm90_rms_norm.so
 //
-// opengemm: version=1 op=rms_norm entry=rms_norm_bf16_16384_4096 checksum=e70693e3
+// opengemm: version=1 op=rms_norm entry=rms_norm_bf16_16384_4096 pair=0x0a9bed92 checksum=c198f526
 // problem: arch=sm_90a dtype=bf16 rows=8192 cols=4096 weight=bf16 vector=8
 // call: rows=16384 x_row_stride=4096 out_row_stride=4096 eps=1e-06
 // config: row_threads=256
@@ -16,7 +16,11 @@
 // Pointers, and the starts of rows, are aligned to 8 elements.
 //
 // Pointers are device pointers. A call only enqueues work on `stream`, for the current device, and may be captured
-// in a CUDA graph. It returns a cudaError_t: 0 on success.
+// in a CUDA graph. It returns a cudaError_t: 0 on success, and an error on a GPU that the kernel is not for, or for
+// which it was not built.
+
+#undef OPENGEMM_PAIR
+#define OPENGEMM_PAIR 0x0a9bed92  // the .cu checks that this is its own header
 
 #ifndef OPENGEMM_RMS_NORM_BF16_16384_4096_CUH
 #define OPENGEMM_RMS_NORM_BF16_16384_4096_CUH

@@ -1,12 +1,15 @@
 // rope of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_rope.cu -o libsm90_rope.so
 //
-// opengemm: version=1 op=rope entry=rope_bf16_4096_32_8_128_1_k_positions_s32 checksum=d3c0ca94
+// opengemm: version=1 op=rope entry=rope_bf16_4096_32_8_128_1_k_positions_s32 pair=0x6ccde01b checksum=4a57fec3
 // problem: arch=sm_90a dtype=bf16 tokens=4096 heads=32 kv_heads=8 head_dim=128 k=bf16 positions=s32 k_out=bf16 vector=8
 // call: tokens=4096 batch=1 q_batch_stride=16777216 q_token_stride=4096 q_head_stride=128 k_batch_stride=4194304 k_token_stride=1024 k_kv_head_stride=128 positions_batch_stride=4096 positions_token_stride=1 q_out_batch_stride=16777216 q_out_token_stride=4096 q_out_head_stride=128 k_out_batch_stride=4194304 k_out_token_stride=1024 k_out_kv_head_stride=128 theta=500000.0 offset=0
 // config: threads=128 slots=2
 
 #include "sm90_rope.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x6ccde01b
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
@@ -14,6 +17,18 @@
 #include <stdint.h>
 #include <string.h>
 #include <type_traits>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -223,7 +238,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const Arguments args, do
   wait_for_previous_kernel();
   if (batch >= args.batch) return;
 
-  const int64_t position = args.offset + *args.positions[batch][token];
+  const int64_t step = *args.positions[batch][token];
   Packed<Value> loaded[kSlots][2];
 #pragma unroll
   for (int slot = 0, head = first_head; slot < kSlots && head < kHeads; ++slot, ++head) {
@@ -231,7 +246,7 @@ __global__ void __launch_bounds__(kThreads) rope_kernel(const Arguments args, do
     loaded[slot][0] = load(from + col_of(thread, 0));
     loaded[slot][1] = load(from + col_of(thread, 1));
   }
-  const Angles angles = angles_at(ratio, position, thread);
+  const Angles angles = angles_at(ratio, args.offset + step, thread);
 
 #pragma unroll
   for (int slot = 0, head = first_head; slot < kSlots && head < kHeads; ++slot, ++head) {
@@ -277,7 +292,17 @@ cudaError_t launch(const void* q, const void* k, const void* positions, void* q_
   return enqueue_all(args, stream);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
@@ -287,10 +312,10 @@ extern "C" int rope_bf16_4096_32_8_128_1_k_positions_s32_general(const void* q, 
     int64_t positions_batch_stride, int64_t positions_token_stride, int64_t q_out_batch_stride,
     int64_t q_out_token_stride, int64_t q_out_head_stride, int64_t k_out_batch_stride, int64_t k_out_token_stride,
     int64_t k_out_kv_head_stride, double theta, int64_t offset, cudaStream_t stream) {
-  return launch(q, k, positions, q_out, k_out, tokens, batch, q_batch_stride, q_token_stride, q_head_stride,
-                k_batch_stride, k_token_stride, k_kv_head_stride, positions_batch_stride, positions_token_stride,
-                q_out_batch_stride, q_out_token_stride, q_out_head_stride, k_out_batch_stride, k_out_token_stride,
-                k_out_kv_head_stride, theta, offset, stream);
+  return cleared(launch(q, k, positions, q_out, k_out, tokens, batch, q_batch_stride, q_token_stride, q_head_stride,
+                        k_batch_stride, k_token_stride, k_kv_head_stride, positions_batch_stride,
+                        positions_token_stride, q_out_batch_stride, q_out_token_stride, q_out_head_stride,
+                        k_out_batch_stride, k_out_token_stride, k_out_kv_head_stride, theta, offset, stream));
 }
 
 extern "C" int rope_bf16_4096_32_8_128_1_k_positions_s32(const void* q, const void* k, const void* positions,
@@ -313,10 +338,10 @@ extern "C" int rope_bf16_4096_32_8_128_1_k_positions_s32(const void* q, const vo
   constexpr int64_t k_out_kv_head_stride = 128;
   constexpr double theta = 500000.0;
   constexpr int64_t offset = 0;
-  return launch(q, k, positions, q_out, k_out, tokens, batch, q_batch_stride, q_token_stride, q_head_stride,
-                k_batch_stride, k_token_stride, k_kv_head_stride, positions_batch_stride, positions_token_stride,
-                q_out_batch_stride, q_out_token_stride, q_out_head_stride, k_out_batch_stride, k_out_token_stride,
-                k_out_kv_head_stride, theta, offset, stream);
+  return cleared(launch(q, k, positions, q_out, k_out, tokens, batch, q_batch_stride, q_token_stride, q_head_stride,
+                        k_batch_stride, k_token_stride, k_kv_head_stride, positions_batch_stride,
+                        positions_token_stride, q_out_batch_stride, q_out_token_stride, q_out_head_stride,
+                        k_out_batch_stride, k_out_token_stride, k_out_kv_head_stride, theta, offset, stream));
 }
 
 #pragma GCC visibility pop

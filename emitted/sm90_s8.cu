@@ -1,16 +1,31 @@
 // C[M, 8192] = A[M, 8192] * B[8192, 8192]^T, s8 in, s32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_s8.cu -o libsm90_s8.so
 //
-// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 checksum=0ee87a3c
+// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 pair=0xf5975fed checksum=fd2f742d
 // problem: arch=sm_90a dtype=s8 out=s32 m=8192 n=8192 k=8192
 // call: m=8192 a_row_stride=8192 b_row_stride=8192 out_row_stride=8192
 // config: block_m=128 block_n=192 stages=5 cluster_m=2 alternate=true
 
 #include "sm90_s8.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xf5975fed
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda.h>
 #include <cuda_runtime.h>
 #include <stdint.h>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -646,13 +661,23 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
   return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
 extern "C" int mm_s8_8192_8192_8192_general(const void* a, const void* b, void* out, int64_t m, int64_t a_row_stride,
                                             int64_t b_row_stride, int64_t out_row_stride, cudaStream_t stream) {
-  return launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 extern "C" int mm_s8_8192_8192_8192(const void* a, const void* b, void* out, cudaStream_t stream) {
@@ -660,7 +685,7 @@ extern "C" int mm_s8_8192_8192_8192(const void* a, const void* b, void* out, cud
   constexpr int64_t a_row_stride = 8192;
   constexpr int64_t b_row_stride = 8192;
   constexpr int64_t out_row_stride = 8192;
-  return launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream);
+  return cleared(launch(a, b, out, m, a_row_stride, b_row_stride, out_row_stride, stream));
 }
 
 #pragma GCC visibility pop

@@ -1,12 +1,15 @@
 // swiglu of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_swiglu.cu -o libsm90_swiglu.so
 //
-// opengemm: version=1 op=swiglu entry=swiglu_bf16_58720256 checksum=b1797065
+// opengemm: version=1 op=swiglu entry=swiglu_bf16_58720256 pair=0xf83949e0 checksum=1539255c
 // problem: arch=sm_90a dtype=bf16 count=33554432 vector=8
 // call: count=58720256
 // config: threads=256
 
 #include "sm90_swiglu.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xf83949e0
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
 
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
@@ -14,6 +17,18 @@
 #include <stdint.h>
 #include <string.h>
 #include <type_traits>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
 
 namespace {
 
@@ -223,18 +238,28 @@ cudaError_t launch(const void* gate, const void* up, void* out, int64_t count, c
   return enqueue_map(args, stream);
 }
 
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
 }  // namespace
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
 
 #pragma GCC visibility push(default)
 
 extern "C" int swiglu_bf16_58720256_general(const void* gate, const void* up, void* out, int64_t count,
                                             cudaStream_t stream) {
-  return launch(gate, up, out, count, stream);
+  return cleared(launch(gate, up, out, count, stream));
 }
 
 extern "C" int swiglu_bf16_58720256(const void* gate, const void* up, void* out, cudaStream_t stream) {
   constexpr int64_t count = 58720256;
-  return launch(gate, up, out, count, stream);
+  return cleared(launch(gate, up, out, count, stream));
 }
 
 #pragma GCC visibility pop

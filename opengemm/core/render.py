@@ -31,7 +31,7 @@ def jit_source(op: Op[Any], call: Call[Any], config: Config) -> Source:
 
 
 def render_pair(
-    op: Op[Any], call: Call[Any], config: Config, entry: str, stem: str, manifest: list[str], pair: str
+    op: Op[Any], call: Call[Any], config: Config, entry: str, stem: str, manifest: list[str], pair_mark: str
 ) -> tuple[str, str]:
     """The texts of `<stem>.cu` and `<stem>.cuh`."""
     values = _values(op, call, config)
@@ -40,13 +40,14 @@ def render_pair(
     shown = stem if spellable else "FILE"
     build = ["nvcc", *compile_flags(call.problem.arch), "-shared", "-Xcompiler", "-fPIC"]
     build += [f"./{shown}.cu" if shown.startswith("-") else f"{shown}.cu", "-o", f"lib{shown}.so"]
-    values.update(
+    values = dict(  # unlike `update`, this refuses a name that the kernel uses
+        **values,
         fixed=entry,
         general=f"{entry}_general",
         header=f"{stem}.cuh" if spellable else None,
         build_line=shlex.join(build),
         manifest=manifest,
-        pair=pair,
+        pair_mark=pair_mark,
         contract=op.contract(call),
         fixed_scalars=call.scalars,
         **_targets(op, call.problem),
