@@ -30,7 +30,8 @@ _SWAPS = {"+": "-", "-": "+", "*": "+", "/": "%", "%": "/", "&&": "||", "||": "&
 _BOUNDS = {"<": "<=", "<=": "<", ">": ">=", ">=": ">"}
 _NOT_CODE = re.compile(r'//.*|"[^"\n]*"|^ *(#|static_assert).*', re.MULTILINE)
 _STATEMENT = r"(?<= )(?:[\w.\[\]]|->)*(?:{})\w*(?:<[^;<>]*>)?\([^;{{}}]*\)(?=;)"
-_LINE_NUMBERS = re.compile(r"\.loc\b.*")
+# Line numbers, debugging data, and the hash of the source in the names of its anonymous namespace.
+_NOT_INSTRUCTIONS = re.compile(r"\.(loc|file)\b.*|\.section[^}]*|(_GLOBAL__N__|_INTERNAL_)\w+")
 
 # For each kind of edit, what it looks for, and what it puts there.
 EDITS: dict[str, tuple[str, Callable[[str], str]]] = {
@@ -71,11 +72,10 @@ def verdicts(path: Path, seed: int, survivors: Path | None = None) -> Iterator[t
         copy = Path(shutil.copy(path, folder))
         shutil.copy(path.with_suffix(".cuh"), folder)
         original = _device_code(copy, arch)
-        host_start = path.read_text().count("\n", 0, path.read_text().rindex("__global__"))
         for mutant in mutants(path.read_text(), seed):
             copy.write_text(mutant.text)
             try:
-                if _device_code(copy, arch) == original and not _is_host_code(mutant, host_start):
+                if _device_code(copy, arch) == original and not _is_host_code(mutant):
                     continue
             except BuildError:
                 continue
@@ -86,13 +86,12 @@ def verdicts(path: Path, seed: int, survivors: Path | None = None) -> Iterator[t
 
 
 def _device_code(path: Path, arch: str) -> str:
-    ptx = build(Source.from_file(path, arch)).ptx
-    return re.sub(r"_GLOBAL__N__\w+|_INTERNAL_\w+", "", _LINE_NUMBERS.sub("", ptx))
+    return _NOT_INSTRUCTIONS.sub("", build(Source.from_file(path, arch)).ptx)
 
 
-def _is_host_code(mutant: Mutant, last_kernel_line: int) -> bool:
-    """It lies past the brace that ends the last kernel."""
-    return "}" in mutant.text.splitlines()[last_kernel_line : mutant.line]
+def _is_host_code(mutant: Mutant) -> bool:
+    heading = next(line for line in reversed(mutant.text.splitlines()[: mutant.line]) if re.match(r"\w", line))
+    return heading.startswith(("cudaError_t", "size_t", "extern"))
 
 
 def _verdict(path: Path, seed: int) -> str:
