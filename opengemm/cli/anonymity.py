@@ -2,12 +2,11 @@
 
 import contextlib
 import getpass
-import os
 import re
 import socket
 import sys
-import tempfile
 from pathlib import Path
+from tempfile import gettempdir
 from typing import Any
 
 from opengemm.build.cache import cache_folder
@@ -42,8 +41,8 @@ def anonymous_results(document: dict[str, Any]) -> dict[str, Any]:
 
 def _folders() -> set[str]:
     """Those that messages may name, whose own names may hold anything."""
-    known = [Path.home(), Path.cwd(), cache_folder(), user_store().parent, tempfile.gettempdir(), sys.prefix]
-    return {str(folder) for folder in (*known, *map(os.path.realpath, known))}
+    known = [Path.home(), Path.cwd(), cache_folder(), user_store().parent, Path(gettempdir()), Path(sys.prefix)]
+    return {str(spelling) for folder in known for spelling in (folder, folder.resolve())}
 
 
 def _names() -> set[str]:

@@ -16,7 +16,7 @@ from opengemm.formats.table import DTYPES, Format, format_named
 from opengemm.formats.weights import WEIGHT_FORMATS
 from opengemm.ops.declared import Operator
 from opengemm.ops.registry import OPS, find_op
-from opengemm.workloads.shapes import SUITES
+from opengemm.workloads.suites import SUITES
 
 _GEMM_SUMMARIES = {
     "gemm": "activation(alpha * A[M, K] @ B[N, K].T + beta * c + bias).",

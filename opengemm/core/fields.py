@@ -18,17 +18,18 @@ def whole_number(name: str, value: Any, largest: int = 2**63 - 1, smallest: int 
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if not smallest <= value <= largest or value % 1:  # type: ignore[operator]
         raise ValueError(f"{name} must be an integer from {smallest} to {largest}, got {value!r}")
-    return int(value)  # type: ignore[call-overload]
+    return int(value)  # type: ignore[arg-type]
 
 
 def to_fields(record: Any) -> dict[str, Any]:
     """Leaves defaults out, so that adding a field with a default changes no stored key."""
-    fields = _fields_of(type(record))
+    kind: type = type(record)
+    fields = _fields_of(kind)
     return {name: value for name, field in fields.items() if (value := getattr(record, name)) != field.default}
 
 
 def from_fields(kind: type[Record], values: Mapping[str, Any], what: str) -> Record:
-    fields = _fields_of(kind)
+    fields = _fields_of(kind)  # type: ignore[arg-type]
     if unknown := [name for name in values if name not in fields]:
         raise ValueError(f"{what} has no field {unknown[0]!r}; its fields are {', '.join(fields)}")
     required = [name for name, field in fields.items() if field.default is dataclasses.MISSING]

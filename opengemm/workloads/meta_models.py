@@ -43,7 +43,8 @@ def meta_layers(config: ModelConfig) -> Layers:
     aliases = {name: getattr(text, name, None) for name in text.attribute_map}
     full = ModelConfig({**text.to_dict(), **aliases}, config.origin)
     hidden, head = full.size("hidden_size", default=0), model.get_output_embeddings()
-    weights, norm_widths = [], set()
+    weights: list[Weight] = []
+    norm_widths: set[int] = set()
     for path, module in model.named_modules():
         if type(module).__name__.endswith("RMSNorm"):
             norm_widths |= {len(weight) for weight in module.parameters(recurse=False) if weight.ndim == 1}

@@ -133,9 +133,9 @@ def _of_model(
     for weight in rank_weights(layers, ranks, projections):
         if takes_groups:
             for groups in quantization.int4_groups():
-                yield from _products(weight, int4_format(entry.torch_dtype, groups, weight.k), unscaled | options)
+                yield from _products(weight, int4_format(entry.torch_dtype, groups, weight.k), {**unscaled, **options})
         elif not takes_factors:
-            yield from _products(weight, entry, unscaled | options)
+            yield from _products(weight, entry, {**unscaled, **options})
         for scale_a, scale_b in factors:
             steps = _products(weight, entry, {**unscaled, "scales": scale_b})
             yield from (step._replace(scale_a=scale_a if scale_a != scale_b else None) for step in steps)

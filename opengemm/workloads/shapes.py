@@ -22,6 +22,7 @@ _COMMENT = re.compile(r'"[^"]*"|(?:(?<!:)//|#(?!N/A|DIV/0!|NAME\?|NULL!|NUM!|REF
 _WHOLE_NUMBER = re.compile(r"(?!\d{1,3}\.000$)(0|[1-9]\d{0,17})(\.0*)?", re.ASCII)
 _SCIENTIFIC = re.compile(r"\d\.?(?P<decimals>\d{0,30})e\+?(?P<power>\d\d?)", re.ASCII | re.IGNORECASE)
 _GROUPED_CELL = re.compile(r'(?<![^,])"(\d{1,3}(?:,\d{3})+)"(?![^,])')  # as a spreadsheet saves 4,096 among commas
+_UNIT = re.compile(r"[(\[].*")  # as in the heading "M (tokens)"
 _NAMED_SIZE = re.compile(r"""\b(\w+)["']?\s*[=:]\s*""")
 _FOOTER = re.compile(r"[^\w]*((grand |sub)?totals?|sum):?\s*(?![\w. -])", re.IGNORECASE)
 # BLAS is column-major, so its m is our N.
@@ -69,7 +70,8 @@ def _read_file(path: str, names: tuple[str, ...], needed: tuple[str, ...]) -> li
     if "\0" in text:
         raise ValueError(f"{path} is not UTF-8 text. If it is UTF-16 or a spreadsheet, save it as CSV in UTF-8.")
 
-    table, shapes = _Table(names, needed), []
+    table = _Table(names, needed)
+    shapes: list[Shape] = []
     title = None  # the complaint about a line at the top, which stands unless a header follows
     for number, line in enumerate(text.splitlines(), 1):
         try:
@@ -145,14 +147,17 @@ class _Table:
     def _header_in(self, text: str) -> _Header | None:
         delimiter = max(_DELIMITERS, key=text.count)
         for header in (
-            _Header([re.sub(r"\s*[(\[].*", "", cell) for cell in _cells(text, delimiter)], delimiter),  # less units
+            _Header([_UNIT.sub("", cell).strip() for cell in _cells(text, delimiter)], delimiter),
             _Header(_words(text.lower()), None),
             _Header(text.lower().split(), " "),
         ):
-            has_others = not set(header.columns) <= set(self._names)
+            columns = list(header.columns)
+            while columns and not columns[-1]:  # stray delimiters, whereas an unnamed first column is an index
+                columns.pop()
+            has_others = not set(columns) <= set(self._names)
             is_prose = header.delimiter == " " and ":" in text
             if set(self._needed) <= set(header.columns) and (header.delimiter or not has_others) and not is_prose:
-                return header if has_others else header._replace(delimiter=None)
+                return header if has_others else _Header(columns, None)
         return None
 
     def _named_sizes(self, text: str) -> dict[str, int] | None:

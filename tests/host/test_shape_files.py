@@ -31,6 +31,7 @@ def test_numpys_header_is_the_header(tmp_path, fmt, delimiter, comments):
     [
         ",M,N,K\n0,16,6144,4096\n1,2048,4096,14336\n",
         '"","K","M","N"\n"1",4096,16,6144\n"2",14336,2048,4096\n',
+        "M,K,N,\n16,4096,6144\n2048,14336,4096,\n",
         "#,M,K,N\n1,16,4096,6144\n2,2048,14336,4096\n",
         "Llama 3, 8B;;\n;;\nM (tokens);K;N\n16;4096;6144\n2048;14336;4096\n",
         "layer M K N\nqkv 16 4096 6144\ndown 2048 14336 4096\n",
