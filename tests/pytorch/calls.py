@@ -54,7 +54,7 @@ def declared(case):
     op = case.op
     absent = [tensor.name for tensor in op.tensors if tensor.optional and not isinstance(tensor, Output)]
     example = from_call(case.name, op, case._replace(gap=0).call(), getattr(og, op.function.__name__), absent)
-    if op.name == "sample" and example.tensors()["state"] is None:
+    if op.name == "sample" and example.tensors()["state"] is example.tensors()["seeds"] is None:
         example.options["seed"] = 2**64 - 3
     return example
 
