@@ -16,7 +16,7 @@ from opengemm.core.emit import emit_pair
 from opengemm.core.gpu import typical_gpu
 from opengemm.formats.weights import WEIGHT_FORMATS
 from opengemm.ops.registry import OPS
-from opengemm.workloads.shapes import SUITES
+from opengemm.workloads.suites import SUITES
 from opengemm.workloads.warming import WarmKernel
 from tests.conftest import ROOT
 from tests.declared_cases import PLAIN
