@@ -98,7 +98,7 @@ def test_int4_from_existing_codes_and_zero_points(device, tmp_path, m):
     codes, zeros = torch.randint(16, (24, 192), generator=generator), torch.randint(16, (24, 2), generator=generator)
     scales = 2.0 ** integers(24, 2)
     packed = (codes[:, 0::2] + 16 * codes[:, 1::2]).byte()
-    weight = og.prepare_weight(packed.to(device), scales=scales.to(device), zeros=zeros.to(device))
+    weight = og.prepare_weight(packed.to(device), scales=scales.to(device), zeros=zeros.to(device), group_size=96)
     values = (codes - zeros.repeat_interleave(96, 1)) * scales.double().repeat_interleave(96, 1)
     x = integers(m, 192, device=device)
     expected = (x.cpu().double() @ values.T).bfloat16()
