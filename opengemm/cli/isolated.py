@@ -33,6 +33,8 @@ def as_fault(error: Exception) -> Fault:
     message = str(error)
     if isinstance(error, WorkerHung):
         message += " and was stopped; if it is only slow, raise --timeout"
+    if isinstance(error, SimulationError):
+        message = message.replace("raise loop_limit", "raise --timeout above 600")
     if isinstance(error, WorkerCrashed):
         message += f" ({error.cause})"
     return Fault(next(kind for error_type, kind in _FAULT_KINDS.items() if isinstance(error, error_type)), message)

@@ -17,7 +17,8 @@ from opengemm.ops.gemm.op import Gemm
 from opengemm.ops.gemm.problem import ACTIVATIONS
 from opengemm.ops.gemm.samples import LAYOUTS, SCALINGS
 from opengemm.ops.registry import OPS, find_op
-from opengemm.workloads.shapes import SUITES, Shape, parse_shape, read_suite
+from opengemm.workloads.shapes import Shape, parse_shape, read_suite
+from opengemm.workloads.suites import SUITES
 
 _SWITCH = {"action": "store_true", "default": None}
 GEMM_FLAGS: dict[str, dict[str, Any]] = {

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from opengemm.cli.check import _at_another_size
 from opengemm.core.trial import Trial
 from opengemm.ops.gemm.op import GEMM
+from opengemm.ops.registry import OPS
 
 CALL = GEMM.call_for("sm_90a", "bf16", (20, 24, 64))
 
@@ -80,3 +82,12 @@ def test_the_tolerance_takes_sums_that_are_truncated_and_none_that_were_narrowed
     assert "is allowed" in trial.fault_of(lambda tensors: as_tensor_cores_do(tensors, torch.float16))
     if narrow:
         assert "is allowed" in trial.fault_of(lambda tensors: as_tensor_cores_do(tensors).to(narrow))
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+def test_every_operator_has_a_second_size_for_its_general_entry(op):
+    shape = tuple(op.sizes.values()) if hasattr(op, "sizes") else (4096, 256, 256, 4)[: len(op.size_names)]
+    call = op.call_for("sm_90a", "bf16" if "bf16" in op.dtypes else op.dtypes[0], shape)
+    other = _at_another_size(op, call)
+    assert other.problem == call.problem and other.sizes != call.sizes and op.has_work(other)
+    assert sum(layout.numel for layout in op.layouts(other).values()) < 2**25

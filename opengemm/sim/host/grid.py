@@ -71,7 +71,7 @@ class Grid:
 
     def _fault(self, report: Report) -> SimulationError:
         kind: Any = report.kind.decode()
-        problem = _decoded(report.problem)
+        problem = _decoded(report.problem) + ". If it is only slow, raise loop_limit" * (kind == "endless-loop")
         error = UnsupportedError(problem) if kind == "unsupported" else SimulationError(kind, problem)
         if report.op >= 0:
             statement = self._program.statements[report.op]

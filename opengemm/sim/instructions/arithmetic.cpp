@@ -2,19 +2,9 @@
 #include <math.h>
 
 #include "floats.h"
+#include "integers.h"
 
 namespace {
-
-using i128 = __int128;
-
-// The number that a code of an integer type stands for.
-struct IntegerReader {
-  explicit IntegerReader(const Type& type)
-      : mask(ones(type.element_bits)), sign(u64(type.is_signed) << (type.element_bits - 1)) {}
-  u64 operator()(u64 code) const { return ((code & mask) ^ sign) - sign; }
-  i128 wide(u64 code) const { return i128((code & mask) ^ sign) - sign; }
-  u64 mask, sign;
-};
 
 using OfNumbers = i128 (*)(i128, i128);
 
@@ -33,9 +23,9 @@ const std::pair<Word, OfNumbers> kOfNumbers[] = {
 struct Product {
   Product(Decoder& d, const Type& type) : read(type), shift(d.need("lo hi wide") == "hi" ? type.bits : 0) {}
   u64 operator()(u64 a, u64 b) const {
-    return (unsigned __int128)read.wide(a) * (unsigned __int128)read.wide(b) >> shift;
+    return (unsigned __int128)read.number(a) * (unsigned __int128)read.number(b) >> shift;
   }
-  IntegerReader read;
+  Integers read;
   int shift;
 };
 
@@ -60,7 +50,9 @@ void decode_product(Decoder& d, const Type& type, int target, Slots sources) {
   if (d.name == "mad") sources.push_back(d.source(d.operand(3), "b64"));
   const Product multiply(d, type);
   if (multiply.shift) d.compute(target, sources, [multiply](u64 a, u64 b, u64 c) { return multiply(a, b) + c; });
-  else d.compute(target, sources, [read = multiply.read](u64 a, u64 b, u64 c) { return read(a) * read(b) + c; });
+  else
+    d.compute(target, sources,
+              [read = multiply.read](u64 a, u64 b, u64 c) { return read.extend(a) * read.extend(b) + c; });
 }
 
 void decode_integer_operation(Decoder& d, const Type& type) {
@@ -74,16 +66,15 @@ void decode_integer_operation(Decoder& d, const Type& type) {
   for (const auto& [name, known] : kOfNumbers) function = name == d.name ? known : function;
   if (!function) d.refuse();
   const bool saturates = d.took("sat"), relu = d.took("relu");
-  d.compute(target, sources,
-            [=, read = IntegerReader(type), bits = type.element_bits, total = type.bits](u64 a, u64 b) {
-              u64 result = 0;
-              for (int shift = 0; shift < total; shift += bits) {
-                i128 number = function(read.wide(a >> shift), read.wide(b >> shift));
-                if (saturates) number = number < INT32_MIN ? INT32_MIN : number > INT32_MAX ? INT32_MAX : number;
-                result |= (u64(relu && number < 0 ? 0 : number) & read.mask) << shift;
-              }
-              return result;
-            });
+  d.compute(target, sources, [=, read = Integers(type), bits = type.element_bits, total = type.bits](u64 a, u64 b) {
+    u64 result = 0;
+    for (int shift = 0; shift < total; shift += bits) {
+      i128 number = function(read.number(a >> shift), read.number(b >> shift));
+      if (saturates) number = read.clamp(number);
+      result |= (u64(relu && number < 0 ? 0 : number) & read.mask) << shift;
+    }
+    return result;
+  });
 }
 
 const Instruction kArithmetic(
@@ -135,8 +126,8 @@ void decode_comparison(Decoder& d, const Type& type, const Slots& targets, u64 t
                 [=](u64 a, u64 b, u64 c) { return outcome(a, b) & (c ? if_true : if_false) ? truth : 0; });
     };
     if (!type.is_float)
-      computes([read = IntegerReader(type), flip = u64(!type.is_signed) << 63](u64 a, u64 b) {
-        return outcome_of(i64(read(a) ^ flip), i64(read(b) ^ flip));
+      computes([read = Integers(type), flip = u64(!type.is_signed) << 63](u64 a, u64 b) {
+        return outcome_of(i64(read.extend(a) ^ flip), i64(read.extend(b) ^ flip));
       });
     else if (type.name == "f32" && !flushes) computes([](u64 a, u64 b) { return outcome_of(as_f32(a), as_f32(b)); });
     else

@@ -133,8 +133,10 @@ void Payload::take(u64 start, const Memory& memory, u64 offset, u64 size, Warp& 
 void Footprint::record(Cta& cta, const Touch& touch) const {
   // A swizzle keeps each chunk within its own 128 bytes.
   const u64 dense = swizzle.is_none() ? size : size / 128 * 128;
-  if (dense) cta.check_bounds(start, start + dense, touch.access.what);
-  cta.history.record(touch, start, dense);
+  if (dense) {
+    cta.check_bounds(start, start + dense, touch.access.what);
+    cta.history.record(touch, start, dense);
+  }
   for (u64 at = dense; at < size; at += kChunk) {
     const u32 chunk = swizzle.apply(start + at);
     cta.check_bounds(chunk, chunk + kChunk, touch.access.what);

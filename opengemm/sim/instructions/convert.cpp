@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "floats.h"
+#include "integers.h"
 
 namespace {
 
@@ -11,25 +12,15 @@ constexpr Word kConvertedTypes =
     "e4m3x2 e5m2x2 e3m2x2 e2m3x2 e2m1x2 ue8m0x2";
 constexpr Word kIntegerRoundings = "rni rzi rmi rpi";
 
-struct IntegerRange {
-  explicit IntegerRange(const Type& type)
-      : mask(ones(type.bits)), sign(u64(type.is_signed) << (type.bits - 1)), low(-__int128(sign)), high(mask - sign) {}
-  u64 extend(u64 code) const { return ((code & mask) ^ sign) - sign; }
-  __int128 number(u64 code) const { return __int128((code & mask) ^ sign) - sign; }
-  u64 clamp(__int128 number) const { return number < low ? low : number > high ? high : number; }
-  u64 mask, sign;
-  __int128 low, high;
-};
-
-void decode_between_integers(Decoder& d, const IntegerRange& to, const IntegerRange& of, int target, int source) {
+void decode_between_integers(Decoder& d, const Integers& to, const Integers& of, int target, int source) {
   if (d.took("sat")) d.compute(target, {source}, [=](u64 code) { return to.clamp(of.number(code)); });
   else d.compute(target, {source}, [=](u64 code) { return to.extend(of.extend(code)); }).moved = 1;
 }
 
-void decode_from_integer(Decoder& d, const Type& to, const IntegerRange& of, int target, int source) {
+void decode_from_integer(Decoder& d, const Type& to, const Integers& of, int target, int source) {
   const FloatWriter write(d, format_named(to.name), d.took("ftz"));
   d.compute(target, {source}, [=](u64 code) {
-    const __int128 number = of.number(code);
+    const i128 number = of.number(code);
     const double upper = double(i64(number >> 32)) * 0x1p32, lower = u32(number);
     return write(write.format->bits == 64 ? upper + lower : sum_for_rounding(upper, lower));
   });
@@ -48,7 +39,7 @@ void decode_from_float(Decoder& d, const Type& to, const Type& of, int target, i
   }
   d.skip("sat");
   const u64 of_nan = of.bits == 64 || to.bits == 64 ? u64(1) << (to.bits - 1) : 0;
-  d.compute(target, {source}, [=, range = IntegerRange(to)](u64 code) {
+  d.compute(target, {source}, [=, range = Integers(to)](u64 code) {
     const double value = read(code);
     return value != value ? of_nan : range.clamp(fmin(fmax(value, -0x1p65), 0x1p65));
   });
@@ -76,12 +67,11 @@ void decode_to_pair(Decoder& d, const Type& to, const Type& of, int target, int 
 const Instruction kConvert("cvt", [](Decoder& d) {
   const Type to(d.need(kConvertedTypes)), of(d.need(kConvertedTypes));
   const int target = d.target(d.operand(0)), source = d.source(d.operand(1), of.is_pair ? "b32" : of.name);
-  if (!to.is_float && !of.is_float)
-    return decode_between_integers(d, IntegerRange(to), IntegerRange(of), target, source);
+  if (!to.is_float && !of.is_float) return decode_between_integers(d, Integers(to), Integers(of), target, source);
   d.op->cost = 8;
   if (to.is_pair) decode_to_pair(d, to, of, target, source);
   else if (of.is_float) decode_from_float(d, to, of, target, source);
-  else decode_from_integer(d, to, IntegerRange(of), target, source);
+  else decode_from_integer(d, to, Integers(of), target, source);
 });
 
 }  // namespace

@@ -4,12 +4,12 @@ namespace {
 
 using Doubles = double __attribute__((vector_size(32), aligned(8), may_alias));
 using Floats = float __attribute__((vector_size(16), aligned(4), may_alias));
-using Integers = int __attribute__((vector_size(16)));
+using Ints = int __attribute__((vector_size(16)));
 using Words = u32 __attribute__((vector_size(16), aligned(4), may_alias));
 
 // Calls `add(cells, products)` for each four adjacent cells of a column.
 template <class Add>
-void for_each_product(const Sums& sums, const Matrix& a, const Matrix& b, Add add) {
+void for_each_product(const Sums sums, const Matrix& a, const Matrix& b, Add add) {
   const int depth = a.k, a_pitch = a.k_pitch;
   for (int column = 0; column < sums.columns; column += 4)
     for (int row = 0; row < sums.rows; row += 8) {
@@ -37,7 +37,7 @@ void add_to_f32(u32* cells, const Doubles& products) {
 }
 
 void add_to_s32(u32* cells, const Doubles& products) {
-  *reinterpret_cast<Words*>(cells) += Words(__builtin_convertvector(products, Integers));
+  *reinterpret_cast<Words*>(cells) += Words(__builtin_convertvector(products, Ints));
 }
 
 __attribute__((noinline)) void add_to_other(SumType type, u32* cells, const Doubles& products) {

@@ -29,8 +29,12 @@ bool is_among(Word word, Word choices) {
 }
 
 bool is_digit(char letter) { return '0' <= letter && letter <= '9'; }
-bool is_number(Word word) { return !word.empty() && (word[0] == '-' || is_digit(word[0])); }
-bool is_slot(Word word) { return word.size() > 1 && word[0] == '%' && is_digit(word[1]); }
+bool is_number(Word word) {
+  return !word.empty() && (word[0] == '-' || is_digit(word[0])) && word.find('+') == Word::npos;
+}
+bool is_slot(Word word) {
+  return word.size() > 1 && word[0] == '%' && word.find_first_not_of("0123456789", 1) == Word::npos;
+}
 u64 number_in(Word word, int base = 0) { return strtoull(std::string(word).c_str(), nullptr, base); }
 
 // The bit pattern of a PTX constant, as an operand of this type.
