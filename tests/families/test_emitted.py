@@ -53,7 +53,7 @@ def test_check_runs_a_file_as_it_was_edited(tmp_path, capsys):
     assert main(["check", str(path)]) == 0
     path.write_text(path.read_text().replace("args.eps", "0.4f"))
     assert main(["check", str(path)]) == 1
-    assert re.search(r"(?s)\nCORRECT .* fixed entry is right\nINCORRECT", capsys.readouterr().out)
+    assert re.search(r"(?s)\nCORRECT .* general entry.* is right\nINCORRECT", capsys.readouterr().out)
 
 
 def test_the_general_entrys_other_size_has_whole_vectors(tmp_path, capfd):
