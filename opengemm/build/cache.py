@@ -22,7 +22,8 @@ from opengemm.build.scratch import scratch_folder
 from opengemm.build.source import Source
 from opengemm.build.toolchain import Toolchain, ToolchainError, find_toolchain
 from opengemm.environment import switch
-from opengemm.files import locked, write_atomically
+from opengemm.files.locks import locked
+from opengemm.files.writing import write_atomically
 from opengemm.messages import warn_once
 
 LOCK_NAME = ".lock"

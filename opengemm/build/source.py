@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from opengemm.files import read_text
+from opengemm.files.reading import read_text
 
 LINK_PREFIX = "opengemm_folder"
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from opengemm.build.cache import LOCK_NAME, cache_folder
 from opengemm.build.products import NAME, checksum
-from opengemm.files import PARTIAL_NAME
+from opengemm.files.writing import PARTIAL_NAME
 
 _DIGEST = re.compile(r"[0-9a-f]{32}")
 _ABANDONED_SECONDS = 3600

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from opengemm.cli.results import Row
-from opengemm.files import write_atomically
+from opengemm.files.writing import write_atomically
 
 _FORMATS = (".png", ".svg", ".pdf")
 _FASTER, _SLOWER, _GREY = "#2b7bba", "#d95f02", "#666666"

@@ -17,7 +17,7 @@ from opengemm.core.bench import Measurement
 from opengemm.core.gpu import Gpu
 from opengemm.core.json_files import NotJson, read_json, require_readable_json
 from opengemm.core.op import Call, Op
-from opengemm.files import write_atomically
+from opengemm.files.writing import write_atomically
 from opengemm.version import VERSION
 
 Row = dict[str, Any]

@@ -19,7 +19,8 @@ from opengemm.core.op import Call, Op, Tensors
 from opengemm.core.render import render_pair
 from opengemm.core.selection import untuned_config
 from opengemm.core.simulation import gpu_behind
-from opengemm.files import clear_partial_files, read_limited, read_text, write_atomically
+from opengemm.files.reading import read_limited, read_text
+from opengemm.files.writing import clear_partial_files, write_atomically
 from opengemm.messages import note
 
 DEFAULT_ARCH = "sm_100a"

@@ -18,7 +18,7 @@ from opengemm.core.store import Entry, make_entry, store_entries, user_store
 from opengemm.core.sweep import IsolatedJudge, Journal, Outcome
 from opengemm.core.tuner import TuningError, compilers, pick_winner, start_builds
 from opengemm.core.worker import Worker
-from opengemm.files import locked
+from opengemm.files.locks import locked
 from opengemm.messages import note
 
 

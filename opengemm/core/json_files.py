@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from opengemm.files import FileTooLarge, read_limited, require_readable_size
+from opengemm.files.reading import FileTooLarge, read_limited, require_readable_size
 
 MOST_VALUES = 6_000_000  # two bytes of text can become ninety in memory, so the file's size is no bound
 

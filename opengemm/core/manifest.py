@@ -12,7 +12,7 @@ from opengemm.core.entry_names import C_IDENTIFIER
 from opengemm.core.fields import format_fields, from_fields, parse_fields, to_fields, whole_number
 from opengemm.core.gpu import parse_arch
 from opengemm.core.op import Call, Config, Op
-from opengemm.files import read_text
+from opengemm.files.reading import read_text
 
 VERSION = 1
 _UNSEALED = "checksum=00000000"

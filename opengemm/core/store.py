@@ -16,7 +16,9 @@ from opengemm.core.fields import from_fields, to_fields, whole_number
 from opengemm.core.gpu import Gpu, typical_gpu
 from opengemm.core.json_files import NotJson, plain_number, read_json, require_readable_json
 from opengemm.core.op import Config, Op, Problem
-from opengemm.files import FileTooLarge, guarded, write_atomically, write_guarded
+from opengemm.files.locks import guarded
+from opengemm.files.reading import FileTooLarge
+from opengemm.files.writing import write_atomically, write_guarded
 from opengemm.messages import note, warn_once
 
 VERSION = 1

@@ -8,7 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
 
-from opengemm.files import FileTooLarge, read_text
+from opengemm.files.reading import FileTooLarge, read_text
 from opengemm.workloads.suites import SUITES, Shape
 
 LARGEST_FILE = 4 * 2**20

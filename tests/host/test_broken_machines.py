@@ -14,11 +14,11 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm import files
 from opengemm.build import cache
 from opengemm.build.source import Source
 from opengemm.build.toolchain import Toolchain
 from opengemm.core import store as store_module
+from opengemm.files import reading
 from tests.commands import ask
 from tests.host.test_store import FIRST, PROBLEM, SECOND, lookup, save
 
@@ -117,7 +117,7 @@ def test_a_huge_file_is_refused_without_being_read_whole(command, suffix, tmp_pa
 
 def test_a_store_is_never_written_beyond_what_can_be_read(store, monkeypatch):
     save()
-    monkeypatch.setattr(files, "LARGEST_FILE", store.stat().st_size + 10)
+    monkeypatch.setattr(reading, "LARGEST_FILE", store.stat().st_size + 10)
     with pytest.raises(ValueError, match="beyond the"):
         save(problem=dataclasses.replace(PROBLEM, n=8))
     assert lookup() == FIRST
