@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from opengemm.build.scratch import is_plain, scratch_folder
-from opengemm.build.source import LINK_PREFIX, Source
+from opengemm.build.source import LINK_PREFIX, NESTED, Source
 from opengemm.build.toolchain import Toolchain, ToolchainError, install_advice
 
 # Without this, libraries in one process would share their function-local statics.
@@ -67,7 +67,7 @@ def run_nvcc_in(folder: Path, source: Source, toolchain: Toolchain, flags: Seque
 
 def as_user_names(text: str, source: Source, folder: Path) -> str:
     """Calls the file by its own name, and each header as its #include does."""
-    text = re.sub(rf"{re.escape(str(folder))}/(\./)?|{LINK_PREFIX}\d+/", "", text)
+    text = re.sub(rf"{re.escape(str(folder))}/(\./)?|{LINK_PREFIX}\d+/|{NESTED}/", "", text)
     return text.replace(source.plain_name, source.name)
 
 
@@ -88,7 +88,7 @@ def _library_flags(toolchain: Toolchain) -> list[str]:
 
 
 def _nvcc(folder: Path, source: Source, toolchain: Toolchain, flags: Sequence[str]) -> subprocess.CompletedProcess[str]:
-    file = source.write_to(folder).name
+    file = str(source.write_to(folder).relative_to(folder))
     return toolchain.run(folder, [*source.flags, *source.include_flags, file, *flags, "-o", "output"])
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from opengemm.files.reading import read_text
 
 LINK_PREFIX = "opengemm_folder"
+NESTED = "opengemm_inner"
 
 
 def compile_flags(arch: str) -> tuple[str, ...]:
@@ -59,10 +60,14 @@ class Source:
 
     def write_to(self, folder: Path) -> Path:
         """nvcc passes paths through a shell, so the file and its folders get names of ours."""
+        # A quoted #include looks beside the file first. From this deep, "../x.h" cannot reach the temporary folder,
+        # where anyone may have put a file of that name.
+        inner = folder.joinpath(*[NESTED] * (len(self.folders[0].parts) if self.folders else 0))
+        inner.mkdir(parents=True, exist_ok=True)
         for name, text in self.headers.items():
-            (folder / name).write_text(text, encoding="utf-8")
+            (inner / name).write_text(text, encoding="utf-8")
         for number, target in enumerate(self.folders):
             (folder / f"{LINK_PREFIX}{number}").symlink_to(target)
-        path = folder / ("opengemm_source.cpp" if self.name.endswith(".cpp") else "opengemm_source.cu")
+        path = inner / ("opengemm_source.cpp" if self.name.endswith(".cpp") else "opengemm_source.cu")
         path.write_text(f'#line 1 "{self.plain_name}"\n{self.cu}', encoding="utf-8")
         return path

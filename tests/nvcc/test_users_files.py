@@ -76,6 +76,17 @@ def test_every_header_that_is_read_is_in_the_key(tmp_path, monkeypatch):
     assert answer_of((tmp_path / "moved").rename(tmp_path / "elsewhere") / "pair" / path.name) == 4
 
 
+def test_a_header_above_the_file_is_never_taken_from_the_temporary_folder(tmp_path, monkeypatch):
+    temporary, path = tmp_path / "temporary", tmp_path / "project" / "kernels" / "k.cpp"
+    for folder, value in ((temporary, 1), (path.parents[1], 2)):
+        (folder / "kernels").mkdir(parents=True)
+        (folder / "common.h").write_text(f"#define VALUE {value}\n")
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    monkeypatch.setenv("OPENGEMM_CACHE", str(tmp_path / "cache"))
+    path.write_text('#include "../common.h"\n' + answering("VALUE").cu)
+    assert answer_of(path) == 2
+
+
 def test_one_process_sees_a_header_change_between_two_runs(tmp_path):
     x = torch.ones(8, 8).bfloat16()
     source, _ = og.emit_kernel(x, x, arch="sm_80", file=tmp_path / "k")
