@@ -1,6 +1,7 @@
 """Shapes as people write them: on a command line, in a file, or by a suite's name."""
 
 import csv
+import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -26,7 +27,13 @@ _UNIT = re.compile(r"[(\[].*")  # as in the heading "M (tokens)"
 _NAMED_SIZE = re.compile(r"""\b(\w+)["']?\s*[=:]\s*""")
 _FOOTER = re.compile(r"[^\w]*((grand |sub)?totals?|sum):?\s*(?![\w. -])", re.IGNORECASE)
 # BLAS is column-major, so its m is our N.
-_TUNABLE_OP = re.compile(r"\w+TunableOp_\w+,[nt]{2}_(?P<n>\d+)_(?P<m>\d+)_(?P<k>\d+)")
+_TUNABLE_OP = re.compile(r"\W?\w+TunableOp_\w+\W+[nt]{2}_(?P<n>\d+)_(?P<m>\d+)_(?P<k>\d+)")
+_TUNABLE_OP_VERSION = re.compile(r'"?Validator"?[,;\t]')
+# As in "M (tokens)", "dim_k" and "MKN". With a number after it, as in "K=4096", it names no column.
+_SIZE_IN_PROSE = re.compile(
+    r"(?<![a-z\d'])(?:(?P<letters>mnk|mkn|nmk|nkm|kmn|knm|[mnk])(?:dim|size)?"
+    r"|(?P<m>tokens|batch)|(?P<n>out_features)|(?P<k>in_features))(?![a-z\d]|\s*[=:]\s*\d)"
+)
 
 
 def parse_shape(text: str, names: Sequence[str]) -> Shape:
@@ -115,7 +122,7 @@ class _Table:
         text = _GROUPED_CELL.sub(lambda cell: cell[1].replace(",", ""), line[: comment.start()] if comment else line)
         if comment:
             self._note(comment["text"].lstrip("#"), is_alone=not text.strip())
-        if not re.search(r"\w", text) or text.startswith("Validator,"):
+        if not re.search(r"\w", text) or _TUNABLE_OP_VERSION.match(text):
             return None
         if (match := _TUNABLE_OP.match(text)) and self._names == _MNK:
             return tuple(int(match[name]) for name in self._needed)
@@ -135,14 +142,11 @@ class _Table:
     def _note(self, comment: str, is_alone: bool) -> None:
         if is_alone and (header := self._header_in(comment)):
             self.commented_header = header._replace(is_comment=True)
-        run: list[str] = []
-        for word in [*_words(re.sub(r"[:.=]", " ", comment.lower())), ""]:
-            if word in self._names:
-                run.append(word)
-                continue
-            if set(self._needed) <= set(run) and len(run) == len(set(run)):
-                self._mentioned.append(tuple(run))
-            run = []
+        words = _words(re.sub(r"[:.=]", " ", comment.lower()))
+        orders = [tuple(run) for are_names, run in itertools.groupby(words, self._names.__contains__) if are_names]
+        if is_alone and self._order is None and self._names == _MNK:  # where a header would be
+            orders.append(_sizes_in_prose(comment))
+        self._mentioned += [each for each in orders if set(self._needed) <= set(each) and len(each) == len(set(each))]
 
     def _header_in(self, text: str) -> _Header | None:
         delimiter = max(_DELIMITERS, key=text.count)
@@ -195,6 +199,11 @@ class _Table:
         if twice := [name for name in order if order.count(name) > 1]:
             raise _Ambiguous(f"two columns are named {twice[0].upper()}. Rename the one that is not meant.")
         return dict(zip(order, shape, strict=True))
+
+
+def _sizes_in_prose(comment: str) -> tuple[str, ...]:
+    letters = "".join(match["letters"] or str(match.lastgroup) for match in _SIZE_IN_PROSE.finditer(comment.lower()))
+    return tuple(letter for letter, _ in itertools.groupby(letters))
 
 
 def _size(word: str) -> int | None:

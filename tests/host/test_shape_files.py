@@ -40,6 +40,9 @@ def test_numpys_header_is_the_header(tmp_path, fmt, delimiter, comments):
         "M=16, K=4096, N=6144\n{'n': 4096, 'k': 14336, 'm': 2048},\n",
         "# Llama, M, N, K\n# A is MxK and B is KxN\n16 6144 4096\n2048 4096 14336 # M x N x K\n",
         "# M K N\n16 4096 6144\n# N M K\n4096 2048 14336\n",
+        "# M (tokens), N (out), K (in)\n# M=16, K=4096, N=6144\n16 6144 4096\n# large K, M and N\n2048 4096 14336\n",
+        '"Validator";"PT_VERSION";"2.8.0"\n"GemmTunableOp_Half_TN";"tn_6144_16_4096"\n'
+        "GemmTunableOp_Half_TN;tn_4096_2048_14336\n",
         "# not M N K\nM K N\n16 4096 6144\n2048 14336 4096\n",
         "Validator,PT_VERSION,2.8.0\nGemmTunableOp_BFloat16_TN,tn_6144_16_4096_ld_4096_4096_6144,Default,0.02\n"
         "ScaledGemmTunableOp_Float8_e4m3fn_Float8_e4m3fn_Half_TN,tn_4096_2048_14336,Default,0.3\n",
@@ -66,6 +69,15 @@ def test_it_gives_the_clean_files_shapes(read, tmp_path, text):
 def test_doubt_is_refused(read, text, message):
     with pytest.raises(ValueError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "comment",
+    ["MKN", "M-K-N", "M, K and N", "dim_m dim_k dim_n", "M (tokens) K (in) N (out)", "tokens,in_features,out_features"],
+)
+def test_another_order_in_other_words_is_not_passed_over(read, comment):
+    with pytest.raises(ValueError, match="the sizes may be M N K, or M K N"):
+        read(f"# {comment}\n1,2,3\n")
 
 
 def test_other_encodings_and_huge_files_are_refused_by_name(read):
