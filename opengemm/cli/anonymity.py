@@ -13,7 +13,7 @@ from opengemm.build.cache import cache_folder
 from opengemm.core.store import user_store
 
 # From the first word with a slash to the last in the same phrase, since the names of folders may hold spaces.
-_PATH = re.compile(r"""(?<![^\s'"])[^\s'"/]*/(?:[^'":\n]*/)?[^\s'":(),]*""")
+_PATH = re.compile(r"""(?<![^\s'":(),])[^\s'":(),/]*/(?:[^'":\n]*/)?[^\s'":(),]*""")
 _MESSAGES = ("failures", "candidates")
 _MESSAGES_OF_ROWS = ("note", "faults")
 

@@ -45,6 +45,7 @@ def test_a_report_names_no_path_user_or_machine(tmp_path, monkeypatch):
     message = (
         f"nvcc failed in {home}\n/opt/secret tools/bin/nvcc -I../secret/include -o tmp_jquux.o\n"
         f"{home}/secret/k.cu(12): error: 'x' is undefined\nNODE17: cannot open '/secret/a b/c' on node17.lab.example"
+        "\nPATH=/usr/bin:/opt/secret/bin in /runs/10:00/secret/k.cu,/secret"
     )
     earlier = row(str(home / "secret.cu"), None, note=message, faults=[{"message": message}])
     output.write_text(json.dumps({"env": {"gpu": "H100"}, "rows": [earlier]}))
