@@ -17,7 +17,8 @@ from opengemm.core.bench import Measurement
 from opengemm.core.gpu import Gpu
 from opengemm.core.json_files import NotJson, read_json, require_readable_json
 from opengemm.core.op import Call, Op
-from opengemm.files.writing import write_atomically
+from opengemm.files.locks import guarded
+from opengemm.files.writing import write_guarded
 from opengemm.version import VERSION
 
 Row = dict[str, Any]
@@ -83,7 +84,7 @@ def default_path(kind: str, gpu: Gpu) -> Path:
 def read_results(path: Path) -> tuple[str, dict[str, Row]]:
     """The GPU's name, and the rows by their problems."""
     document = _read(path)
-    return document["env"]["gpu"], {row["problem"]: row for row in document["rows"]}
+    return document["env"]["gpu"], _latest_rows(document)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -109,27 +110,39 @@ class ResultsFile:
     def __init__(self, path: Path, gpu: Gpu, censor: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> None:
         self.path, self.environment, self._censor = path, environment(gpu), censor
         self.more: dict[str, Any] = {}  # further top-level fields
-        self._earlier: dict[str, Any] = {"env": self.environment, "rows": []}
-        if path.exists() and path.stat().st_size:
-            try:
-                self._earlier = _read(path)
-            except ValueError as error:
-                raise ValueError(f"{error}; choose another --output") from None
-            if (earlier_gpu := self._earlier["env"]["gpu"]) != gpu.name:
-                raise ValueError(f"{path} holds results from {earlier_gpu}, not {gpu.name}; choose another --output")
-        self._latest = {row["problem"]: row for row in self._earlier["rows"]}  # a problem may have several rows
-        self.rows: dict[str, Row] = dict(self._latest)
+        self._saved = _latest_rows(censor(self._on_disk()))
+        self.rows: dict[str, Row] = dict(self._saved)
         path.parent.mkdir(parents=True, exist_ok=True)
 
     def save(self, aborted: bool) -> None:
-        rows = [
-            row | self.rows[row["problem"]] if row is self._latest[row["problem"]] else row
-            for row in self._earlier["rows"]
-        ]
-        rows += [row for problem, row in self.rows.items() if problem not in self._latest]
-        document = self._earlier | {"rows": rows}
-        for name, new in {"env": self.environment, "summary": summarise(rows), "aborted": aborted, **self.more}.items():
-            old = document.get(name)
-            document[name] = old | new if isinstance(old, dict) and isinstance(new, dict) else new
-        data = json.dumps(self._censor(document), indent=1).encode()
-        write_atomically(self.path, require_readable_json(self.path, data))
+        with guarded(self.path):
+            document = self._on_disk()  # another run may have saved since
+            latest = _latest_rows(document)
+            for problem, row in self.rows.items():
+                if problem not in latest:
+                    document["rows"].append(row)
+                elif row is not self._saved.get(problem):
+                    latest[problem].update(row)
+            fields = {"env": self.environment, "summary": summarise(document["rows"]), "aborted": aborted, **self.more}
+            for name, new in fields.items():
+                old = document.get(name)
+                document[name] = old | new if isinstance(old, dict) and isinstance(new, dict) else new
+            data = json.dumps(self._censor(document), indent=1).encode()
+            write_guarded(self.path, require_readable_json(self.path, data))
+        self._saved = dict(self.rows)
+
+    def _on_disk(self) -> dict[str, Any]:
+        if not (self.path.exists() and self.path.stat().st_size):
+            return {"env": self.environment, "rows": []}
+        try:
+            document = _read(self.path)
+        except ValueError as error:
+            raise ValueError(f"{error}; choose another --output") from None
+        if (theirs := document["env"]["gpu"]) != (ours := self.environment["gpu"]):
+            raise ValueError(f"{self.path} holds results from {theirs}, not {ours}; choose another --output")
+        return document
+
+
+def _latest_rows(document: dict[str, Any]) -> dict[str, Row]:
+    """A problem may have several rows."""
+    return {row["problem"]: row for row in document["rows"]}

@@ -37,6 +37,17 @@ def test_saving_again_keeps_what_we_do_not_know(tmp_path):
     assert saved["ticket"] == [1.0] and saved["summary"]["geomean_speedup"] == pytest.approx(2)
 
 
+def test_two_runs_with_one_file_keep_each_others_rows(tmp_path):
+    path = tmp_path / "perf.json"
+    path.write_text(json.dumps({"env": {"gpu": "H100"}, "rows": [row("a", 1.0)]}))
+    first, second = ResultsFile(path, H100), ResultsFile(path, H100)
+    first.rows |= {"a": row("a", 2.0), "b": row("b", 3.0)}
+    second.rows["c"] = row("c", 4.0)
+    for file in (first, second, first):
+        file.save(aborted=False)
+    assert json.loads(path.read_text())["rows"] == [row("a", 2.0), row("b", 3.0), row("c", 4.0)]
+
+
 def test_a_report_names_no_path_user_or_machine(tmp_path, monkeypatch):
     home, output = tmp_path / "Jo Quux (work)", tmp_path / "report.json"
     monkeypatch.setenv("HOME", str(home))
