@@ -1,8 +1,6 @@
 """Writes a kernel as a standalone .cu/.cuh pair. That needs no GPU and no compiler."""
 
-import itertools
 import os
-import stat
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,7 +18,7 @@ from opengemm.core.render import render_pair
 from opengemm.core.selection import untuned_config
 from opengemm.core.simulation import gpu_behind
 from opengemm.files.reading import read_limited, read_text
-from opengemm.files.writing import clear_partial_files, write_atomically
+from opengemm.files.writing import clear_partial_files, keep_copy, write_atomically
 from opengemm.messages import note
 
 DEFAULT_ARCH = "sm_100a"
@@ -92,7 +90,7 @@ def emit_ptx(path: Path, arch: str, overwrite: bool = False) -> Path:
 def _write(texts: dict[Path, str], overwrite: bool) -> None:
     """Whatever is replaced is kept as a copy, unless it is what an emit wrote."""
     existing = {path: read_limited(path) for path in texts if path.is_file()}
-    unsealed = {path: old for path, old in existing.items() if old and not is_sealed(old)}
+    unsealed = [path for path, old in existing.items() if old and not is_sealed(old)]
     for path in texts:
         if path.exists() and path not in existing:
             raise FileExistsError(f"{path} exists and is not a regular file; name another")
@@ -100,16 +98,9 @@ def _write(texts: dict[Path, str], overwrite: bool) -> None:
             raise FileExistsError(
                 f"{path} exists and opengemm did not write it; name another file, or pass overwrite=True (--overwrite)"
             )
-    for path, old in unsealed.items():
-        note(f"{path} was not as opengemm wrote it; that version is kept as {_keep_copy(path, old)}")
+    for path in unsealed:
+        note(f"{path} was not as opengemm wrote it; that version is kept as {keep_copy(path, 'edited')}")
     for path, text in texts.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         clear_partial_files(path.resolve().parent)
         write_atomically(path, text.encode())
-
-
-def _keep_copy(path: Path, data: bytes) -> Path:
-    names = (path.with_name(f"{path.name}.edited-{number}") for number in itertools.count(1))
-    copy = next(name for name in names if not os.path.lexists(name))
-    write_atomically(copy, data, stat.S_IMODE(path.stat().st_mode))
-    return copy

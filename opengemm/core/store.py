@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import functools
-import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +17,7 @@ from opengemm.core.json_files import NotJson, plain_number, read_json, require_r
 from opengemm.core.op import Config, Op, Problem
 from opengemm.files.locks import guarded
 from opengemm.files.reading import FileTooLarge
-from opengemm.files.writing import write_atomically, write_guarded
+from opengemm.files.writing import keep_copy, write_guarded
 from opengemm.messages import note, warn_once
 
 VERSION = 1
@@ -123,7 +122,7 @@ def rewriting(path: Path) -> Iterator[Store]:
         except FileNotFoundError:
             pass
         except _Unreadable:
-            _set_aside(path)
+            note(f"the unreadable config store is kept as {keep_copy(path, 'unreadable')}")
         yield store
         require_room(path, len(store["entries"]))
         head = json.dumps({name: value for name, value in store.items() if name != "entries"}).removesuffix("}")
@@ -234,10 +233,3 @@ def _index_of_revision(path: Path, *revision: int) -> Mapping[str | None, list[A
 
 def _warn_unusable(path: Path, error: Exception) -> None:
     warn_once(f"cannot use the config store {path}: {error}. Set OPENGEMM_CONFIGS to another folder.")
-
-
-def _set_aside(path: Path) -> None:
-    names = (path.with_name(f"{path.name}.unreadable-{number}") for number in itertools.count(1))
-    aside = next(name for name in names if not name.exists())
-    write_atomically(aside, path.read_bytes())
-    note(f"the unreadable config store is kept as {aside}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import re
 import stat
@@ -42,6 +43,14 @@ def write_guarded(path: Path, data: bytes) -> None:
             raise
         _write_durably(file, data)
         file.truncate()
+
+
+def keep_copy(path: Path, label: str) -> Path:
+    """Beside it, under a name that is free, and no more readable than it is."""
+    names = (path.with_name(f"{path.name}.{label}-{number}") for number in itertools.count(1))
+    copy = next(name for name in names if not os.path.lexists(name))
+    write_atomically(copy, path.read_bytes(), stat.S_IMODE(path.stat().st_mode))
+    return copy
 
 
 def clear_partial_files(folder: Path) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from opengemm.core.fields import from_fields
 from opengemm.core.gpu import Gpu, typical_gpu
-from opengemm.core.store import SHIPPED, store_config, stored_config, user_store
+from opengemm.core.store import SHIPPED, rewriting, store_config, stored_config, user_store
 from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.gemm.sm90_config import HopperConfig
 from opengemm.ops.registry import OPS
@@ -164,3 +164,12 @@ def test_a_store_beyond_a_limit_is_neither_read_nor_changed(store, entries, limi
     with pytest.raises(ValueError, match=f"beyond the {limit}"):
         save()
     assert store.read_text() == text
+
+
+def test_a_private_store_that_is_set_aside_stays_private(tmp_path):
+    (path := tmp_path / "private.json").write_text("// mine")
+    path.chmod(0o600)
+    with rewriting(path):
+        pass
+    copy = tmp_path / "private.json.unreadable-1"
+    assert (copy.read_text(), copy.stat().st_mode & 0o777) == ("// mine", 0o600)
