@@ -9,7 +9,7 @@ from opengemm.build.toolchain import Toolchain
 
 Suffix = Literal[".so", ".ptxas", ".headers", ".unit", ".sim", ".o"]
 
-# Names with no machine are those of release 0.1.0, which are only ever pruned.
+# A name with no machine is never loaded. It matches so that pruning can delete it.
 NAME = re.compile(
     r"(?P<compiler>[0-9a-f]{12})(?:-(?P<host_compiler>[0-9a-f]{12})-(?P<cpu>\w+)-libc(?P<libc>\d+(?:\.\d+)*))?"
     rf"-(?P<checksum>[0-9a-f]{{16}})(?P<suffix>{'|'.join(map(re.escape, get_args(Suffix)))})",

@@ -128,29 +128,33 @@ def _of_model(
     takes_groups = str(dtype).lower().removeprefix(f"{wide}x") == "int4"
     takes_factors = (entry.is_fp8 or entry.a.is_integer) and "scales" not in options
     factors = quantization.factors(entry) if takes_factors else []
-    unscaled = {"out_dtype": wide, **{name: value for name, value in options.items() if name != "scales"}}
+    unscaled = {name: value for name, value in options.items() if name != "scales"}
+    # Quantising an f32 model leaves the rest of it in f32, unless it was converted first.
+    float_types = dict.fromkeys((wide, "f32") if own == "f32" and entry.name not in _WIDE_TYPES else (wide,))
 
     for weight in rank_weights(layers, ranks, projections):
         if takes_groups:
             for groups in quantization.int4_groups():
-                yield from _products(weight, int4_format(entry.torch_dtype, groups, weight.k), {**unscaled, **options})
+                yield from _products(weight, int4_format(entry.torch_dtype, groups, weight.k), wide, options)
         elif not takes_factors:
-            yield from _products(weight, entry, {**unscaled, **options})
-        for scale_a, scale_b in factors:
-            steps = _products(weight, entry, {**unscaled, "scales": scale_b})
-            yield from (step._replace(scale_a=scale_a if scale_a != scale_b else None) for step in steps)
-        if entry.name == "e4m3" and ("row", "row") in factors:  # as og.nn's fp8 layers round inputs and weights
-            yield _Step(_short_name(weight), QUANTIZE_FP8, wide, (weight.k,), {"per": "row"}, rows_each=weight.n)
-        if entry.name != wide and (is_head_or_router(weight) or quantization.may_leave_out(weight)):
-            yield from _products(weight, parse_format("dtype", wide), unscaled)
-    yield from _norms(layers, wide)
+            yield from _products(weight, entry, wide, options)
+        for floats in float_types:
+            for scale_a, scale_b in factors:
+                steps = _products(weight, entry, floats, {**unscaled, "scales": scale_b})
+                yield from (step._replace(scale_a=scale_a if scale_a != scale_b else None) for step in steps)
+            if entry.name == "e4m3" and ("row", "row") in factors:  # as og.nn's fp8 layers round inputs and weights
+                yield _Step(_short_name(weight), QUANTIZE_FP8, floats, (weight.k,), {"per": "row"}, rows_each=weight.n)
+            if entry.name != floats and (is_head_or_router(weight) or quantization.may_leave_out(weight)):
+                yield from _products(weight, parse_format("dtype", floats), floats, unscaled)
+    for floats in float_types:
+        yield from _norms(layers, floats)
 
 
-def _products(weight: Weight, entry: Format, options: Mapping[str, Any]) -> Iterator[_Step]:
+def _products(weight: Weight, entry: Format, out_dtype: str, options: Mapping[str, Any]) -> Iterator[_Step]:
     # grouped_gemm takes no block scales and no narrow weights, so there each expert is a product.
     is_grouped = weight.experts and not (entry.scale or entry.is_weight_only)
     op, sizes = (GROUPED_GEMM, (weight.n, weight.k, weight.experts)) if is_grouped else (GEMM, (weight.n, weight.k))
-    layer = {"bias": weight.bias, "activation": weight.activation, **options}
+    layer = {"out_dtype": out_dtype, "bias": weight.bias, "activation": weight.activation, **options}
     yield _Step(_short_name(weight), op, entry, sizes, layer)
     if weight.is_transposed and entry.name in _WIDE_TYPES:
         yield _Step(_short_name(weight), op, entry, sizes, {**layer, "layout": "nn"})

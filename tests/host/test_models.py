@@ -90,13 +90,16 @@ def test_nothing_that_a_config_names_is_fetched_or_run(tmp_path):
         shapes(tmp_path)
 
 
+@pytest.mark.parametrize("saved", ["bfloat16", "float32"])
 @pytest.mark.parametrize("kind, format, dtype", [("llama", None, None), ("qwen3", "int4", "int4"), ("gpt2", None, None),
                                                  ("llama", "fp8", "e4m3")])  # fmt: skip
 @pytest.mark.filterwarnings("ignore:swap_modules left")
-def test_every_kernel_of_a_swapped_model_is_covered(kind, format, dtype, monkeypatch):
+def test_every_kernel_of_a_swapped_model_is_covered(kind, format, dtype, saved, monkeypatch):
     met = set()
     monkeypatch.setattr(dispatch, "_plan_for", lambda op, call, *_: (met.add((op, call.problem)), False))
-    config = transformers.AutoConfig.for_model(**{**SMALL, "model_type": kind}, num_hidden_layers=1)
+    config = transformers.AutoConfig.for_model(
+        **{**SMALL, "model_type": kind, "torch_dtype": saved}, num_hidden_layers=1
+    )
     model = og.nn.swap_modules(transformers.AutoModelForCausalLM.from_config(config).eval(), format)
     with og.simulator("sm_90a"), torch.no_grad():
         for tokens in (1, 30):
