@@ -110,8 +110,8 @@ class ResultsFile:
     def __init__(self, path: Path, gpu: Gpu, censor: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> None:
         self.path, self.environment, self._censor = path, environment(gpu), censor
         self.more: dict[str, Any] = {}  # further top-level fields
-        self._saved = _latest_rows(censor(self._on_disk()))
-        self.rows: dict[str, Row] = dict(self._saved)
+        self._earlier = _latest_rows(self._on_disk())
+        self.rows: dict[str, Row] = dict(self._earlier)
         path.parent.mkdir(parents=True, exist_ok=True)
 
     def save(self, aborted: bool) -> None:
@@ -119,17 +119,18 @@ class ResultsFile:
             document = self._on_disk()  # another run may have saved since
             latest = _latest_rows(document)
             for problem, row in self.rows.items():
-                if problem not in latest:
-                    document["rows"].append(row)
-                elif row is not self._saved.get(problem):
+                if row is self._earlier.get(problem):
+                    continue
+                if problem in latest:
                     latest[problem].update(row)
+                else:
+                    document["rows"].append(row)
             fields = {"env": self.environment, "summary": summarise(document["rows"]), "aborted": aborted, **self.more}
             for name, new in fields.items():
                 old = document.get(name)
                 document[name] = old | new if isinstance(old, dict) and isinstance(new, dict) else new
             data = json.dumps(self._censor(document), indent=1).encode()
             write_guarded(self.path, require_readable_json(self.path, data))
-        self._saved = dict(self.rows)
 
     def _on_disk(self) -> dict[str, Any]:
         if not (self.path.exists() and self.path.stat().st_size):
