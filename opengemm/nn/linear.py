@@ -46,6 +46,7 @@ class LinearBase(Module):
     _encoding: Encoding | None = None
     _weight_type: torch.dtype
     _tied_to: tuple[Tensor, ...] = ()  # the floats that it shared; in a tuple, they are not registered
+    _tied_version = 0  # of those floats, when the codes were last made
 
     def forward(self, input: Tensor) -> Tensor:
         if type(input) is not Tensor and is_dtensor(input):
@@ -85,11 +86,20 @@ class LinearBase(Module):
             super().__setattr__(name, value)
         elif isinstance(value, QuantizedTensor) and value.encoding == self._encoding and not value.is_view:
             self._buffers.update(zip(_PARTS, value.parts, strict=True))
-        elif self._tied_to and isinstance(value, Parameter) and value.shape == self._encoding.weight_shape:
+        elif self._encoding.is_tied and isinstance(value, Parameter) and value.shape == self._encoding.weight_shape:
             overwrite(self._parts(), self._encoding.encode(value))
-            self._tied_to = (value.requires_grad_(False),)
+            self._tie_to(value.requires_grad_(False))
         else:
             raise refusal("assignment", self._label(), self._encoding.format)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._tied_to:  # a copy counts its versions afresh
+            self._tie_to(*self._tied_to)
+
+    def __getstate__(self) -> Any:
+        self._follow_tied_floats()
+        return super().__getstate__()
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         if name == "weight" and self._encoding is not None:
@@ -100,14 +110,26 @@ class LinearBase(Module):
         return self._path or repr(self)
 
     def _parts(self) -> Parts:
+        if self._tied_to and not torch.compiler.is_compiling():
+            self._follow_tied_floats()
         buffers: Any = self._buffers  # quicker than attributes
         return buffers["weight_codes"], buffers["weight_scales"], buffers["weight_factors"]
+
+    def _tie_to(self, floats: Tensor) -> None:
+        self._tied_to, self._tied_version = (floats,), _version(floats)
+
+    def _follow_tied_floats(self) -> None:
+        """Makes the codes again if the floats were written, as by loading a checkpoint that lists them only once."""
+        if self._encoding and self._tied_to and _version(floats := self._tied_to[0]) != self._tied_version:
+            parts = self._encoding.encode(floats)
+            self._tie_to(floats)
+            overwrite(self._parts(), parts)
 
     def _hold_codes(self, encoding: Encoding, parts: Parts) -> None:
         """In place of the float weight."""
         self._weight_type = self.weight.dtype
         if encoding.is_tied:
-            self._tied_to = (self.weight.requires_grad_(False),)
+            self._tie_to(self.weight.requires_grad_(False))
         del self.weight
         self._encoding = encoding
         for name, tensor in zip(_BUFFERS, (*parts, _as_bytes(encoding.kernel_format, parts[0].device)), strict=True):
@@ -135,6 +157,8 @@ class LinearBase(Module):
         for name, old in before.items():
             if (new := getattr(self, name)).dtype != old.dtype:
                 self._buffers[name] = old.to(new.device)
+        if self._tied_to and self._tied_to[0].is_meta != self.weight_codes.is_meta:
+            self._tied_to = ()  # torch gives the other module a new parameter
         if self.weight_format is not before["weight_format"]:  # `to_empty` leaves it unwritten
             self.weight_format = _as_bytes(self._encoding.kernel_format, self.weight_codes.device)
         return self
@@ -142,6 +166,7 @@ class LinearBase(Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """The codes are saved as `weight`, so that a float model cannot load without them, and never in the floats'
         shape, so that it cannot load with them."""
+        self._follow_tied_floats()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._encoding is not None:
             codes = destination.pop(f"{prefix}weight_codes")
@@ -158,12 +183,14 @@ class LinearBase(Module):
         *others: Any,
     ) -> None:
         encoding, name = self._encoding, state_dict.get(f"{prefix}weight_format")
-        if name is not None and not name.is_meta:
-            # The codes of two formats can have one shape, and would load as nonsense.
-            saved, own = bytes(name.byte().tolist()).decode(), encoding.kernel_format if encoding else "floats"
-            if saved != own:
-                raise RuntimeError(f"{prefix}weight was saved as {saved}, and this layer holds {own}")
+        own = encoding.kernel_format if encoding else "floats"
+        if name is not None and not is_saved_as(name, own):  # the codes of two formats can have one shape
+            raise RuntimeError(f"{prefix}weight was saved as {_as_text(name)}, and this layer holds {own}")
         if encoding is not None and (weight := state_dict.pop(f"{prefix}weight", None)) is not None:
+            if metadata.get("assign_to_params_buffers"):
+                self._tied_to = ()  # as in torch, that unties them until `tie_weights()`
+            elif self._tied_to:
+                self._tie_to(*self._tied_to)
             if name is None and weight.is_floating_point() and weight.itemsize > 1:
                 state_dict.update(self._encoded_entries(encoding, weight, prefix))
                 if metadata.get("assign_to_params_buffers"):
@@ -249,3 +276,16 @@ def _new_transposed(original: type) -> LinearBase:
 
 def _as_bytes(text: str, device: torch.device) -> Tensor:
     return torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)
+
+
+def _as_text(name: Tensor) -> str:
+    return bytes(name.byte().tolist()).decode()
+
+
+def is_saved_as(name: Tensor, kernel_format: str) -> bool:
+    """`name` is a state dict's `weight_format`."""
+    return name.is_meta or _as_text(name) == kernel_format
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -6,7 +6,7 @@ _FSDP_MARKS = ("_get_fsdp_state", "_fsdp_wrapped_module")  # of its second versi
 
 
 def is_dtensor(value: object) -> bool:
-    return hasattr(value, "device_mesh")  # importing the class takes a second
+    return hasattr(type(value), "device_mesh")  # importing the class takes a second
 
 
 def sharded_modules(model: Module) -> set[Module]:

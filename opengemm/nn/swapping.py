@@ -15,7 +15,7 @@ from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 from opengemm.messages import OpenGemmWarning
 from opengemm.nn import probing, roles
 from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, encode
-from opengemm.nn.linear import Linear, LinearBase, transposed_linear
+from opengemm.nn.linear import Linear, LinearBase, is_saved_as, transposed_linear
 from opengemm.nn.norm import RMSNorm
 from opengemm.nn.sharding import sharded_modules
 from opengemm.ops.declared.types import FLOAT_DTYPES
@@ -78,6 +78,7 @@ def swap_modules(
             layer._hold_codes(encoding._replace(is_tied=layer in tied), parts)
     for layer in staged:
         layer._move_codes(devices[layer])
+    _leave_fused_paths(model)
     if format in CODED_FORMATS:
         on_request = [module for module, reason in left.items() if reason.endswith(_ON_REQUEST)]
         paths = {names[layer] for layer in (*staged, *on_request) if names[layer]}
@@ -105,18 +106,22 @@ def _follow_saved_choice(
     paths: set[str], options: Options, model: Module, state_dict: dict[str, Any], prefix: str, *_: object
 ) -> None:
     """A quantised model's state dict says which of these layers hold codes. Its swap may have chosen others."""
-    saved_as_codes = {path for path in paths if f"{prefix}{path}.weight_format" in state_dict}
-    if not saved_as_codes:
+    saved_formats = {path: state_dict.get(f"{prefix}{path}.weight_format") for path in paths}
+    if all(name is None for name in saved_formats.values()):
         return
-    tied = set(roles.tied(model))
+    layers, tied, sharded = _linear_layers(model), set(roles.tied(model)), sharded_modules(model)
     for path, layer in list[Any](model.named_modules()):
-        holds_codes = isinstance(layer, LinearBase) and layer._encoding is not None
-        if path in saved_as_codes and not holds_codes:
-            encoding, parts = encode(layer.weight, *options, _is_transposed(layer))
-            _become_linear(layer, path, *options)
-            layer._hold_codes(encoding._replace(is_tied=layer in tied), parts)
-        elif holds_codes and path in paths and path not in saved_as_codes and f"{prefix}{path}.weight" in state_dict:
+        # Since the swap, something else may have taken a layer's place, as peft's wrappers do.
+        if path not in paths or layer not in layers or _obstacle(layer, layer in sharded):
+            continue
+        name, holds_codes = saved_formats[path], isinstance(layer, LinearBase) and layer._encoding is not None
+        if name is None and holds_codes and f"{prefix}{path}.weight" in state_dict:
             _restore_floats(layer)
+        elif name is not None and not holds_codes:
+            encoding, parts = encode(layer.weight, *options, _is_transposed(layer))
+            if is_saved_as(name, encoding.kernel_format):  # or it is for another swap, or loading is about to fail
+                _become_linear(layer, path, *options)
+                layer._hold_codes(encoding._replace(is_tied=layer in tied), parts)
 
 
 def _require_module(model: object) -> None:
@@ -237,6 +242,15 @@ def _become_norm(module: Module, result_type: str) -> None:
         vars(module).update(eps=probing.eps_of(module), normalized_shape=shape, elementwise_affine=True)
     vars(module).update(_result_type=result_type)
     module.__class__ = RMSNorm
+
+
+def _leave_fused_paths(model: Module) -> None:
+    """In evaluation, torch's encoders would multiply by their layers' weights themselves, or pass on nested tensors."""
+    for module in model.modules():
+        is_encoder = isinstance(module, torch.nn.TransformerEncoder | torch.nn.TransformerEncoderLayer)
+        if is_encoder and any(isinstance(each, LinearBase) for each in module.modules()):
+            switch = "use_nested_tensor" if hasattr(module, "layers") else "activation_relu_or_gelu"
+            setattr(module, switch, False)
 
 
 def _report(reasons: dict[str, str]) -> str:
