@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opengemm.formats.checks import refuse_if
+from opengemm.formats.checks import refuse_if, warn_if
 from opengemm.formats.elements import Element
 from opengemm.formats.packing import pack, require_finite, require_floats, unpack
 from opengemm.formats.table import Format, parse_format
@@ -15,11 +15,13 @@ LEAST_SCALE = torch.finfo(torch.float32).tiny
 _SCALINGS = ("tensor", "row", "1x128", "128x128")
 _LEAST_STEP = {"f16": 2**-24, "e5m2": 2**-16, "e4m3": 2**-9, "e3m2": 2**-4, "e2m3": 2**-3, "e2m1": 2**-1}
 _SLIGHT_EXCESS = 1.125  # saturating this far costs no more than rounding does
+_FP4_ERROR = 0.1  # what rounding costs, as a share of the norm
 
 
 def quantize(x: torch.Tensor, format: object, *, scale: str | None = None) -> Any:
     """Rounds `x` to a format, given as a name or a `DTYPES` entry. Finite values beyond its range saturate, but
-    it is an error if most of x is too large for the format, or too small.
+    it is an error if most of x is too large for the format, or too small. For nvfp4 it is also an error if the blocks
+    that become zeros are over a tenth of x's norm, and any block that saturates gives a warning.
 
     A dense format gives the data alone, in the format's torch dtype. A block-scaled one gives
     `(data, scales)`: each value is an element times its block's scale, and the `[rows, K/block]` scales
@@ -63,6 +65,10 @@ def _check_range(x: torch.Tensor, entry: Format) -> None:
     refuse_if(is_too_small, f"most of x is below {least:.2g}, which is too small for {entry.name}: {cure}")
     is_too_large = 2 * (sizes > greatest).sum() > sizes.count_nonzero()
     refuse_if(is_too_large, f"most of x is too large for {entry.name}, and would saturate: {cure}")
+    if entry.scale:
+        flushed = sizes * (sizes <= _LEAST_STEP["e4m3"] / 2 * entry.a.largest)  # their scales round to 0
+        refuse_if(flushed.norm() > _FP4_ERROR * sizes.norm(), f"much of x would be 0 in {entry.name}: {cure}")
+        warn_if((sizes > greatest).any(), f"x has blocks too large for {entry.name}, which saturate: {cure}", 3)
 
 
 def _blocks(x: torch.Tensor, entry: Format) -> torch.Tensor:

@@ -38,6 +38,8 @@ def cross_entropy(
     With `skip_invalid=False`, which is kernel-set's rule, only `ignore_index` is skipped, and any other target that is
     no column counts with a logit of 0. `grad_logits` may be `logits`, or have another float type.
     """
+    if grad_losses is not None and not with_grad and grad_logits is None:
+        raise ValueError("grad_losses weights only the gradient: pass with_grad=True, or multiply the losses by it")
     options = ignore_index, label_smoothing, with_grad, skip_invalid
     return run(CROSS_ENTROPY, (logits, targets, grad_losses, losses, grad_logits), options, config)
 
