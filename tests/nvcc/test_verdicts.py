@@ -11,6 +11,7 @@ from opengemm.build.toolchain import ToolchainError
 from opengemm.cli import check, main
 from tests.commands import ask
 from tests.conftest import ROOT
+from tests.released import FOLDER
 
 HOPPER = "--arch sm_90a --shape 320 64 128 --config block_m=64,block_n=32,stages=2,multipliers=1"
 FIXED_ENTRY = "void* out, cudaStream_t stream) {\n"
@@ -115,7 +116,7 @@ def test_one_skipped_call_spoils_the_answer_and_a_broken_toolchain_is_no_verdict
 
 
 def test_some_mutants_are_caught():
-    emit("--arch sm_80 --op rms_norm --shape 40 1024")
-    verdicts = runpy.run_path(ROOT / "scripts" / "mutate.py")["verdicts"](Path("k.cu"), seed=0)
+    """Of a file that never changes, since some edits of another one might be harmless."""
+    verdicts = runpy.run_path(ROOT / "scripts" / "mutate.py")["verdicts"](FOLDER / "0.1.0" / "norm.cu", seed=0)
     found = {str(mutant): verdict for mutant, verdict in itertools.islice(verdicts, 3)}
     assert len(found) == 3 and not {"survived", "unchecked"} & set(found.values()), found

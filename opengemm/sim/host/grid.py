@@ -54,7 +54,8 @@ class Grid:
     def _native_launch(self, memory: GlobalMemory, parameters: Memory, variables: Sequence[int]) -> NativeLaunch:
         settings = self._settings
         buffers = [
-            (_encoded(one.name), one.address, one.tags_address, one.size, one.read_only) for one in memory.buffers
+            NativeBuffer(_encoded(one.name), one.address, one.tags_address, one.size, one.read_only)
+            for one in memory.buffers
         ]
         return NativeLaunch(
             **vars(self._launch),
