@@ -65,7 +65,7 @@ def test_refusal_names_its_cause(dtype, knobs, reason):
 def test_every_problem_has_legal_and_distinct_candidates(dtype):
     sizes = itertools.product((1, 100, 2**30), (1, 520, 2**30), (32, 2**30))
     for number, (m, n, k) in enumerate(sizes):
-        problem = problem_of(dtype, m, n, k, column_major=number % 3 == 0)
+        problem = problem_of(dtype, m, n, k, column_major=number % 3 == 0, out_dtype=DTYPES[dtype].out)
         candidates = KERNEL.candidates(problem, Gpu("any", "sm_100a", 2 if number % 4 == 0 else 148))
         assert len(set(candidates)) == len(candidates) > 0
         assert {KERNEL.config_refusal(problem, config) for config in candidates} == {None}

@@ -20,9 +20,9 @@ from tests.declared_cases import DECLARED_CASES, PLAIN, row
 from tests.feature_cases import FEATURE_CASES
 from tests.sampling import sampled
 
-ONLY_COMPILED = ("sm_87", "sm_88", "sm_110", "sm_121")
-OTHER_CASES = [case("gemm", "bf16", (4096, 4096, 4096), arch=arch) for arch in ONLY_COMPILED]
-OTHER_CASES += [row("rms_norm", "f16", "256x40000", arch=arch) for arch in ONLY_COMPILED]
+RARE_ARCHS = ("sm_87", "sm_88", "sm_110", "sm_121")
+OTHER_CASES = [case("gemm", "bf16", (4096, 4096, 4096), arch=arch) for arch in RARE_ARCHS]
+OTHER_CASES += [row("rms_norm", "f16", "256x40000", arch=arch) for arch in RARE_ARCHS]
 
 
 def complaints(log):

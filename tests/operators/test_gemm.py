@@ -127,3 +127,10 @@ def test_emitted_kernel_of_unaligned_shape_brings_its_own_workspace(device, tmp_
     a, b = integers(7, 35, device=device), integers(9, 35, device=device)
     og.emit_kernel(a, b, file=tmp_path / "odd", dtype="bf16")
     assert_same(og.run_kernel(tmp_path / "odd.cu", a, b), product(a, b, torch.bfloat16))
+
+
+@pytest.mark.parametrize("arch", sampled(["sm_88", "sm_110", "sm_87", "sm_121"]))
+def test_the_rarer_architectures_get_the_portable_kernel(arch):
+    a, b = integers(24, 72), integers(40, 72)
+    with og.simulator(arch):
+        assert_same(og.gemm(a, b), product(a, b))
