@@ -6,6 +6,7 @@ import torch
 import opengemm as og
 from opengemm.core import dispatch
 from tests.exact import assert_same, integers, product
+from tests.sampling import sampled
 
 M, N, K = 13, 40, 72
 
