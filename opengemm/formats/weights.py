@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
+from opengemm.formats.checks import is_captured
 from opengemm.formats.elements import Element, canonical_name, parse_element
 from opengemm.formats.packing import require_floats
 from opengemm.formats.quantization import decode, quantize
@@ -216,7 +217,7 @@ def _from_int4_codes(
 
 def _exceeds_f16_range(scales: torch.Tensor, kind: str) -> bool:
     """Whether a kernel would drop bits of the values that these scales give."""
-    if scales.is_meta or (scales.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if scales.is_meta or is_captured(scales):
         return False
     sizes = scales.double().abs()
     floors = _row_tops(sizes) * 2.0 ** -_F16_OCTAVES[kind]

@@ -230,7 +230,7 @@ def _staged(layer: Any, format: Any, group_size: int | None, zero_points: bool) 
     return encoding, (codes.to(host), None if scales is None else scales.to(host), factors.to(host))
 
 
-def _become_linear(layer: Module, path: str, format: str | None, group_size: int | None, zero_points: bool) -> None:
+def _become_linear(layer: Any, path: str, format: str | None, group_size: int | None, zero_points: bool) -> None:
     if not isinstance(layer, LinearBase):
         layer.__class__ = transposed_linear(layer.__class__) if _is_transposed(layer) else Linear
     vars(layer).update(format=format, group_size=group_size, zero_points=zero_points, _path=path)
