@@ -139,6 +139,6 @@ def test_build_reports_spills_warnings_refused_launches_and_compiler_errors(capf
 
 @pytest.mark.usefixtures("no_gpu")
 def test_the_doctor_notices_a_driver_that_is_older_than_the_compiler(capfd, monkeypatch):
-    monkeypatch.setattr(doctor, "_driver_release", lambda: (11, 8))
+    monkeypatch.setattr(doctor, "driver_release", lambda: (11, 8))
     (problem,) = [each for each in ask(capfd, "doctor")["findings"] if each["status"] == "problem"]
     assert problem["name"] == "driver" and "CUDA 11" in problem["cure"]

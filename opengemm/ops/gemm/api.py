@@ -89,7 +89,7 @@ def linear(
         raise TypeError(f"x must be a bf16, f16 or f32 tensor, got {getattr(x, 'dtype', type(x))}; gemm takes others")
     if not isinstance(weight, (torch.Tensor, QuantizedWeight)):
         raise TypeError(f"weight must be a torch.Tensor or come from og.prepare_weight, got {type(weight).__name__}")
-    if len(weight.shape) != 2 or x.shape[-1:] != weight.shape[1:]:
+    if len(weight.shape) != 2 or not x.ndim or x.shape[-1] != weight.shape[1]:
         raise ValueError(f"x is {list(x.shape)} and weight is {list(weight.shape)}; they must be [..., K] and [N, K]")
     if isinstance(weight, torch.Tensor) and weight.dtype != x.dtype:
         raise TypeError(f"x is {x.dtype} and weight is {weight.dtype}; convert one, or use og.prepare_weight")
@@ -167,11 +167,11 @@ def c_if_read(c: torch.Tensor | None, beta: object) -> torch.Tensor | None:
 
 
 def unwrap_weight(
-    a: torch.Tensor | None, weight: QuantizedWeight, *replaced: object
+    a: torch.Tensor | None, weight: QuantizedWeight, sfb: object, scale_b: object, atype: object = None
 ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None, str]:
-    """The b, sfb, scale_b and atype that a prepared weight stands for. `replaced` was given for the last three."""
-    if any(argument is not None for argument in replaced):
+    """The b, sfb, scale_b and atype that a prepared weight stands for."""
+    if sfb is not None or scale_b is not None or atype is not None:
         raise ValueError("a prepared weight brings its own scales and format, so drop sfb, scale_b and atype")
-    if isinstance(a, torch.Tensor) and a.shape[-1:] != weight.shape[1:]:
+    if isinstance(a, torch.Tensor) and (not a.ndim or a.shape[-1] != weight.shape[1]):
         raise ValueError(f"a is {list(a.shape)} and the weight is {list(weight.shape)}; they must have the same K")
     return weight.data, weight.scales, weight.factors, weight.format
