@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from opengemm.build import toolchain
 from opengemm.cli import doctor, main, requests
 from opengemm.core.gpu import typical_gpu
 from tests.commands import ask
@@ -139,6 +140,7 @@ def test_build_reports_spills_warnings_refused_launches_and_compiler_errors(capf
 
 @pytest.mark.usefixtures("no_gpu")
 def test_the_doctor_notices_a_driver_that_is_older_than_the_compiler(capfd, monkeypatch):
-    monkeypatch.setattr(doctor, "driver_release", lambda: (11, 8))
+    for module in (doctor, toolchain):
+        monkeypatch.setattr(module, "driver_release", lambda: (12, 8))
     (problem,) = [each for each in ask(capfd, "doctor")["findings"] if each["status"] == "problem"]
-    assert problem["name"] == "driver" and "CUDA 11" in problem["cure"]
+    assert problem["name"] == "driver" and "CUDA 12" in problem["cure"]
