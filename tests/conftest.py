@@ -13,6 +13,10 @@ ROOT = Path(__file__).parent.parent
 # Most of the tests' time is nvcc reading headers, and a quarter of that is <cmath>'s Bessel functions and their kin.
 os.environ.setdefault("NVCC_APPEND_FLAGS", "-D_GLIBCXX_BITS_SPECFUN_H")
 
+# Each core has a worker already. On tensors this small, torch's threads would mostly wait for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
+
 # The same examples on every run. A failure is shown as it was found, since each step of shrinking may compile.
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
