@@ -18,26 +18,32 @@ def _by_head(x: Tensor, v: Values) -> Tensor:
     return x.transpose(1, 2).repeat_interleave(v.heads // x.shape[2], 1)
 
 
+def _shift(v: Values, queries: int, keys: int) -> int:
+    return keys if not v.causal else keys - queries if v.align == "bottom_right" else 0
+
+
 def seen_keys(v: Values, queries: int, keys: int, rows: slice, device: torch.device) -> Tensor:
-    shift = keys if not v.causal else keys - queries if v.align == "bottom_right" else 0
+    shift = _shift(v, queries, keys)
     return torch.arange(keys, device=device) <= torch.arange(queries, device=device)[rows, None] + shift
 
 
-def _score_blocks(v: Values, q: Tensor, k: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """A few queries at a time: which they are, their scaled scores, and what they see."""
+def _score_blocks(v: Values, q: Tensor, k: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+    """A few queries at a time: which they are, the keys within their reach, the scaled scores, and what they see."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     count = max(_SCORES_AT_ONCE // max(batch * heads * keys, 1), 1)
     for first in range(0, queries, count):
         rows = slice(first, first + count)
-        yield rows, v.softmax_scale * q[:, :, rows] @ k.mT, seen_keys(v, queries, keys, rows, q.device)
+        reach = slice(max(rows.stop + _shift(v, queries, keys), 1))
+        scores = v.softmax_scale * q[:, :, rows] @ k[:, :, reach].mT
+        yield rows, reach, scores, seen_keys(v, queries, keys, rows, q.device)[:, reach]
 
 
 def _attended(v: Values, *qkv: Tensor) -> tuple[Tensor, Tensor]:
     q, k, values = (_by_head(each, v) for each in qkv)
     out, lse = torch.empty_like(q), q.new_empty(q.shape[:3])
-    for rows, scores, seen in _score_blocks(v, q, k):
+    for rows, reach, scores, seen in _score_blocks(v, q, k):
         weights, lse[:, :, rows] = weights_of(scores, seen)
-        out[:, :, rows] = weights @ values
+        out[:, :, rows] = weights @ values[:, :, reach]
     return out.transpose(1, 2), lse
 
 
@@ -61,13 +67,13 @@ def packed(v: Values) -> tuple[Tensor, Tensor]:
 def gradients(v: Values) -> tuple[Tensor, ...]:
     q, k, values, out, grad_out = (_by_head(each, v) for each in (v.q, v.k, v.v, v.out, v.grad_out))
     grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, values))
-    for rows, scores, seen in _score_blocks(v, q, k):
+    for rows, reach, scores, seen in _score_blocks(v, q, k):
         weights, upstream = torch.where(seen, (scores - v.lse[:, :, rows, None]).exp(), 0), grad_out[:, :, rows]
         delta = (upstream * out[:, :, rows]).sum(3, keepdim=True)
-        grad_scores = v.softmax_scale * weights * (upstream @ values.mT - delta)
-        grad_q[:, :, rows] = grad_scores @ k
-        grad_k += grad_scores.mT @ q[:, :, rows]
-        grad_v += weights.mT @ upstream
+        grad_scores = v.softmax_scale * weights * (upstream @ values[:, :, reach].mT - delta)
+        grad_q[:, :, rows] = grad_scores @ k[:, :, reach]
+        grad_k[:, :, reach] += grad_scores.mT @ q[:, :, rows]
+        grad_v[:, :, reach] += weights.mT @ upstream
     return grad_q.transpose(1, 2), *(_summed_by_group(each, v) for each in (grad_k, grad_v))
 
 
