@@ -59,16 +59,7 @@ class Worker:
         if self._process is None:
             self._pipe, far_end = Pipe()
             with far_end:
-                command = [
-                    sys.executable,
-                    "-c",
-                    _PROGRAM,
-                    str(far_end.fileno()),
-                    str(self._device),
-                    *map(str, sys.path),
-                ]
-                # What a kernel prints must not land in this process's JSON.
-                self._process = subprocess.Popen(command, stdout=_STDERR, pass_fds=[far_end.fileno()])
+                self._process = self._start(far_end.fileno())
         self._exchange(make, arguments, SETUP_SECONDS)
 
     def ask(self, method: str, *arguments: Any, seconds: float | None) -> Any:
@@ -80,6 +71,11 @@ class Worker:
             self._process.wait()
             self._pipe.close()
         self._process = None
+
+    def _start(self, descriptor: int) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-c", _PROGRAM, str(descriptor), str(self._device), *map(str, sys.path)]
+        # What a kernel prints must not land in this process's JSON.
+        return subprocess.Popen(command, stdout=_STDERR, pass_fds=[descriptor])
 
     def _exchange(self, request: object, arguments: tuple[Any, ...], seconds: float | None) -> Any:
         process, loss = self._process, WorkerLost("it is not running")
