@@ -29,13 +29,13 @@ from opengemm.core.selection import tuned_config, untuned_config
 from opengemm.core.simulation import simulator
 from opengemm.core.trial import Trial, in_words
 from opengemm.core.worker import WorkerHung, WorkerKilled
+from opengemm.ops.edge_cases import edge_calls, edge_inputs
 from opengemm.ops.registry import OPS, find_op
 from opengemm.sim import Settings, UnsupportedError, WorkLimitError
 
 _TIMEOUT_SECONDS = {"cuda": 60, "cpu": 600}
 # Round figures for the simulator with its reference, which only decide whether to start.
 _FLOPS_A_SECOND, _ELEMENTS_A_SECOND, _BYTES_AN_ELEMENT = 2e10, 5e6, 16
-_MORE_ROWS, _FEWEST_ROWS = 13, 3
 _FILE_WORDS = {"ok": "CORRECT", "incorrect": "INCORRECT", "skipped": "NOT CHECKED"}
 
 Result = dict[str, Any]
@@ -148,8 +148,8 @@ def run(arguments: argparse.Namespace) -> Answer:
 def _check_file(kernel: EmittedKernel, venue: Venue, reference: UserReference | None) -> Result:
     """The fixed entry runs on all of a GPU's SMs. The general one gets few, so that its persistent loops wrap."""
     op, emitted, entry = kernel.manifest.op, kernel.manifest.call, kernel.manifest.entry
-    calls = {entry: emitted, f"{entry}_general": _at_another_size(op, emitted)}
-    outcomes: dict[str, Outcome] = {}
+    outcomes: list[tuple[Call[Any], Outcome]] = []
+    inputs = None if reference else functools.partial(edge_inputs, op)  # a user's function need not know such cases
     with contextlib.closing(TransparentWorker(venue.device)) as worker:
 
         def find_faults(call: Call[Any]) -> list[Fault]:
@@ -158,32 +158,24 @@ def _check_file(kernel: EmittedKernel, venue: Venue, reference: UserReference | 
                 worker.hold(LoadedFile, kernel, call, venue.device, tile, venue.settings(with_all_sms=call is emitted))
             except WorkerHung as error:
                 raise ToolchainError(f"{kernel.path} was not built and loaded in time: {error}") from None
-            worker.ask("prepare", venue.seed, reference, seconds=None)
+            worker.ask("prepare", venue.seed, reference, None if call is emitted else inputs, seconds=None)
             worker.ask("launch", seconds=venue.seconds)
             return list(worker.ask("faults", seconds=None))
 
-        for name, call in calls.items():
-            outcomes[name] = venue.outcome(op, call, functools.partial(find_faults, call))
-            if outcomes[name].faults:
+        for call in (emitted, *edge_calls(op, emitted)[: 1 if reference else None]):
+            outcomes.append((call, venue.outcome(op, call, functools.partial(find_faults, call))))
+            if outcomes[-1][1].faults:
                 break
-    status = next(each for each in ("incorrect", "skipped", "ok") if each in (one.status for one in outcomes.values()))
-    decisive = next(name for name, outcome in outcomes.items() if outcome.status == status)
-    sentences = [f"{op.name} {op.label(emitted)} {venue}" + (f", against {reference}" if reference else "")]
-    for name, outcome in outcomes.items():
-        which = "The fixed entry" if name == entry else f"The general entry, at {op.label(calls[name])},"
+    sentences, runs = [f"{op.name} {op.label(emitted)} {venue}" + (f", against {reference}" if reference else "")], []
+    for call, outcome in outcomes:
+        name = entry if call is emitted else f"{entry}_general"
+        which = "The fixed entry" if call is emitted else f"The general entry, at {op.label(call)},"
         verdict = {"ok": "is right", "incorrect": "is wrong: ", "skipped": "was not checked: "}[outcome.status]
         sentences.append(f"{which} {verdict}{outcome.detail}")
-    runs = [{"entry": name, "shape": op.shape_of(calls[name]), "status": one.status} for name, one in outcomes.items()]
-    result = _result(op, emitted, outcomes[decisive], ". ".join(sentences), venue, calls[decisive])
+        runs.append({"entry": name, "shape": op.shape_of(call), "status": outcome.status})
+    call, outcome = min(outcomes, key=lambda run: ("incorrect", "skipped", "ok").index(run[1].status))
+    result = _result(op, emitted, outcome, ". ".join(sentences), venue, call)
     return {**result, "file": kernel.path, "runs": runs}
-
-
-def _at_another_size(op: Op[Any], call: Call[Any]) -> Call[Any]:
-    """One that is quick to simulate, has several rows, and is unlikely to fill its last tile."""
-    own = op.shape_of(call)[0]
-    rows = max(op.quick_rows(op.typical_call(call.problem, own + _MORE_ROWS)), _FEWEST_ROWS)
-    other = op.typical_call(call.problem, rows)
-    return other if op.shape_of(other)[0] != own else op.typical_call(call.problem, own + _MORE_ROWS)
 
 
 def _check_call(op: Op[Any], call: Call[Any], gpu: Gpu, config: Config | None, venue: Venue, emits: bool) -> Result:

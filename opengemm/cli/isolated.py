@@ -14,7 +14,7 @@ from opengemm.core.faults import Fault, Tile
 from opengemm.core.op import Call
 from opengemm.core.plan import LaunchError
 from opengemm.core.simulation import simulator
-from opengemm.core.trial import Reference, Trial, in_words
+from opengemm.core.trial import Inputs, Reference, Trial, in_words
 from opengemm.core.worker import Worker, WorkerCrashed, WorkerHung, WorkerRaised
 from opengemm.sim import SimulationError
 
@@ -83,8 +83,8 @@ class LoadedFile:
 
     # A check has three steps, since only the second runs the file, and only that has a time limit.
 
-    def prepare(self, seed: int, reference: Reference | None) -> None:
-        self._trial = Trial(self._op, self._call, self._device, seed, reference)
+    def prepare(self, seed: int, reference: Reference | None, inputs: Inputs | None) -> None:
+        self._trial = Trial(self._op, self._call, self._device, seed, reference, inputs)
 
     def launch(self) -> None:
         self._plan.run(self._call, self._trial.tensors)

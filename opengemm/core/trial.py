@@ -15,6 +15,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ELEMENTS_AT_ONCE = 2**24  # bounds the float64 temporaries
 
 Reference = Callable[[Tensors, Tensors], Tensors]  # from the inputs and the outputs, what the outputs should hold
+Inputs = Callable[[Call[Any], torch.Generator], Tensors]  # in place of the operator's `random_inputs`
 
 
 def in_words(faults: Sequence[Fault]) -> str:
@@ -60,9 +61,15 @@ class Trial:
     """Random inputs for one call, with the right answer."""
 
     def __init__(
-        self, op: Op[Any], call: Call[Any], device: torch.device, seed: int = 0, reference: Reference | None = None
+        self,
+        op: Op[Any],
+        call: Call[Any],
+        device: torch.device,
+        seed: int = 0,
+        reference: Reference | None = None,
+        inputs: Inputs | None = None,
     ) -> None:
-        values = op.random_inputs(call, torch.Generator(device).manual_seed(seed))
+        values = (inputs or op.random_inputs)(call, torch.Generator(device).manual_seed(seed))
         self._guarded = {name: Guarded(layout, device, values.get(name)) for name, layout in op.layouts(call).items()}
         self.tensors = {name: guarded.tensor for name, guarded in self._guarded.items()}
         self._expected = op.reference(call, self.tensors)

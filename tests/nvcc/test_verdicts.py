@@ -14,6 +14,7 @@ from tests.conftest import ROOT
 from tests.released import FOLDER
 
 HOPPER = "--arch sm_90a --shape 320 64 128 --config block_m=64,block_n=32,stages=2,multipliers=1"
+ATTENTION = "--op flash_attn --shape 40 40 2 1 32 1"
 FIXED_ENTRY = "void* out, cudaStream_t stream) {\n"
 KERNEL = "  wait_for_previous_kernel();\n"
 
@@ -74,6 +75,21 @@ def test_a_sequence_that_reads_the_first_ones_query_is_found(capfd):
     emit("--arch sm_80 --op paged_attn_decode --shape 8 64 16 8 2 128 512", "args.q[seq]", "args.q[0]")
     exit_code, result = checked(capfd)
     assert (exit_code, result["faults"][0]["where"]["ranges"][0]) == (1, [[1, 7]])
+
+
+@pytest.mark.parametrize(
+    "flags, old, new, statuses",
+    [
+        (f"{ATTENTION} --set causal=true", "sum == 0 ? 0 :", "sum == 0 ? NAN :", ["ok", "ok", "incorrect"]),
+        ("--op rms_norm --shape 19 264", "{out_row_stride}", "{x_row_stride}", ["ok", "incorrect"]),
+        ("--op rms_norm --shape 19 264", "args.eps", "0.0f", ["ok", "incorrect"]),
+    ],
+    ids=["queries that see no key", "another tensor's stride", "a row of zeros"],
+)
+def test_code_that_only_special_inputs_reach_is_checked(capfd, flags, old, new, statuses):
+    emit(f"--arch sm_80 {flags}", old, new)
+    exit_code, result = checked(capfd, "--seed 0")
+    assert (exit_code, [run["status"] for run in result["runs"]]) == (1, statuses)
 
 
 def test_a_result_that_passed_through_f16_is_found_with_its_error(capfd):

@@ -70,7 +70,9 @@ class Operator(Signature):
         return Binding(self, given, self.options_of(call)).seen_shape(self.tensors[self.tensor_names.index(name)])
 
     def random_inputs(self, call: Call[Any], generator: torch.Generator) -> dict[str, torch.Tensor]:
-        draw = Draw(generator)
+        return self.drawn_inputs(call, Draw(generator))
+
+    def drawn_inputs(self, call: Call[Any], draw: Draw) -> dict[str, torch.Tensor]:
         chosen = self.samples(self.values_of(call), draw)
         return {
             name: (chosen[name] if name in chosen else draw.like(shape, dtype)).reshape(shape).to(dtype)
