@@ -28,6 +28,7 @@ REPORTS = {
     "kHopperDescriptor": ("descriptor", "bits 46 to 48"),
     "kIllegalN": ("descriptor", "N = 56"),
     "kNoScaleCopy": ("poison", "tensor memory that nothing wrote"),
+    "kOneScaleSlot": ("race", "a tcgen05.cp writes tensor memory that a tcgen05.mma"),
     "kAccumulateFromTheStart": ("poison", "tensor memory that nothing wrote"),
     "kWrongLaneQuarter": ("out-of-bounds", "of tensor memory, not 0 to 31"),
     "kOutsideAllocation": ("out-of-bounds", "has allocated 0 to 127"),
@@ -79,6 +80,8 @@ def test_a_redundant_wait_is_not_demanded(fault):
     assert run(fault, strict=False)
 
 
-@pytest.mark.parametrize("fault", ["kNoWaitForLoad", "kNoFenceBeforeSync", "kNoFenceAfterSync", "kNoFenceOnAnswer"])
+@pytest.mark.parametrize(
+    "fault", ["kNoWaitForLoad", "kNoFenceBeforeSync", "kNoFenceAfterSync", "kNoFenceOnAnswer", "kOneScaleSlot"]
+)
 def test_what_shipping_kernels_do_passes_unless_strict(fault):
     assert run(fault, strict=False)

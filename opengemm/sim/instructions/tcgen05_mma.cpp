@@ -271,6 +271,7 @@ const Instruction kCopyToTensorMemory("tcgen05.cp", [](Decoder& d) {
     Warp& warp = group.warp;
     for (int thread : Each{group.active}) {
       const Issue issue(warp, thread, "a tcgen05.cp", ctas);
+      issue.write.access.flags |= Access::kOvertakesReads;  // PTX orders it before later MMAs, not after earlier ones
       const Descriptor descriptor = issue.descriptor(group.registers[source][thread], "the source");
       const u32 column = issue.column(group.registers.address(target, thread), "the target of tcgen05.cp", 4);
       u32 chunks[2 * kTensorLanes];

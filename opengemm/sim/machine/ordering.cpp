@@ -98,7 +98,8 @@ void History::check(const Access& earlier, const Touch& touch) const {
     fail(kind, "%s %s %s that %s %s, and %s", access.what, verb(access), name_, earlier.describe().c_str(),
          verb(earlier), reason);
   };
-  if (earlier.stream != kNoStream && earlier.stream == access.stream) return;
+  const bool may_overtake = strict_ && access.is(Access::kOvertakesReads) && !earlier.is(Access::kWrites);
+  if (earlier.stream != kNoStream && earlier.stream == access.stream && !may_overtake) return;
   if (earlier.is(Access::kAtomic) && access.is(Access::kAtomic)) return;
   const bool was_asynchronous = earlier.is(Access::kAsynchronous);
   if (!earlier.precedes(touch.clock))

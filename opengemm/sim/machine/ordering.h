@@ -45,6 +45,7 @@ struct Access {
     kByAsyncProxy = kAsynchronous | kAsyncProxy,
     kAtomic = 8,  // atomic and volatile accesses do not race with each other
     kBySeveralLanes = 16,
+    kOvertakesReads = 32,  // those of its own stream
   };
 
   const char* what;  // "a store", "a TMA load"

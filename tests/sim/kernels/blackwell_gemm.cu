@@ -23,6 +23,7 @@ enum Fault {
   kWrongElementType,
   kWrongScaleId,
   kNoScaleCopy,
+  kOneScaleSlot,
   kAccumulateFromTheStart,
   kWrongLaneQuarter,
   kOutsideAllocation,
@@ -84,8 +85,10 @@ DEVICE void multiply(const Arguments& arguments, Shared& shared, int round) {
   for (int step = 0, lap = round * arguments.steps; step < arguments.steps; ++step, ++lap) {
     const Shared::Stage& stage = shared.stages[lap % kStages];
     if (fault != kNoWaitForFull) wait(shared.full[lap % kStages], lap / kStages & 1);
+    fence_after_sync();
+    const uint32_t slot = base + (fault == kOneScaleSlot ? 0 : lap % kStages * 8);
     for (int i = fault == kNoScaleCopy; i < 2; ++i)
-      asm volatile("tcgen05.cp.cta_group::2.32x128b.warpx4 [%0], %1;" ::"r"(base + (i ? kScalesOfB : kScalesOfA)),
+      asm volatile("tcgen05.cp.cta_group::2.32x128b.warpx4 [%0], %1;" ::"r"(slot + (i ? kScalesOfB : kScalesOfA)),
                    "l"(0x400800000000 | (shared_address(i ? stage.sfb : stage.sfa) & 0x3FFFF) >> 4) : "memory");
     for (uint32_t i = 0; i < 4; ++i) {
       const uint64_t version = fault == kHopperDescriptor ? 0 : 1ull << 46;
@@ -95,7 +98,7 @@ DEVICE void multiply(const Arguments& arguments, Shared& shared, int round) {
           "{ .reg .pred p; setp.ne.b32 p, %6, 0; "
           "tcgen05.mma.cta_group::2.kind::mxf8f6f4.block_scale.block32 [%0], %1, %2, %3, [%4], [%5], p; }"
           ::"r"(base), "l"(describe(stage.a) + version + 2 * i), "l"(describe(stage.b) + version + 2 * i), "r"(shape),
-          "r"(base + kScalesOfA), "r"(base + kScalesOfB), "r"(int(step || i || fault == kAccumulateFromTheStart))
+          "r"(slot + kScalesOfA), "r"(slot + kScalesOfB), "r"(int(step || i || fault == kAccumulateFromTheStart))
           : "memory");
     }
     uint64_t& empty = shared.empty[lap % kStages];
