@@ -129,6 +129,8 @@ class Trial:
         wrong = ~torch.cat(
             [(got == want) | ((got - want).abs() <= atol + rtol * want.abs().nan_to_num(0, 0)) for got, want in pieces]
         )
+        if wrong.any():  # a NaN is right where one is due, if the kernel wrote it
+            wrong &= ~(result.isnan() & expected.isnan() & ~self._guarded[name].poisoned())
         if not wrong.any():
             return None
         return wrong_values(name, wrong, self._guarded[name].poisoned(), result, expected, (rtol, atol), tile)

@@ -49,13 +49,18 @@ def edge_inputs(op: Op[Any], call: Call[Any], generator: torch.Generator) -> dic
         inputs["cu_seqlens_q"][1] = 0
         inputs["cu_seqlens_k"][2] = inputs["cu_seqlens_k"][1]
     if "seq_lens" in inputs:
-        tables, lengths = inputs["block_tables"], inputs["seq_lens"]
-        longest = tables.shape[1] * call.problem.block_size
-        lengths.copy_(_starting_with(draw.integers(0, longest + 1, len(lengths)), longest, 0, min(longest, 1)))
-        tables[::2, 1::3] = -1
+        _vary_pages(call, inputs["block_tables"], inputs["seq_lens"], draw)
     if op.name in ("softmax", "log_softmax"):
         inputs["x"][0, : inputs["x"].shape[1] // 2] = -torch.inf
     return inputs
+
+
+def _vary_pages(call: Call[Any], tables: torch.Tensor, lengths: torch.Tensor, draw: Draw) -> None:
+    """The fourth sequence is longer than its table, and the fifth has a block past the cache's end."""
+    longest = call.sizes["pages"] * call.problem.block_size
+    lengths[:] = _starting_with(draw.integers(0, longest + 1, len(lengths)), longest, 0, 1, longest + 1, longest)
+    tables[::2, 1::3] = -1
+    tables[1:5:3, 2:3] = call.sizes["blocks"]
 
 
 def _starting_with(values: torch.Tensor, *first: int) -> torch.Tensor:

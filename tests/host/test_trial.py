@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from opengemm.cli.check import _at_another_size
 from opengemm.core.trial import Trial
+from opengemm.ops.edge_cases import edge_calls
 from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.registry import OPS
 
@@ -88,6 +88,13 @@ def test_the_tolerance_takes_sums_that_are_truncated_and_none_that_were_narrowed
 def test_every_operator_has_a_second_size_for_its_general_entry(op):
     shape = tuple(op.sizes.values()) if hasattr(op, "sizes") else (4096, 256, 256, 4)[: len(op.size_names)]
     call = op.call_for("sm_90a", "bf16" if "bf16" in op.dtypes else op.dtypes[0], shape)
-    other = _at_another_size(op, call)
+    other = edge_calls(op, call)[0]
     assert other.problem == call.problem and other.sizes != call.sizes and op.has_work(other)
     assert sum(layout.numel for layout in op.layouts(other).values()) < 2**25
+
+
+def test_a_nan_that_is_due_must_be_written():
+    trial = Trial(GEMM, CALL, torch.device("cpu"), reference=lambda _, outputs: {"out": outputs["out"] * torch.nan})
+    assert trial.fault_of(lambda tensors: tensors["out"].fill_(torch.nan)) is None
+    assert "are wrong" in trial.fault_of(lambda tensors: tensors["out"].fill_(0))
+    assert "never written" in trial.fault_of(lambda tensors: None)

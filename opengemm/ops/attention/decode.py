@@ -45,11 +45,12 @@ def _attended(v: Values, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     out = q.new_empty(v.seqs, v.heads, values.shape[3])
     for seq, table in enumerate(v.block_tables):
         pages = table.clamp(0, v.blocks - 1)
-        seen = (pages == table).repeat_interleave(v.block_size)
-        seen &= torch.arange(len(seen), device=q.device) < v.seq_lens[seq]
+        in_use = torch.arange(v.pages * v.block_size, device=q.device) < v.seq_lens[seq]
+        seen, past_end = (each.repeat_interleave(v.block_size) & in_use for each in (pages == table, pages < table))
         k, x = (each[pages].transpose(0, 1).flatten(1, 2).where(seen[:, None], 0) for each in (keys, values))
         weights, _ = weights_of(v.softmax_scale * q[seq].unflatten(0, (len(k), -1)) @ k.mT, seen)
-        out[seq] = (weights @ x).flatten(0, 1)
+        is_invalid = past_end.any() | (v.seq_lens[seq] > len(in_use))
+        out[seq] = (weights @ x).flatten(0, 1).masked_fill(is_invalid, torch.nan)
     return out
 
 
