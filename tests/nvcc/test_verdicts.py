@@ -14,6 +14,7 @@ from tests.conftest import ROOT
 from tests.released import FOLDER
 
 HOPPER = "--arch sm_90a --shape 320 64 128 --config block_m=64,block_n=32,stages=2,multipliers=1"
+BLACKWELL = "--arch sm_100a --shape 512 240 128 --config block_m=128,block_n=240,stages=7,cluster_m=2,pair=true"
 ATTENTION = "--op flash_attn --shape 40 40 2 1 32 1"
 FIXED_ENTRY = "void* out, cudaStream_t stream) {\n"
 KERNEL = "  wait_for_previous_kernel();\n"
@@ -69,6 +70,21 @@ def test_rows_that_an_entry_leaves_out_are_found(capfd, old, new, statuses, unwr
     exit_code, result = checked(capfd)
     assert (exit_code, [run["status"] for run in result["runs"]]) == (1, statuses)
     assert result["faults"][0]["where"]["unwritten"] == unwritten
+
+
+@pytest.mark.parametrize(
+    "flags, old, new, rows",
+    [
+        (BLACKWELL, "tile.row + x_slice;", "tile.row + x_slice - half * kTileRows;", [[128, 255], [384, 511]]),
+        (BLACKWELL, "store(d, tile", "if (warp != 3) store(d, tile", [[96, 127], [224, 255], [352, 383], [480, 511]]),
+        (HOPPER, " + in_band % height;", ";", [[64, 319]]),
+    ],
+    ids=["a pair's second CTA loads the first one's rows", "a storer is idle", "a band has only its first row"],
+)
+def test_a_fault_beyond_the_first_rows_is_found_with_its_place(capfd, flags, old, new, rows):
+    emit(flags, old, new)
+    exit_code, result = checked(capfd)
+    assert (exit_code, result["faults"][0]["where"]["ranges"][0]) == (1, rows)
 
 
 def test_a_sequence_that_reads_the_first_ones_query_is_found(capfd):
