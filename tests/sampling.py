@@ -4,7 +4,7 @@ import zlib
 
 import pytest
 
-_ONE_IN = 5
+_ONE_IN = 10
 
 
 def sampled(rows, always=()):

@@ -17,6 +17,7 @@ def times(a, b):
     return a.double() @ b.double()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("trans_a, trans_b", [(False, False), (True, True)])
 def test_gemm_with_row_strides_alpha_and_beta(device, trans_a, trans_b):
     a, b, c = (integers(40, 48, dtype=torch.float16, device=device, seed=seed) for seed in range(3))

@@ -44,11 +44,13 @@ def assert_within_twice_torchs_error(qkv, portable=False):
             assert (mine - right).flatten().norm(order) <= 2 * (theirs - right).flatten().norm(order)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype, portable", [(torch.float16, False), (torch.bfloat16, True)])
 def test_errors_are_within_twice_those_of_torchs_own_16_bit_attention(device, dtype, portable):
     assert_within_twice_torchs_error(random_qkv(200, 200, device, dtype=dtype), portable)
 
 
+@pytest.mark.exhaustive
 @BOTH_KERNELS
 def test_queries_that_see_no_key_give_zeros_and_no_gradient(device, portable):
     q, k, v = random_qkv(7, 3, device)
@@ -104,6 +106,7 @@ def test_views_need_no_copy(device, portable):
     assert all(map(torch.equal, results, causal(portable)(q.contiguous(), k.contiguous(), v.contiguous())))
 
 
+@pytest.mark.exhaustive
 @BOTH_KERNELS
 def test_a_packed_sequence_is_as_if_alone_among_nans(device, portable):
     q, k, v = (torch.full_like(each, torch.nan) for each in random_qkv(90, 300, device, batch=()))

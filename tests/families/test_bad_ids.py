@@ -66,6 +66,7 @@ ASSERTING = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ASSERTING)
 def test_what_has_no_nan_to_show_is_a_device_assert(name):
     with og.simulator("sm_90a"):
@@ -118,6 +119,7 @@ def test_bounds_that_fall_or_leave_the_tokens_give_nan(device, bounds):
     assert all(each.isnan().all() for each in results)
 
 
+@pytest.mark.exhaustive
 def test_the_stages_give_nan_for_bad_bounds_and_for_too_few_chunks(device):
     inputs = random_inputs(og.gated_delta_rule, [0, 9, 20], device)
     assert stages(inputs, chunks=2)[0][-1].isfinite().all()

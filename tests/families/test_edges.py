@@ -38,6 +38,7 @@ def bytes_of(tensor):
     return tensor.reshape(-1).view(torch.uint8).clone()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", ROW_WISE, ids=name_of)
 def test_nan_in_padding_rows_changes_no_bit_of_the_real_ones(device, case):
     call, results = case.call(), []

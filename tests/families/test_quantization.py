@@ -12,6 +12,7 @@ def extremes(device, cols=160):
     return torch.randn(4, cols, device=device).sign() * torch.tensor([0, 1e-30, 6e4, 1], device=device)[:, None]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind, per", [("fp8", "row"), ("fp8", "1x128"), ("int8", "row")])
 def test_rows_of_zeros_and_of_extremes_round_trip(device, kind, per):
     x = extremes(device)
@@ -20,6 +21,7 @@ def test_rows_of_zeros_and_of_extremes_round_trip(device, kind, per):
     torch.testing.assert_close(restored, x, rtol=1e-6, atol=0)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("per", ["tensor", "row", "1x128", "128x128"])
 @pytest.mark.parametrize("kind", ["e4m3", "e5m2", "s8"])
 def test_what_is_not_finite_stays_so(device, kind, per):
@@ -67,6 +69,7 @@ def test_blocked_formats_have_the_bytes_of_quantize_and_to_blocked(device, name)
     assert torch.equal(scales.view(torch.uint8), og.to_blocked(expected_scales).view(torch.uint8))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name, size", [("nvfp4", 0), ("mxfp8", 1e-33), ("mxfp4", 1e-33)])
 def test_zeros_and_tiny_blocks_come_through_a_product(device, name, size):
     a, b = (torch.ones(rows, 256, device=device) for rows in (19, 40))
@@ -108,6 +111,7 @@ def test_int8_rounds_ties_to_even(device):
     assert (codes.tolist(), scale.tolist()) == ([[127, 0, 2, -2]], [[1]])
 
 
+@pytest.mark.exhaustive
 def test_cast_saturates_and_truncates(device):
     x = torch.tensor([torch.nan, torch.inf, -1e9, -1.9, 2.9], device=device)
     assert og.cast(x, torch.int8, clamp_non_finite=True).tolist() == [0, 127, -128, -1, 2]

@@ -31,6 +31,7 @@ def test_masked_logits_take_no_part_in_the_loss(device):
     assert og.cross_entropy(logits, torch.tensor([261], device=device)).item() == pytest.approx(math.log(4))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("chunk_size", [None, 8])
 def test_fused_linear_cross_entropy_agrees_with_autograd(device, chunk_size):
     hidden, weight = (0.5 * torch.randn(shape, device=device).bfloat16() for shape in ((2, 7, 16), (37, 16)))

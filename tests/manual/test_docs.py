@@ -44,6 +44,7 @@ with og.simulator("sm_80"):
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[-0.75, 0.0, 0.5]\n"
 
 
+@pytest.mark.exhaustive
 def test_the_command_lines_example_runs(capfd):
     (example,) = (block for block in blocks("commands.md", "sh") if block.startswith("opengemm"))
     answers = [ask(capfd, line.removeprefix("opengemm ")) for line in example.splitlines()]

@@ -88,6 +88,7 @@ def test_a_file_that_ignores_its_stream_gets_no_time(capfd, tmp_path):
     assert [row["kernel_us"] for row in answer["rows"]] == [None]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("misbehaving")
 def test_each_misdeed_of_an_edited_file_is_named_and_each_run_has_new_inputs(capfd, monkeypatch):
     monkeypatch.setenv("MISDEED", "writes")
@@ -106,6 +107,7 @@ def test_each_misdeed_of_an_edited_file_is_named_and_each_run_has_new_inputs(cap
     assert where["tiles"]["indices"] == [[1, 0], [1, 1]]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("misbehaving")
 @pytest.mark.parametrize(
     "command, misdeed, kind, message",

@@ -63,12 +63,14 @@ def compiles(tmp_path, monkeypatch):
     return lambda: len(log.read_text())
 
 
+@pytest.mark.exhaustive
 def test_four_processes_of_four_threads_compile_each_source_once(compiles):
     builders = [start_builder(1, 2, 1, 2) for _ in range(4)]
     assert [builder.communicate()[0] for builder in builders] == ["1 2 1 2\n"] * 4
     assert compiles() == 2
 
 
+@pytest.mark.exhaustive
 def test_a_killed_build_does_not_block_the_next(compiles):
     builder = start_builder(3)
     while compiles() == 0 and builder.poll() is None:
@@ -167,6 +169,7 @@ def test_a_compiler_that_was_killed_is_not_held_against_the_source(tmp_path, mon
     assert answer_of(answering(12)) == 12
 
 
+@pytest.mark.exhaustive
 def test_a_child_that_is_forked_during_a_build_gets_the_library(compiles):
     program = """
 import os, pathlib, sys, threading, time

@@ -61,6 +61,7 @@ def test_shipped_pairs_compile_with_all_warnings_on(path):
     assert complaints(build(Source.from_file(path, arch), ["-Xcompiler=-Wall,-Wextra"]).log) == []
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "op, shape, arch, config, own_targets",
     [

@@ -58,6 +58,7 @@ def board_of(monkeypatch):
     yield lambda number: Board(Rank(number, 2, 0, 1))
 
 
+@pytest.mark.exhaustive
 def test_the_task_of_a_silent_rank_is_taken_over_with_no_restart(board_of, tmp_path, monkeypatch):
     monkeypatch.setenv("JUDGE_LOG", str(tmp_path / "log"))
     monkeypatch.setenv("JUDGE_RANKS", "1")

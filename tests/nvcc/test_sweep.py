@@ -49,6 +49,7 @@ def run(op, *counts):
     return sweep(op, problems(op, *counts), GPU, torch.device("cpu"), 8, timeout=3, make_judge=ScriptedJudge)
 
 
+@pytest.mark.exhaustive
 def test_a_candidate_that_hangs_or_crashes_costs_only_itself(capsys):
     op = Add("hangs", "faults", "idles", "miscompiles", "slow", "none")
     outcome = run(op, 8)
@@ -98,6 +99,7 @@ run(Add("slow", "none"), 8, 16)
 """
 
 
+@pytest.mark.exhaustive
 def test_a_killed_sweep_leaves_no_worker_and_resumes(examined):
     # The worker shares stderr, so this would not return while it lived.
     killed = subprocess.run([sys.executable, "-c", KILLED_SWEEP], stderr=subprocess.PIPE, timeout=300)

@@ -119,6 +119,7 @@ def test_a_toolchains_failure_is_not_the_files(tmp_path, monkeypatch, capfd, fai
         sim.load(tmp_path / "k.cu", "sm_80")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda each: each.name)
 def test_an_interrupted_build_leaves_no_file_and_no_compiler(tmp_path, ending):
     """The compiler waits for ever on a header that is a pipe."""

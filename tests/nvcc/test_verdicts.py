@@ -56,6 +56,7 @@ def test_both_entries_run_and_a_users_reference_takes_the_place_of_ours(capfd):
     assert error["kind"] == "bad_input" and "must return out [320, 64]; got [320, 128]" in error["message"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "old, new, statuses, unwritten",
     [
@@ -72,6 +73,7 @@ def test_rows_that_an_entry_leaves_out_are_found(capfd, old, new, statuses, unwr
     assert result["faults"][0]["where"]["unwritten"] == unwritten
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "flags, old, new, rows",
     [
@@ -87,12 +89,14 @@ def test_a_fault_beyond_the_first_rows_is_found_with_its_place(capfd, flags, old
     assert (exit_code, result["faults"][0]["where"]["ranges"][0]) == (1, rows)
 
 
+@pytest.mark.exhaustive
 def test_a_sequence_that_reads_the_first_ones_query_is_found(capfd):
     emit("--arch sm_80 --op paged_attn_decode --shape 8 64 16 8 2 128 512", "args.q[seq]", "args.q[0]")
     exit_code, result = checked(capfd)
     assert (exit_code, result["faults"][0]["where"]["ranges"][0]) == (1, [[1, 7]])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "flags, old, new, statuses",
     [
@@ -120,6 +124,7 @@ def test_a_result_that_passed_through_f16_is_found_with_its_error(capfd):
     assert f"an error of {first['error']} where {first['allowed']} is allowed" in result["message"]
 
 
+@pytest.mark.exhaustive
 def test_a_loop_that_never_ends_is_a_fault_with_its_line_and_a_slow_run_is_no_verdict(capfd):
     line = emit(HOPPER, KERNEL, f"{KERNEL}  for (volatile unsigned odd = 1; odd != 0; odd = odd + 2) {{}}\n")
     exit_code, result = checked(capfd)
@@ -129,6 +134,7 @@ def test_a_loop_that_never_ends_is_a_fault_with_its_line_and_a_slow_run_is_no_ve
     assert (exit_code, result["status"]) == (2, "skipped") and "raise --timeout" in result["message"]
 
 
+@pytest.mark.exhaustive
 def test_a_file_too_large_for_the_time_is_not_called_correct(capfd):
     emit(HOPPER.replace("320", "30000000"))
     exit_code, result = checked(capfd)
@@ -147,6 +153,7 @@ def test_one_skipped_call_spoils_the_answer_and_a_broken_toolchain_is_no_verdict
     assert (answer["exit_code"], answer["error"]["kind"]) == (2, "toolchain")
 
 
+@pytest.mark.exhaustive
 def test_some_mutants_are_caught():
     """Of a file that never changes, since some edits of another one might be harmless."""
     verdicts = runpy.run_path(ROOT / "scripts" / "mutate.py")["verdicts"](FOLDER / "0.1.0" / "norm.cu", seed=0)

@@ -24,6 +24,7 @@ def grouped_products(a, b, bounds, untouched=0.0):
     return out
 
 
+@pytest.mark.exhaustive
 @on("sm_90a", "sm_100a", "sm_80")
 def test_a_backward_pass_copies_nothing(device):
     x, weight, gradient = (integers(*shape, device=device) for shape in ((M, K), (N, K), (M, N)))
@@ -32,6 +33,7 @@ def test_a_backward_pass_copies_nothing(device):
         assert_same(og.gemm(a, b), product(a, b))
 
 
+@pytest.mark.exhaustive
 @on("sm_90a", "sm_100a", "sm_80")
 def test_heads_of_a_permuted_view(device):
     queries, keys = (integers(rows, 3, K, device=device).transpose(0, 1) for rows in (M, N))

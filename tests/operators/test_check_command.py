@@ -41,6 +41,7 @@ def test_what_is_too_large_to_simulate_is_not_called_correct(capsys):
     assert output.startswith("skipped") and "--timeout" in output
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "flags, label",
     [

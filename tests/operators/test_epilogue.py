@@ -65,6 +65,7 @@ def test_with_no_k_the_epilogue_still_runs(device):
     assert_same(og.gemm(a, b, bias=bias, activation="relu"), bias.float().relu().expand(M, N))
 
 
+@pytest.mark.exhaustive
 @on("sm_80")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_activations_are_as_exact_as_f32(device, name):
@@ -102,6 +103,7 @@ def test_w8a8_sums_are_exact(device):
     assert_same(result, product(a, b) * scale_a / 2)
 
 
+@pytest.mark.exhaustive
 @on("sm_90a", "sm_100a", "sm_80")
 def test_block_factors_with_ragged_last_blocks(device):
     a, b = fp8(M, 304, device=device), fp8(144, 304, device=device)

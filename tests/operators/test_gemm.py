@@ -113,6 +113,7 @@ def test_f32_is_rounded_to_tf32_not_truncated(device):
     assert_same(og.gemm(a, b), torch.full((M, N), 1 + 2**-10))
 
 
+@pytest.mark.exhaustive
 def test_run_kernel_runs_the_file_as_it_is_now(operands, tmp_path):
     path = tmp_path / "a $folder's name" / "my kernel.cu"
     source, _ = og.emit_kernel(*operands, file=path)

@@ -26,6 +26,7 @@ def assert_same_or_both_nan(result, expected):
     torch.testing.assert_close(result.cpu().double(), expected.cpu().double(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.exhaustive
 @on("sm_90a")
 @pytest.mark.parametrize("name", ["e2m1", "e2m3", "e3m2", "e4m3", "e5m2"])
 def test_every_code_is_decoded_exactly_in_every_place(device, arch, name):

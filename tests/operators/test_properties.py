@@ -27,6 +27,7 @@ def assert_right(op, call, data, most_candidates):
         assert Trial(op, call, CPU, seed).fault_of(functools.partial(plan.run, call)) is None
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a"])
 @settings(max_examples=4)  # each is compiled
 @given(data=st.data())
@@ -51,6 +52,7 @@ def test_any_offsets_and_row_strides(m, gaps, unit):
     assert buffer.isnan().sum() == buffer.numel() - out.numel()
 
 
+@pytest.mark.exhaustive
 @settings(max_examples=12)
 @given(st.sampled_from(PLAIN), st.data())
 def test_any_other_operator_with_any_number_of_rows_and_any_of_the_tuners_configs(case, data):

@@ -106,6 +106,7 @@ def test_adapters_stay_trainable():
     assert [name for name, parameter in model.named_parameters() if parameter.requires_grad] == trainable
 
 
+@pytest.mark.exhaustive
 @torch.no_grad()
 def test_a_pretrained_model_stays_good_in_the_default_int4():
     name = "distilbert/distilgpt2"
