@@ -1,43 +1,58 @@
 #include "matrices.h"
 
+#include <algorithm>
+
 namespace {
 
 using Doubles = double __attribute__((vector_size(32), aligned(8), may_alias));
 using Floats = float __attribute__((vector_size(16), aligned(4), may_alias));
-using Ints = int __attribute__((vector_size(16)));
-using Words = u32 __attribute__((vector_size(16), aligned(4), may_alias));
+using EightFloats = float __attribute__((vector_size(32), aligned(4), may_alias));
+using EightInts = int __attribute__((vector_size(32)));
+using EightWords = u32 __attribute__((vector_size(32), aligned(4), may_alias));
 
-// Calls `add(cells, products)` for each four adjacent cells of a column.
-template <class Add>
-void for_each_product(const Sums sums, const Matrix& a, const Matrix& b, Add add) {
-  const int depth = a.k, a_pitch = a.k_pitch;
+// Calls `add(cells, products)` for each vector of adjacent cells in a column. `a` and `b` are laid out as in a Matrix.
+template <class Value, class Add>
+void for_each_product(const Sums sums, const Value* a, int a_pitch, const Value* b, int depth, Add add) {
+  typedef Value Vector __attribute__((vector_size(32), aligned(sizeof(Value)), may_alias));
+  constexpr int kLanes = sizeof(Vector) / sizeof(Value);
   for (int column = 0; column < sums.columns; column += 4)
-    for (int row = 0; row < sums.rows; row += 8) {
-      const double *from_a = &a.at(sums.first_row + row, 0), *from_b = &b.at(sums.first_column + column, 0);
-      Doubles upper[4] = {}, lower[4] = {};
+    for (int row = 0; row < sums.rows; row += 2 * kLanes) {
+      const Value *from_a = a + row, *from_b = b + column * depth;
+      Vector upper[4] = {}, lower[4] = {};
       for (int k = 0; k < depth; ++k, from_a += a_pitch) {
-        const Doubles* values = reinterpret_cast<const Doubles*>(from_a);
+        const Vector* values = reinterpret_cast<const Vector*>(from_a);
 #pragma GCC unroll 4
         for (int next = 0; next < 4; ++next) {
-          const double factor = from_b[next * depth + k];
+          const Value factor = from_b[next * depth + k];
           upper[next] += values[0] * factor, lower[next] += values[1] * factor;
         }
       }
 #pragma GCC unroll 4
       for (int next = 0; next < 4; ++next) {
         u32* cells = sums.cells + (column + next) * sums.pitch + row;
-        add(cells, upper[next]), add(cells + 4, lower[next]);
+        add(cells, upper[next]), add(cells + kLanes, lower[next]);
       }
     }
+}
+
+template <class Add>
+void add_in_doubles(const Sums& sums, const Matrix& a, const Matrix& b, Add add) {
+  for_each_product(sums, &a.at(sums.first_row, 0), a.k_pitch, &b.at(sums.first_column, 0), a.k, add);
+}
+
+// 32 products of bytes stay below 2^24, so floats sum them exactly, at twice the rate.
+void add_bytes_in_floats(const Sums& sums, const Matrix& a, const Matrix& b) {
+  float x[Matrix::kLargestK * Matrix::kMostRows], y[Matrix::kMostRows * Matrix::kLargestK];
+  for (int k = 0; k < a.k; ++k) std::copy_n(&a.at(sums.first_row, k), sums.rows, x + k * sums.rows);
+  std::copy_n(&b.at(sums.first_column, 0), sums.columns * b.k, y);
+  for_each_product(sums, x, sums.rows, y, a.k, [](u32* cells, const EightFloats& products) {
+    *reinterpret_cast<EightWords*>(cells) += EightWords(__builtin_convertvector(products, EightInts));
+  });
 }
 
 void add_to_f32(u32* cells, const Doubles& products) {
   Floats& sums = *reinterpret_cast<Floats*>(cells);
   sums = __builtin_convertvector(Doubles{sums[0], sums[1], sums[2], sums[3]} + products, Floats);
-}
-
-void add_to_s32(u32* cells, const Doubles& products) {
-  *reinterpret_cast<Words*>(cells) += Words(__builtin_convertvector(products, Ints));
 }
 
 __attribute__((noinline)) void add_to_other(SumType type, u32* cells, const Doubles& products) {
@@ -167,10 +182,9 @@ SumType sum_type(Word name, bool saturates) {
 }
 
 void multiply_add(const Sums& sums, SumType type, const Matrix& a, const Matrix& b) {
-  if (type == SumType::kF32) for_each_product(sums, a, b, [](u32* to, const Doubles& more) { add_to_f32(to, more); });
-  else if (type == SumType::kS32)
-    for_each_product(sums, a, b, [](u32* to, const Doubles& more) { add_to_s32(to, more); });
-  else for_each_product(sums, a, b, [type](u32* to, Doubles more) { add_to_other(type, to, more); });
+  if (type == SumType::kF32) add_in_doubles(sums, a, b, [](u32* to, const Doubles& more) { add_to_f32(to, more); });
+  else if (type == SumType::kS32) add_bytes_in_floats(sums, a, b);
+  else add_in_doubles(sums, a, b, [type](u32* to, Doubles more) { add_to_other(type, to, more); });
 
   const u8 *of_rows = a.origins + sums.first_row, *of_columns = b.origins + sums.first_column;
   if (!is_any(of_rows, sums.rows) && !is_any(of_columns, sums.columns)) return;

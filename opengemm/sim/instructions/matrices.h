@@ -69,7 +69,7 @@ constexpr u32 kFourTags = 0x01010101;
 struct Sums {
   u32 *cells, *tags;
   int pitch;
-  int rows, columns;                    // multiples of 8 and of 4
+  int rows, columns;                    // multiples of 16 and of 4
   int first_row = 0, first_column = 0;  // the rows of A and of B that its first cell belongs to
 };
 
