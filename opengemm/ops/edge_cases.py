@@ -9,8 +9,10 @@ from opengemm.core.layout import Layout
 from opengemm.core.op import Call, Op
 from opengemm.ops.declared import Draw, Operator
 from opengemm.ops.gemm.tensors import slots
+from opengemm.ops.gemm.tiling import BAND_ROWS
 
 _MORE_ROWS, _FEWEST_ROWS, _MOST_GROUPS = 13, 3, 7
+_TALL_ROWS, _MOST_TALL_FLOPS, _MOST_TALL_BYTES = BAND_ROWS + 256 + _MORE_ROWS, 2**33, 2**26
 _GAP = 128  # elements; a multiple of every alignment that a kernel is specialised for
 
 
@@ -36,7 +38,7 @@ def edge_calls(op: Op[Any], call: Call[Any]) -> list[Call[Any]]:
     elif getattr(call.problem, "grouped", False):
         calls = [dataclasses.replace(other, sizes={**other.sizes, "batch": min(other.sizes["batch"], _MOST_GROUPS)})]
     else:
-        calls = [other]
+        calls = [other, *_tall_calls(op, call)]
     return [_with_gaps(op, each) for each in calls]
 
 
@@ -75,6 +77,12 @@ def _at_another_size(op: Op[Any], call: Call[Any]) -> Call[Any]:
     rows = max(op.quick_rows(op.typical_call(call.problem, own + _MORE_ROWS)), _FEWEST_ROWS)
     other = op.typical_call(call.problem, rows)
     return other if op.shape_of(other)[0] != own else op.typical_call(call.problem, own + _MORE_ROWS)
+
+
+def _tall_calls(op: Op[Any], call: Call[Any]) -> list[Call[Any]]:
+    """A product whose tiles end partway through a second band, if that is quick."""
+    tall = op.typical_call(call.problem, _TALL_ROWS)
+    return [tall] if op.flops(tall) <= _MOST_TALL_FLOPS and op.bytes_moved(tall) <= _MOST_TALL_BYTES else []
 
 
 def _other_sizes(op: Operator, call: Call[Any]) -> list[dict[str, int]]:

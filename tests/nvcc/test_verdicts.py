@@ -47,6 +47,7 @@ def test_both_entries_run_and_a_users_reference_takes_the_place_of_ours(capfd):
     assert [(run["entry"], run["shape"][0], run["status"]) for run in result["runs"]] == [
         ("mm_bf16_320_64_128", 320, "ok"),
         ("mm_bf16_320_64_128_general", 333, "ok"),
+        ("mm_bf16_320_64_128_general", 2317, "ok"),
     ]
     emit(HOPPER, "{static_cast<Output>(first), static_cast<Output>(second)}", "{1000 * first, 1000 * second}")
     Path("mine.py").write_text("def scaled(a, b):\n    return 1000 * a @ b.T\n\n\ndef wide(a, b):\n    return a\n")
@@ -87,6 +88,13 @@ def test_a_fault_beyond_the_first_rows_is_found_with_its_place(capfd, flags, old
     emit(flags, old, new)
     exit_code, result = checked(capfd)
     assert (exit_code, result["faults"][0]["where"]["ranges"][0]) == (1, rows)
+
+
+@pytest.mark.exhaustive
+def test_a_fault_in_a_last_band_that_is_not_full_is_found(capfd):
+    emit(HOPPER, "down() - band * kBandPatches", "down() + band * kBandPatches")
+    exit_code, result = checked(capfd)
+    assert (exit_code, [run["status"] for run in result["runs"]]) == (1, ["ok", "ok", "incorrect"])
 
 
 @pytest.mark.exhaustive
@@ -138,7 +146,7 @@ def test_a_loop_that_never_ends_is_a_fault_with_its_line_and_a_slow_run_is_no_ve
 def test_a_file_too_large_for_the_time_is_not_called_correct(capfd):
     emit(HOPPER.replace("320", "30000000"))
     exit_code, result = checked(capfd)
-    assert (exit_code, [run["status"] for run in result["runs"]]) == (2, ["skipped", "ok"])
+    assert (exit_code, [run["status"] for run in result["runs"]]) == (2, ["skipped", "ok", "ok"])
     assert "--timeout " in result["message"] and result["checked_shape"] is None
 
 

@@ -13,7 +13,7 @@ STRIP_ROWS = 16  # a warp holds sums in strips of this many rows
 ATOM_ROWS = 128
 ATOM_BYTES = 512  # four bytes of scales for each of its rows
 MOST_PREFETCHED_STEPS = 32
-_BAND_ROWS = 2048  # about the side of the square that one round of large tiles covers
+BAND_ROWS = 2048  # about the side of the square that one round of large tiles covers
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Tiling(NamedTuple):
 
     @property
     def band(self) -> int:
-        return max(1, _BAND_ROWS // (self.rows * self.patch_rows))
+        return max(1, BAND_ROWS // (self.rows * self.patch_rows))
 
 
 def patch_count(problem: GemmProblem, patch_m: int, patch_n: int) -> int:
