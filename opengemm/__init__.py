@@ -4,7 +4,6 @@ import importlib as _importlib
 from types import ModuleType as _ModuleType
 
 from opengemm.build.cache import FrozenError
-from opengemm.core.simulation import simulator
 from opengemm.formats.packing import pack, pack_e2m1, unpack, unpack_e2m1
 from opengemm.formats.quantization import quantize
 from opengemm.formats.scales import to_blocked
@@ -68,6 +67,7 @@ from opengemm.ops.rope import rope, rope_backward
 from opengemm.ops.sampling import argmax, log_softmax, sample, softmax
 from opengemm.ops.scan import prefix_sum
 from opengemm.ops.triangular import tri_inv
+from opengemm.runtime.simulation import simulator
 from opengemm.version import VERSION
 from opengemm.workloads.warming import prebuild, warm
 

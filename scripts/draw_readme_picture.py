@@ -7,8 +7,8 @@ from pathlib import Path
 
 from opengemm.cli import pictures
 from opengemm.cli.results import Row, make_row
-from opengemm.core.bench import Measurement
 from opengemm.ops.gemm.op import GEMM
+from opengemm.verify.bench import Measurement
 
 DOCS = Path(__file__).parent.parent / "docs"
 

@@ -6,9 +6,9 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-from opengemm.build.source import compile_flags
 from opengemm.build.toolchain import find_toolchain
-from opengemm.core.entry_names import C_IDENTIFIER, RESERVED_FAMILY, RESERVED_NAMES
+from opengemm.codegen.entry_names import C_IDENTIFIER, RESERVED_FAMILY, RESERVED_NAMES
+from opengemm.codegen.source import compile_flags
 
 KEYWORDS = """
 alignas alignof and and_eq asm auto bitand bitor bool break case catch char char16_t char32_t char8_t class co_await

@@ -26,14 +26,14 @@ from unittest import mock
 import torch
 
 from opengemm.build.compiler import BuildError
-from opengemm.build.source import Source
 from opengemm.cli import check
 from opengemm.cli import main as opengemm
 from opengemm.cli.isolated import TransparentWorker
-from opengemm.core.emitted import EmittedKernel
-from opengemm.core.worker import serve
+from opengemm.codegen.source import Source
+from opengemm.dispatch.emitted import EmittedKernel
 from opengemm.ops.registry import OPS
 from opengemm.sim.host.build import build
+from opengemm.verify.worker import serve
 
 _PAIR = "cluster_m=2,pair=true"
 _FEW_ROWS = "block_m=16,swap_ab=true,stream_b=true"

@@ -3,10 +3,12 @@
 import dataclasses
 from typing import NamedTuple
 
-from opengemm.core.fields import parse_fields
-from opengemm.core.gpu import typical_gpu
-from opengemm.core.op import Config, Op, Problem
 from opengemm.ops.registry import OPS
+from opengemm.spec.fields import parse_fields
+from opengemm.spec.gpu import typical_gpu
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Problem
 
 
 class Case(NamedTuple):

@@ -6,7 +6,8 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from opengemm import messages
-from opengemm.core import dispatch, selection
+from opengemm.dispatch import eager
+from opengemm.tuning import selection
 
 ROOT = Path(__file__).parent.parent
 
@@ -51,5 +52,5 @@ def store(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
     monkeypatch.setattr(messages, "_warned", set())
     monkeypatch.setattr(selection, "_tuned_here", {})
-    dispatch.forget()
+    eager.forget()
     return tmp_path / "configs" / "tuned_configs.json"

@@ -6,11 +6,11 @@ Every operator gets three rows by being declared. `VARIANTS` adds those that tak
 import math
 from typing import NamedTuple
 
-from opengemm.core.fields import parse_fields
-from opengemm.core.gpu import typical_gpu
-from opengemm.core.layout import Layout
-from opengemm.core.op import Call
 from opengemm.ops.declared import DECLARED, Operator
+from opengemm.spec.fields import parse_fields
+from opengemm.spec.gpu import typical_gpu
+from opengemm.spec.layout import Layout
+from opengemm.spec.problem import Call
 
 
 class DeclaredCase(NamedTuple):

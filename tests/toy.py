@@ -5,8 +5,10 @@ from pathlib import Path
 
 import torch
 
-from opengemm.core.layout import Layout
-from opengemm.core.op import Call, Config, Kernel, Op, Problem, bucket
+from opengemm.spec.kernel import Config, Kernel
+from opengemm.spec.layout import Layout
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call, Problem, bucket
 
 
 @dataclass(frozen=True)

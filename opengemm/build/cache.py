@@ -19,8 +19,8 @@ from opengemm.build import headers, products, trust
 from opengemm.build.compiler import compile_library
 from opengemm.build.products import Suffix
 from opengemm.build.scratch import scratch_folder
-from opengemm.build.source import Source
 from opengemm.build.toolchain import Toolchain, ToolchainError, find_toolchain
+from opengemm.codegen.source import Source
 from opengemm.environment import switch
 from opengemm.files.locks import locked
 from opengemm.files.writing import write_atomically

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from opengemm.build.scratch import is_plain, scratch_folder
-from opengemm.build.source import LINK_PREFIX, NESTED, Source
 from opengemm.build.toolchain import Toolchain, ToolchainError, install_advice
+from opengemm.codegen.source import LINK_PREFIX, NESTED, Source
 
 # Without this, libraries in one process would share their function-local statics.
 _HIDE_SYMBOLS = "-Xcompiler=-fvisibility=hidden"

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from opengemm.build.compiler import run_nvcc
 from opengemm.build.products import checksum
-from opengemm.build.source import LINK_PREFIX, Source
 from opengemm.build.toolchain import Toolchain
+from opengemm.codegen.source import LINK_PREFIX, Source
 
 _SYSTEM_FOLDERS = (Path("/usr/include"), Path("/usr/lib"))
 _LINK = re.compile(rf"^{LINK_PREFIX}\d+/")

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from opengemm.build.cache import build_library
-from opengemm.build.source import Source
 from opengemm.build.toolchain import ToolchainError, driver_release, find_toolchain, install_advice
+from opengemm.codegen.source import Source
 
 _RUNTIME = r"(libcudart\.so\.(\d+))"
 _MISSING_RUNTIME = re.compile(rf"{_RUNTIME}: cannot open")

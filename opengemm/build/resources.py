@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from opengemm.build.cache import cached
 from opengemm.build.compiler import run_nvcc
-from opengemm.build.source import Source
 from opengemm.build.toolchain import Toolchain
+from opengemm.codegen.source import Source
 
 _ENTRY = re.compile(r"Compiling entry function '([^']+)'")
 

@@ -10,7 +10,7 @@ from tempfile import gettempdir
 from typing import Any
 
 from opengemm.build.cache import cache_folder
-from opengemm.core.store import user_store
+from opengemm.tuning.store import user_store
 
 # From the first word with a slash to the last in the same phrase, since the names of folders may hold spaces.
 _PATH = re.compile(r"""(?<![^\s'":(),])[^\s'":(),/]*/(?:[^'":\n]*/)?[^\s'":(),]*""")

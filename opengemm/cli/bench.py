@@ -23,19 +23,21 @@ from opengemm.cli.results import (
     table_line,
 )
 from opengemm.cli.rivals import RIVALS, refuse_unfit
-from opengemm.core.bench import Measurement, measure
-from opengemm.core.emitted import EmittedKernel
-from opengemm.core.fields import to_fields
-from opengemm.core.gpu import Gpu, gpu_of
-from opengemm.core.manifest import recorded_knobs
-from opengemm.core.op import Call, Config, Op
-from opengemm.core.plan import LaunchError, build_plan
-from opengemm.core.selection import usual_config
-from opengemm.core.store import stored_config
-from opengemm.core.tuner import TuningError, compilers
+from opengemm.codegen.manifest import recorded_knobs
+from opengemm.dispatch.emitted import EmittedKernel
 from opengemm.messages import note
 from opengemm.ops.declared import Operator
 from opengemm.ops.registry import find_op
+from opengemm.runtime.plan import LaunchError, build_plan
+from opengemm.spec.fields import to_fields
+from opengemm.spec.gpu import Gpu, gpu_of
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call
+from opengemm.tuning.selection import usual_config
+from opengemm.tuning.store import stored_config
+from opengemm.tuning.tuner import TuningError, compilers
+from opengemm.verify.bench import Measurement, measure
 
 _TIMEOUT_SECONDS = 120
 

@@ -9,20 +9,22 @@ import torch
 from opengemm.build.cache import build_library
 from opengemm.build.compiler import BuildError
 from opengemm.build.resources import resources_of
-from opengemm.build.source import Source
 from opengemm.cli import requests
 from opengemm.cli.answer import Answer
 from opengemm.cli.isolated import KERNEL_ERRORS, as_fault, isolated
-from opengemm.core.emit import target_gpu
-from opengemm.core.emitted import EmittedKernel
-from opengemm.core.faults import Fault
-from opengemm.core.launches import DryRun
-from opengemm.core.op import Call, Config, Op
-from opengemm.core.render import JIT_ENTRY, jit_source
-from opengemm.core.selection import untuned_config
+from opengemm.codegen.render import JIT_ENTRY, jit_source
+from opengemm.codegen.source import Source
+from opengemm.dispatch.emit import target_gpu
+from opengemm.dispatch.emitted import EmittedKernel
 from opengemm.ops.registry import find_op
+from opengemm.runtime.launches import DryRun
 from opengemm.sim import ARCHITECTURES, UnsupportedError
 from opengemm.sim.host.dry_runtime import Launch
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call
+from opengemm.tuning.selection import untuned_config
+from opengemm.verify.faults import Fault
 
 _TIMEOUT_SECONDS = 60
 

@@ -17,21 +17,23 @@ from opengemm.cli import requests
 from opengemm.cli.answer import Answer
 from opengemm.cli.isolated import KERNEL_ERRORS, LoadedFile, TransparentWorker, as_fault, tile_of
 from opengemm.cli.user_reference import UserReference
-from opengemm.core.emit import emit_pair, pair_paths, target_gpu
-from opengemm.core.emitted import EmittedKernel
-from opengemm.core.faults import Fault
-from opengemm.core.fields import to_fields
-from opengemm.core.gpu import Gpu, gpu_of, local_device
-from opengemm.core.manifest import recorded_knobs
-from opengemm.core.op import Call, Config, Op
-from opengemm.core.plan import build_plan
-from opengemm.core.selection import tuned_config, untuned_config
-from opengemm.core.simulation import simulator
-from opengemm.core.trial import Trial, in_words
-from opengemm.core.worker import WorkerHung, WorkerKilled
+from opengemm.codegen.manifest import recorded_knobs
+from opengemm.dispatch.emit import emit_pair, pair_paths, target_gpu
+from opengemm.dispatch.emitted import EmittedKernel
 from opengemm.ops.edge_cases import edge_calls, edge_inputs
 from opengemm.ops.registry import OPS, find_op
+from opengemm.runtime.plan import build_plan
+from opengemm.runtime.simulation import simulator
 from opengemm.sim import Settings, UnsupportedError, WorkLimitError
+from opengemm.spec.fields import to_fields
+from opengemm.spec.gpu import Gpu, gpu_of, local_device
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call
+from opengemm.tuning.selection import tuned_config, untuned_config
+from opengemm.verify.faults import Fault
+from opengemm.verify.trial import Trial, in_words
+from opengemm.verify.worker import WorkerHung, WorkerKilled
 
 _TIMEOUT_SECONDS = {"cuda": 60, "cpu": 600}
 # Round figures for the simulator with its reference, which only decide whether to start.

@@ -13,15 +13,15 @@ import torch
 from opengemm.build import trust, upkeep
 from opengemm.build.cache import cache_folder, is_frozen
 from opengemm.build.compiler import BuildError, compile_library
-from opengemm.build.source import Source
 from opengemm.build.toolchain import ToolchainError, driver_release, find_toolchain, install_advice
 from opengemm.cli import cache
 from opengemm.cli.answer import Answer
-from opengemm.core.emit import target_gpu
-from opengemm.core.gpu import SHARED_KIB, gpu_of, local_device
-from opengemm.core.merge import flaw_of
-from opengemm.core.store import read_entries, user_store
+from opengemm.codegen.source import Source
+from opengemm.dispatch.emit import target_gpu
 from opengemm.ops.registry import OPS
+from opengemm.spec.gpu import SHARED_KIB, gpu_of, local_device
+from opengemm.tuning.merge import flaw_of
+from opengemm.tuning.store import read_entries, user_store
 
 _FEWEST_FREE_BYTES = 2**28
 _PROBE = '__global__ void probe() {}\nextern "C" int launch() { probe<<<1, 1>>>(); return cudaGetLastError(); }\n'

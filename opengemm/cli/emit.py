@@ -5,10 +5,10 @@ import os
 
 from opengemm.cli.answer import Answer
 from opengemm.cli.requests import add_config_flag, add_problem_flags, call_fields, requested_calls, requested_config
-from opengemm.core.emit import emit_pair, emit_ptx, pair_paths, target_gpu
-from opengemm.core.fields import format_fields
-from opengemm.core.manifest import recorded_knobs
+from opengemm.codegen.manifest import recorded_knobs
+from opengemm.dispatch.emit import emit_pair, emit_ptx, pair_paths, target_gpu
 from opengemm.ops.registry import find_op
+from opengemm.spec.fields import format_fields
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

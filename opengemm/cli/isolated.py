@@ -8,15 +8,15 @@ import torch
 
 from opengemm.build.compiler import BuildError
 from opengemm.cli.rivals import RIVALS
-from opengemm.core.bench import Measurement, faults_in_graph, measure
-from opengemm.core.emitted import EmittedKernel
-from opengemm.core.faults import Fault, Tile
-from opengemm.core.op import Call
-from opengemm.core.plan import LaunchError
-from opengemm.core.simulation import simulator
-from opengemm.core.trial import Inputs, Reference, Trial, in_words
-from opengemm.core.worker import Worker, WorkerCrashed, WorkerHung, WorkerRaised
+from opengemm.dispatch.emitted import EmittedKernel
+from opengemm.runtime.plan import LaunchError
+from opengemm.runtime.simulation import simulator
 from opengemm.sim import SimulationError
+from opengemm.spec.problem import Call
+from opengemm.verify.bench import Measurement, faults_in_graph, measure
+from opengemm.verify.faults import Fault, Tile
+from opengemm.verify.trial import Inputs, Reference, Trial, in_words
+from opengemm.verify.worker import Worker, WorkerCrashed, WorkerHung, WorkerRaised
 
 _FAULT_KINDS: dict[type[Exception], str] = {
     BuildError: "build",

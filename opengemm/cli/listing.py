@@ -6,16 +6,17 @@ from typing import Any
 
 from opengemm.cli import requests
 from opengemm.cli.answer import Answer
-from opengemm.core.emit import target_gpu
-from opengemm.core.fields import format_fields
-from opengemm.core.gpu import SHARED_KIB, Gpu
-from opengemm.core.knobs import Knob, describe_knobs
-from opengemm.core.op import Call, Op
-from opengemm.core.selection import untuned_config
+from opengemm.dispatch.emit import target_gpu
 from opengemm.formats.table import DTYPES, Format, format_named
 from opengemm.formats.weights import WEIGHT_FORMATS
 from opengemm.ops.declared import Operator
 from opengemm.ops.registry import OPS, find_op
+from opengemm.spec.fields import format_fields
+from opengemm.spec.gpu import SHARED_KIB, Gpu
+from opengemm.spec.knobs import Knob, describe_knobs
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call
+from opengemm.tuning.selection import untuned_config
 from opengemm.workloads.suites import SUITES
 
 _GEMM_SUMMARIES = {

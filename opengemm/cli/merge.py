@@ -3,9 +3,9 @@
 import argparse
 
 from opengemm.cli.answer import Answer
-from opengemm.core.merge import merge_stores
-from opengemm.core.store import store_at, user_store
 from opengemm.ops.registry import OPS
+from opengemm.tuning.merge import merge_stores
+from opengemm.tuning.store import store_at, user_store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,8 @@ from opengemm.cli.anonymity import anonymous_results
 from opengemm.cli.answer import Answer
 from opengemm.cli.bench import bench_calls
 from opengemm.cli.results import ResultsFile, default_path, summarise
-from opengemm.core.sweep import sweep
 from opengemm.ops.registry import find_op
+from opengemm.tuning.sweep import sweep
 
 # Ragged, decode, middling and large.
 _SHAPES = [["300x520x768"], ["16x4096x4096"], ["512x4096x4096"], ["4096x4096x4096"]]

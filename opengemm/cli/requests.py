@@ -7,18 +7,21 @@ from typing import Any
 import torch
 
 from opengemm.cli.answer import NoGpuError
-from opengemm.core.emitted import EmittedKernel
-from opengemm.core.fields import parse_fields, whole_number
-from opengemm.core.gpu import Gpu, gpu_of, local_device, parse_arch
-from opengemm.core.op import Call, Config, Op
+from opengemm.dispatch.emitted import EmittedKernel
 from opengemm.messages import note
 from opengemm.ops.declared import Operator
 from opengemm.ops.gemm.op import Gemm
 from opengemm.ops.gemm.problem import ACTIVATIONS
 from opengemm.ops.gemm.samples import LAYOUTS, SCALINGS
 from opengemm.ops.registry import OPS, find_op
-from opengemm.workloads.shapes import Shape, parse_shape, read_suite
-from opengemm.workloads.suites import SUITES
+from opengemm.spec.fields import parse_fields, whole_number
+from opengemm.spec.gpu import Gpu, gpu_of, local_device, parse_arch
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call
+from opengemm.workloads.shape_files import read_suite
+from opengemm.workloads.shapes import parse_shape
+from opengemm.workloads.suites import SUITES, Shape
 
 _SWITCH = {"action": "store_true", "default": None}
 GEMM_FLAGS: dict[str, dict[str, Any]] = {

@@ -13,12 +13,13 @@ import torch
 from opengemm.build.cache import can_compile
 from opengemm.build.toolchain import find_toolchain
 from opengemm.cli.requests import call_fields
-from opengemm.core.bench import Measurement
-from opengemm.core.gpu import Gpu
-from opengemm.core.json_files import NotJson, read_json, require_readable_json
-from opengemm.core.op import Call, Op
+from opengemm.files.json_files import NotJson, read_json, require_readable_json
 from opengemm.files.locks import guarded
 from opengemm.files.writing import write_guarded
+from opengemm.spec.gpu import Gpu
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call
+from opengemm.verify.bench import Measurement
 from opengemm.version import VERSION
 
 Row = dict[str, Any]

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend
 
-from opengemm.core.bench import Rival
-from opengemm.core.op import Call, Op
-from opengemm.core.plan import build_plan
-from opengemm.core.selection import usual_config
 from opengemm.ops.attention import flash_peers
 from opengemm.ops.declared import Operator, Values
 from opengemm.ops.elementwise import ABS
 from opengemm.ops.optimizer import L2_NORM
+from opengemm.runtime.plan import build_plan
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call
+from opengemm.tuning.selection import usual_config
+from opengemm.verify.bench import Rival
 
 _FLA = {"gated_delta_rule": "chunk_gated_delta_rule", "kda": "chunk_kda"}
 

@@ -5,13 +5,13 @@ import functools
 
 from opengemm.cli import requests
 from opengemm.cli.answer import Answer
-from opengemm.core.farm import farm_sweep
-from opengemm.core.fields import format_fields
-from opengemm.core.judge import GpuJudge
-from opengemm.core.ranks import current_rank
-from opengemm.core.store import user_store
-from opengemm.core.sweep import sweep
 from opengemm.ops.registry import find_op
+from opengemm.spec.fields import format_fields
+from opengemm.tuning.farm import farm_sweep
+from opengemm.tuning.judge import GpuJudge
+from opengemm.tuning.ranks import current_rank
+from opengemm.tuning.store import user_store
+from opengemm.tuning.sweep import sweep
 
 CANDIDATES = 64
 TIMEOUT_SECONDS = 60

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from opengemm.core.op import Tensors
+from opengemm.spec.op import Tensors
 
 _PACKED = (torch.float4_e2m1fn_x2,)
 

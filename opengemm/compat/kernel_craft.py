@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from opengemm.compat.errors import as_runtime_errors
-from opengemm.core.simulation import current_device
 from opengemm.pytorch import UNCAST as native
+from opengemm.runtime.simulation import current_device
 
 
 @as_runtime_errors

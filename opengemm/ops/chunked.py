@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opengemm.core.gpu import SHARED_KIB, Gpu
-from opengemm.core.op import Config
 from opengemm.ops.declared import INDICES, Draw, Input, Output, Values, require
 from opengemm.ops.declared.kernels import Skeleton
+from opengemm.spec.gpu import SHARED_KIB, Gpu
+from opengemm.spec.kernel import Config
 
 CU_SEQLENS = Input("cu_seqlens", "bounds", INDICES, optional=True, bounds_of="tokens")
 ByToken = functools.partial(Output, only_in_sequences=True)

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from opengemm.core.layout import Layout
-from opengemm.core.op import Call, Op
 from opengemm.ops.declared import Draw, Operator
 from opengemm.ops.gemm.tensors import slots
 from opengemm.ops.gemm.tiling import BAND_ROWS
+from opengemm.spec.layout import Layout
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call
 
 _MORE_ROWS, _FEWEST_ROWS, _MOST_GROUPS = 13, 3, 7
 _TALL_ROWS, _MOST_TALL_FLOPS, _MOST_TALL_BYTES = BAND_ROWS + 256 + _MORE_ROWS, 2**33, 2**26

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opengemm.core.arguments import refuse_overlap, require_memory, require_tensors
-from opengemm.core.dispatch import Knobs, run
-from opengemm.core.fields import whole_number
+from opengemm.dispatch.arguments import refuse_overlap, require_memory, require_tensors
+from opengemm.dispatch.eager import Knobs, run
 from opengemm.ops.declared import FLAG, FLOATS, INDICES, Draw, Input, Operator, Output, Real, RowKernel, Values, Whole
 from opengemm.ops.declared.types import NAMES
 from opengemm.ops.f16_range import factor_for, largest_row
 from opengemm.ops.gemm.api import gemm
 from opengemm.ops.sampling import spread_logits
+from opengemm.spec.fields import whole_number
 
 _CHUNK_BYTES = 3 * 2**29  # of logits and their gradient; larger chunks pass over grad_weight less often
 

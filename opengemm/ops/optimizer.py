@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from opengemm.core.arguments import require_tensors
-from opengemm.core.dispatch import Knobs, run
+from opengemm.dispatch.arguments import require_tensors
+from opengemm.dispatch.eager import Knobs, run
 from opengemm.formats.checks import is_captured
 from opengemm.ops.declared import (
     FLAG,

@@ -5,14 +5,14 @@ from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
-from opengemm.core.arguments import layouts_of, named_tensors
-from opengemm.core.emit import Destination, emit_pair, target_gpu
-from opengemm.core.op import Op
+from opengemm.dispatch.arguments import layouts_of, named_tensors
+from opengemm.dispatch.emit import Destination, emit_pair, target_gpu
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.declared import DECLARED, Operator
 from opengemm.ops.gemm.api import c_if_read
 from opengemm.ops.gemm.epilogue import check_gate_layout
 from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
+from opengemm.spec.op import Op
 
 # A live view, since each family adds its operators when it is imported.
 OPS: Mapping[str, Op[Any]] = ChainMap(DECLARED, {GEMM.name: GEMM, GROUPED_GEMM.name: GROUPED_GEMM})  # type: ignore[arg-type]

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opengemm.core.dispatch import Knobs, run
-from opengemm.core.op import Config
+from opengemm.dispatch.eager import Knobs, run
 from opengemm.ops.chunked import (
     CU_SEQLENS,
     ByToken,
@@ -19,6 +18,7 @@ from opengemm.ops.chunked import (
     typical_bounds,
 )
 from opengemm.ops.declared import BUCKETED, FLAG, FLOATS, TYPE, Draw, Input, Operator, Values, require
+from opengemm.spec.kernel import Config
 
 _LARGEST_SIZE = 128
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opengemm.core.arguments import require_memory, require_tensors
+from opengemm.dispatch.arguments import require_memory, require_tensors
 from opengemm.ops.declared.types import FLOAT_DTYPES
 
 # Products and attention run in autocast's type.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opengemm.core.arguments import require_tensors
+from opengemm.dispatch.arguments import require_tensors
 from opengemm.ops import loss, optimizer
 from opengemm.pytorch.library import define, no_results
 

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from opengemm.core.arguments import named_tensors
-from opengemm.core.fields import format_fields, to_fields
-from opengemm.core.op import Config, Op, as_result
+from opengemm.dispatch.arguments import named_tensors
 from opengemm.pytorch.schemas import SCHEMAS, Setting
+from opengemm.spec.fields import format_fields, to_fields
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op, as_result
 
 _BACKWARD_NEEDS_LSE = ("flash_attn", "flash_attn_varlen")
 
@@ -28,7 +29,7 @@ def through_autograd(op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ..
 def through_dispatcher(
     op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ...], config: Any, functional: Any = None
 ) -> Any:
-    """Takes and returns what `dispatch.run` does."""
+    """Takes and returns what `eager.run` does."""
     schemas = SCHEMAS[op.name]
     if not is_dynamo_compiling():
         named_tensors(op, tensors)  # for its complaints, which are clearer than the dispatcher's

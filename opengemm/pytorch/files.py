@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opengemm.core.arguments import named_tensors
-from opengemm.core.emitted import EmittedKernel
-from opengemm.core.op import as_result
+from opengemm.dispatch.arguments import named_tensors
+from opengemm.dispatch.emitted import EmittedKernel
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.gemm.api import unwrap_weight
 from opengemm.ops.gemm.epilogue import check_gate_layout
 from opengemm.ops.registry import OPS
-from opengemm.pytorch.autograd import refuse_in_place
 from opengemm.pytorch.library import define, no_results
 from opengemm.pytorch.public import PUBLIC
+from opengemm.pytorch.refusals import refuse_in_place
 from opengemm.pytorch.routing import route_for
+from opengemm.spec.op import as_result
 
 
 def run_kernel(file: str | os.PathLike[str], *arguments: Any, **named: Any) -> Any:

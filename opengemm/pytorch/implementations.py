@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opengemm.core import dispatch
-from opengemm.core.arguments import common_device
-from opengemm.core.fields import parse_fields
-from opengemm.core.layout import Layout
+from opengemm.dispatch import eager
+from opengemm.dispatch.arguments import common_device
 from opengemm.pytorch.schemas import SCHEMAS
+from opengemm.spec.fields import parse_fields
+from opengemm.spec.layout import Layout
 
 
 class Implementation:
@@ -23,7 +23,7 @@ class Implementation:
         op, arguments, config = self._op, self._by_name(values), values[-1]
         tensors = [arguments[name] for name in op.tensor_names]
         options = tuple(arguments[name] for name in op.option_names)
-        results = dispatch.run(op, tensors, options, None if config is None else parse_fields(config))
+        results = eager.run(op, tensors, options, None if config is None else parse_fields(config))
         outputs = zip(
             self._schemas.outputs_of(arguments), results if type(results) is tuple else (results,), strict=True
         )

@@ -9,8 +9,8 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
-from opengemm.core.arguments import NoMemoryError, require_memory
-from opengemm.core.dispatch import Diversion
+from opengemm.dispatch.arguments import NoMemoryError, require_memory
+from opengemm.dispatch.eager import Diversion
 from opengemm.ops import loss, optimizer
 from opengemm.ops.declared import DECLARED
 from opengemm.ops.gemm.api import gemm, grouped_gemm, linear

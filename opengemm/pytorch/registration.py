@@ -2,12 +2,13 @@
 
 from opengemm.ops.registry import OPS
 from opengemm.pytorch import composites
-from opengemm.pytorch.autograd import differentiate, eager_function, refuse_in_place
+from opengemm.pytorch.autograd import differentiate, eager_function
 from opengemm.pytorch.diversion import EAGER_FUNCTIONS
 from opengemm.pytorch.flops import register_flops
 from opengemm.pytorch.gradients import GRADIENTS
 from opengemm.pytorch.implementations import Implementation
 from opengemm.pytorch.library import define
+from opengemm.pytorch.refusals import refuse_in_place
 from opengemm.pytorch.schemas import SCHEMAS
 
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opengemm.core.fields import whole_number
-from opengemm.core.op import Op
 from opengemm.ops.declared import FLAG, SIZE, TYPE, Choice, Input, Operator, Option, Output, Real, Updated, Whole
 from opengemm.ops.gemm import epilogue
 from opengemm.ops.registry import OPS
+from opengemm.spec.fields import whole_number
+from opengemm.spec.op import Op
 
 _OPERANDS = ("a", "b", "offsets")
 
@@ -61,7 +61,7 @@ class Schemas:
         return self._schema(f"{self.name}_", self.slots, self.results_in_place)
 
     def outputs_of(self, arguments: dict[str, Any]) -> list[str]:
-        """What `dispatch.run` returns for these tensors and options, by name."""
+        """What `eager.run` returns for these tensors and options, by name."""
         outputs = []
         for slot in self.slots:
             condition = arguments[slot.when] if slot.when else True

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from opengemm.core.fields import whole_number
-from opengemm.core.json_files import NotJson, read_json
+from opengemm.files.json_files import NotJson, read_json
 from opengemm.ops.gemm.problem import LARGEST_SIZE
+from opengemm.spec.fields import whole_number
 
 
 class ModelConfig:

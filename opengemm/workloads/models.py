@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from opengemm.core.fields import whole_number
+from opengemm.spec.fields import whole_number
 from opengemm.workloads.known_models import MODEL_TYPES, known_layers
 from opengemm.workloads.layers import HEAD, Layers, Weight
 from opengemm.workloads.meta_models import CannotBuild, meta_layers

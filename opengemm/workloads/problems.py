@@ -6,17 +6,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opengemm.core.fields import whole_number
-from opengemm.core.op import BUCKETS, Op, Problem, bucket
 from opengemm.formats.table import Format, parse_format
 from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
 from opengemm.ops.norm import RMS_NORM
 from opengemm.ops.quantization import QUANTIZE_FP8
+from opengemm.spec.fields import whole_number
+from opengemm.spec.op import Op
+from opengemm.spec.problem import BUCKETS, Problem, bucket
 from opengemm.workloads.layers import Layers, Weight
 from opengemm.workloads.model_config import ModelConfig
 from opengemm.workloads.models import PROJECTIONS, is_head_or_router, model_layers, rank_weights
 from opengemm.workloads.quantized_models import SECTIONS, Quantization, int4_format
-from opengemm.workloads.shapes import read_weight_shapes
+from opengemm.workloads.shape_files import read_weight_shapes
 
 OPTIONS = (
     *("out_dtype", "layout", "column_major", "batch", "alpha", "beta", "bias", "activation", "scales"),

@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from opengemm.build.cache import FrozenError, build_library, cache_folder, is_frozen
-from opengemm.build.source import Source
-from opengemm.core import store
-from opengemm.core.emit import target_gpu
-from opengemm.core.gpu import Gpu, gpu_of, local_device, parse_arch
-from opengemm.core.op import Config, Op, Problem
-from opengemm.core.render import jit_source
-from opengemm.core.selection import untuned_config
-from opengemm.core.tuner import compilers
+from opengemm.codegen.render import jit_source
+from opengemm.codegen.source import Source
+from opengemm.dispatch.emit import target_gpu
 from opengemm.messages import note
 from opengemm.ops.registry import OPS
+from opengemm.spec.gpu import Gpu, gpu_of, local_device, parse_arch
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Problem
+from opengemm.tuning import store
+from opengemm.tuning.selection import untuned_config
+from opengemm.tuning.tuner import compilers
 from opengemm.workloads.problems import problems_of
 
 

@@ -5,10 +5,10 @@ import functools
 import torch
 
 import opengemm as og
-from opengemm.core.plan import load_plan
-from opengemm.core.render import JIT_ENTRY, jit_source
-from opengemm.core.trial import Trial
+from opengemm.codegen.render import JIT_ENTRY, jit_source
 from opengemm.formats.quantization import encode
+from opengemm.runtime.plan import load_plan
+from opengemm.verify.trial import Trial
 from tests.exact import integers
 
 CPU = torch.device("cpu")

@@ -12,8 +12,7 @@ import random
 
 import pytest
 
-from opengemm.core.gpu import typical_gpu
-from opengemm.core.render import jit_source
+from opengemm.codegen.render import jit_source
 from opengemm.formats.table import DTYPES
 from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.gemm.sm100 import BlackwellGemm
@@ -21,6 +20,7 @@ from opengemm.ops.gemm.sm100_config import config_refusal
 from opengemm.ops.gemm.sm100_search import SHAPES
 from opengemm.ops.gemm.tiling import Tiling
 from opengemm.sim.host.build import build
+from opengemm.spec.gpu import typical_gpu
 from tests.blackwell.space import config_of, problem_of
 from tests.nvcc.test_compile import complaints
 

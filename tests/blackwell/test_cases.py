@@ -2,7 +2,7 @@
 
 import pytest
 
-from opengemm.core.render import WIDTH, render_pair
+from opengemm.codegen.render import WIDTH, render_pair
 from tests.blackwell.running import exact_result, fault_on_random_inputs, on_one_cluster
 from tests.blackwell_cases import BLACKWELL_CASES
 from tests.cases import name_of

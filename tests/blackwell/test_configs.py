@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from opengemm.core.fields import parse_fields
-from opengemm.core.gpu import Gpu, typical_gpu
 from opengemm.formats.table import DTYPES
 from opengemm.ops.gemm.sm100 import BlackwellGemm
 from opengemm.ops.gemm.sm100_config import accumulators
+from opengemm.spec.fields import parse_fields
+from opengemm.spec.gpu import Gpu, typical_gpu
 from tests.blackwell.space import problem_of
 
 KERNEL, B200 = BlackwellGemm(), typical_gpu("sm_100a")

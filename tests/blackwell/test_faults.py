@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.core.render import jit_source
+from opengemm.codegen.render import jit_source
 from opengemm.sim import SimulationError
 from tests.blackwell.running import exact_result, on_one_cluster
 from tests.blackwell_cases import PAIR, STEAL, SWAP, row, split

@@ -7,9 +7,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import opengemm as og
-from opengemm.core.gpu import SHARED_KIB, typical_gpu
 from opengemm.ops.attention.common import HEAD_SIZES
 from opengemm.ops.declared import DECLARED
+from opengemm.spec.gpu import SHARED_KIB, typical_gpu
 
 BOTH_KERNELS = pytest.mark.parametrize("portable", [False, True], ids=["wgmma", "mma.sync"])
 

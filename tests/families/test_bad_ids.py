@@ -10,7 +10,7 @@ import torch
 
 import opengemm as og
 from opengemm import sim
-from opengemm.core.render import jit_source
+from opengemm.codegen.render import jit_source
 from opengemm.sim.host.build import build
 from tests.declared_cases import row
 from tests.families.test_delta_rule import random_inputs

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.core.trial import Trial
+from opengemm.verify.trial import Trial
 from tests.cases import name_of
 from tests.declared_cases import DECLARED_CASES, PLAIN, row
 from tests.sampling import sampled

@@ -8,11 +8,11 @@ import torch
 from torch.nn.functional import normalize
 
 import opengemm as og
-from opengemm.build.source import Source
-from opengemm.core.plan import load_plan
-from opengemm.core.render import JIT_ENTRY, jit_source
-from opengemm.core.trial import Trial
+from opengemm.codegen.render import JIT_ENTRY, jit_source
+from opengemm.codegen.source import Source
 from opengemm.ops.delta_rule.formulas import recurrence
+from opengemm.runtime.plan import load_plan
+from opengemm.verify.trial import Trial
 from tests.declared_cases import row
 
 MODELS = pytest.mark.parametrize("model", [og.gated_delta_rule, og.kda], ids=["gdn", "kda"])

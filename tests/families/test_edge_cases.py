@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.core.plan import build_plan
-from opengemm.core.trial import Trial
 from opengemm.ops.edge_cases import edge_calls, edge_inputs
+from opengemm.runtime.plan import build_plan
+from opengemm.verify.trial import Trial
 from tests.cases import grouped, name_of
 from tests.declared_cases import PLAIN, row
 from tests.sampling import sampled

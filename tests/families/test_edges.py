@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.core import dispatch
+from opengemm.dispatch import eager
 from opengemm.ops.declared import DECLARED
 from tests.cases import name_of
 from tests.declared_cases import PLAIN, row
@@ -67,7 +67,7 @@ def test_sums_do_not_depend_on_the_order_in_which_warps_run(name):
 
 @pytest.mark.parametrize("case", PLAIN, ids=name_of)
 def test_an_empty_batch_builds_nothing_and_leaves_updated_tensors_alone(case, monkeypatch):
-    monkeypatch.setattr(dispatch, "_plan_for", None)
+    monkeypatch.setattr(eager, "_plan_for", None)
     empty = case._replace(shape=(0, *case.shape[1:]))
     call, layouts = empty.call(), empty.op.layouts(empty.call())
     tensors = {name: torch.full((each.span,), 1, dtype=torch.uint8) for name, each in layouts.items()}

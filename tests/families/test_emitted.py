@@ -8,10 +8,10 @@ import torch
 
 import opengemm as og
 from opengemm.cli import main
-from opengemm.core.emit import emit_pair
-from opengemm.core.emitted import EmittedKernel
-from opengemm.core.gpu import typical_gpu
+from opengemm.dispatch.emit import emit_pair
+from opengemm.dispatch.emitted import EmittedKernel
 from opengemm.ops.registry import OPS
+from opengemm.spec.gpu import typical_gpu
 from tests.cases import name_of
 from tests.commands import ask
 from tests.declared_cases import DECLARED_CASES

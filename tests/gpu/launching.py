@@ -8,8 +8,8 @@ import sys
 
 import torch
 
-from opengemm.core.plan import load_plan
-from opengemm.core.render import JIT_ENTRY, jit_source
+from opengemm.codegen.render import JIT_ENTRY, jit_source
+from opengemm.runtime.plan import load_plan
 from tests.cases import HOPPER_CASES
 from tests.declared_cases import DECLARED_CASES
 from tests.feature_cases import GPU_FEATURES

@@ -9,8 +9,8 @@ import torch
 
 import opengemm as og
 from opengemm.build.cache import build_library
-from opengemm.core.plan import build_plan
-from opengemm.core.render import jit_source
+from opengemm.codegen.render import jit_source
+from opengemm.runtime.plan import build_plan
 from tests.cases import gemm, grouped, name_of
 from tests.declared_cases import row
 from tests.gpu.launching import bare_tensors

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.core.gpu import gpu_of
-from opengemm.core.plan import build_plan
-from opengemm.core.trial import Trial
+from opengemm.runtime.plan import build_plan
+from opengemm.spec.gpu import gpu_of
+from opengemm.verify.trial import Trial
 from tests.cases import name_of
 from tests.declared_cases import PLAIN, row
 from tests.families.test_cases import fault_of

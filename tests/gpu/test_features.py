@@ -5,10 +5,10 @@ import torch
 
 import opengemm as og
 from opengemm.compat import kernel_set as ks
-from opengemm.core.gpu import gpu_of
-from opengemm.core.plan import build_plan
-from opengemm.core.trial import Trial
 from opengemm.ops.gemm.op import GEMM
+from opengemm.runtime.plan import build_plan
+from opengemm.spec.gpu import gpu_of
+from opengemm.verify.trial import Trial
 from tests.exact import assert_same, product
 from tests.gpu.test_launch import captured, on_gpu
 from tests.operators.test_batches import grouped_products, products

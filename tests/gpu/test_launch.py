@@ -12,7 +12,7 @@ import torch
 
 import opengemm as og
 from opengemm.build.cache import build_library
-from opengemm.build.source import Source
+from opengemm.codegen.source import Source
 from tests.exact import assert_same, integers, product
 
 SPLIT_K = {"block_m": 24, "block_n": 64, "stages": 6, "swap_ab": True, "multipliers": 1, "split_k": 6}

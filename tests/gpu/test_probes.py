@@ -9,7 +9,7 @@ import torch
 
 import opengemm as og
 from opengemm.build.cache import build_library
-from opengemm.build.source import Source
+from opengemm.codegen.source import Source
 from opengemm.sim.host.library import load_source
 from tests.probes.formats import aligned, operand
 from tests.probes.table import PROBES, SOURCE, simulate

@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-from opengemm.core.plan import build_plan
-from opengemm.core.trial import Trial
+from opengemm.runtime.plan import build_plan
+from opengemm.verify.trial import Trial
 from opengemm.workloads.warming import wanted_by_shipped_configs
 
 

@@ -10,10 +10,11 @@ import torch
 
 import opengemm as og
 from opengemm.cli import main
-from opengemm.core import dispatch, selection
-from opengemm.core.gpu import gpu_of
-from opengemm.core.sweep import sweep
-from opengemm.core.tuner import TuningError
+from opengemm.dispatch import eager
+from opengemm.spec.gpu import gpu_of
+from opengemm.tuning import selection
+from opengemm.tuning.sweep import sweep
+from opengemm.tuning.tuner import TuningError
 from tests.conftest import ROOT
 from tests.exact import assert_same, integers, product
 from tests.toy import Add
@@ -33,7 +34,7 @@ def entries(store):
 
 def add(op, count=1000):
     total = torch.full((count,), 3.0, device=GPU)
-    return dispatch.run(op, (torch.full_like(total, 2.0), total), (), None)
+    return eager.run(op, (torch.full_like(total, 2.0), total), (), None)
 
 
 def test_first_call_tunes_once_and_the_bucket_then_needs_nothing(store, capsys, monkeypatch):
@@ -48,8 +49,8 @@ def test_first_call_tunes_once_and_the_bucket_then_needs_nothing(store, capsys, 
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("[opengemm] tuned gemm bf16 64x640x320")
 
-    monkeypatch.delattr(dispatch, "build_plan")
-    monkeypatch.delattr(dispatch, "tuned_config")
+    monkeypatch.delattr(eager, "build_plan")
+    monkeypatch.delattr(eager, "tuned_config")
     for m in (47, 63, 64):
         a = integers(m, 320, device=GPU)
         assert_same(og.gemm(a, b), product(a, b))

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.core import dispatch, selection
-from opengemm.core.timing import is_disturbed
+from opengemm.dispatch import eager
+from opengemm.tuning import selection
+from opengemm.verify.timing import is_disturbed
 from tests.gpu.test_tuning import GPU, add
 from tests.toy import Add
 
@@ -40,8 +41,8 @@ def test_a_grouped_product_tunes_under_a_default_device(store):
 
 
 def test_a_tuned_config_does_not_outlive_the_switch_to_determinism(monkeypatch):
-    op, configs, build_plan = Add("idles", "none"), [], dispatch.build_plan
-    monkeypatch.setattr(dispatch, "build_plan", lambda *each: configs.append(each[2].flaw) or build_plan(*each))
+    op, configs, build_plan = Add("idles", "none"), [], eager.build_plan
+    monkeypatch.setattr(eager, "build_plan", lambda *each: configs.append(each[2].flaw) or build_plan(*each))
     add(op)
     torch.use_deterministic_algorithms(True)
     try:

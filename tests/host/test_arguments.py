@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.core.gpu import typical_gpu
-from opengemm.core.layout import Layout
-from opengemm.core.render import jit_source
+from opengemm.codegen.render import jit_source
 from opengemm.ops.gemm.op import GEMM
+from opengemm.spec.gpu import typical_gpu
+from opengemm.spec.layout import Layout
 
 A, B = torch.zeros(8, 64, dtype=torch.bfloat16), torch.zeros(16, 64, dtype=torch.bfloat16)
 FP8, PLAIN_SCALES = og.quantize(A, "mxfp8")

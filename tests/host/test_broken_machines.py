@@ -15,10 +15,10 @@ import torch
 
 import opengemm as og
 from opengemm.build import cache
-from opengemm.build.source import Source
 from opengemm.build.toolchain import Toolchain
-from opengemm.core import store as store_module
+from opengemm.codegen.source import Source
 from opengemm.files import reading
+from opengemm.tuning import store as store_module
 from tests.commands import ask
 from tests.host.test_store import FIRST, PROBLEM, SECOND, lookup, save
 

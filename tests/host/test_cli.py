@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from opengemm.cli import main
-from opengemm.core.fields import parse_fields
-from opengemm.workloads.shapes import parse_shape, read_suite
+from opengemm.spec.fields import parse_fields
+from opengemm.workloads.shape_files import read_suite
+from opengemm.workloads.shapes import parse_shape
 from opengemm.workloads.suites import SUITES
 from tests.conftest import ROOT
 

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opengemm.core import dispatch, plan
-from opengemm.core.plan import LaunchError, Plan
+from opengemm.dispatch import eager
 from opengemm.ops.gemm.op import GEMM
+from opengemm.runtime import plan
+from opengemm.runtime.plan import LaunchError, Plan
 
 
 @pytest.fixture
@@ -23,18 +24,18 @@ def cuda(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "device", device)
     monkeypatch.setattr(plan, "current_stream", lambda index: f"stream of {index}")
-    monkeypatch.setattr(dispatch, "current_device", lambda: state.device)
+    monkeypatch.setattr(eager, "current_device", lambda: state.device)
     return state
 
 
 def test_allocation_and_launch_happen_on_the_tensors_device(cuda, monkeypatch):
     events, tensor = [], torch.zeros(1)
     recording = Plan(None, "entry", lambda *arguments: events.append((cuda.device, arguments[-1])), None, True)
-    output = dispatch._Output(8, 2, lambda: events.append((cuda.device, "allocate")) or tensor, False)
-    recipe = dispatch._Recipe(recording, torch.device("cuda", 1), 1, (), [], (output,), None, None)
-    monkeypatch.setattr(dispatch, "_prepare", lambda *_: recipe)
+    output = eager._Output(8, 2, lambda: events.append((cuda.device, "allocate")) or tensor, False)
+    recipe = eager._Recipe(recording, torch.device("cuda", 1), 1, (), [], (output,), None, None)
+    monkeypatch.setattr(eager, "_prepare", lambda *_: recipe)
 
-    dispatch.run(GEMM, (tensor, tensor, *[None] * 7), (), None)
+    eager.run(GEMM, (tensor, tensor, *[None] * 7), (), None)
     elsewhere = SimpleNamespace(device=torch.device("cuda", 2), data_ptr=lambda: 0)
     recording.run(SimpleNamespace(scalars={}), {"x": elsewhere})
     assert events == [(1, "allocate"), (1, "stream of 1"), (2, "stream of 2")] and cuda.device == 0

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.core.manifest import read_manifest
+from opengemm.codegen.manifest import read_manifest
 from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.registry import OPS
 from tests.conftest import ROOT

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from opengemm.cli import cache, main
-from opengemm.core.fields import parse_fields
-from opengemm.core.gpu import typical_gpu
-from opengemm.core.knobs import describe_knobs
 from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.registry import OPS
+from opengemm.spec.fields import parse_fields
+from opengemm.spec.gpu import typical_gpu
+from opengemm.spec.knobs import describe_knobs
 from tests.commands import ask
 
 

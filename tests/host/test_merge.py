@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from opengemm.core.gpu import Gpu
-from opengemm.core.merge import flaw_of, merge_stores
-from opengemm.core.store import make_entry, read_entries, stored_config
 from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.gemm.sm90_config import HopperConfig
 from opengemm.ops.registry import OPS
+from opengemm.spec.gpu import Gpu
+from opengemm.tuning.merge import flaw_of, merge_stores
+from opengemm.tuning.store import make_entry, read_entries, stored_config
 from tests.cases import HOPPER_CASES
 from tests.commands import ask
 from tests.declared_cases import DECLARED_CASES
@@ -114,8 +114,8 @@ def test_concurrent_merges_through_links_lose_nothing(tmp_path):
 
 
 def test_a_merge_beyond_the_limit_is_refused_before_any_entry_is_judged(tmp_path, monkeypatch):
-    monkeypatch.setattr("opengemm.core.store.MOST_ENTRIES", 2)
-    monkeypatch.delattr("opengemm.core.merge.parse_entry")
+    monkeypatch.setattr("opengemm.tuning.store.MOST_ENTRIES", 2)
+    monkeypatch.delattr("opengemm.tuning.merge.parse_entry")
     sources = [write(tmp_path / f"{n}.json", entry(n, 2, 5.0), entry(n + 8, 2, 5.0)) for n in (8, 16)]
     with pytest.raises(ValueError, match=r"3 entries in .* are beyond the 2 that a store may have"):
         merge_stores(sources, tmp_path / "all.json", OPS)

@@ -10,9 +10,9 @@ import torch
 
 from opengemm.cli import bench, pictures, requests
 from opengemm.cli.results import make_row
-from opengemm.core.bench import Measurement
-from opengemm.core.gpu import typical_gpu
 from opengemm.ops.gemm.op import GEMM
+from opengemm.spec.gpu import typical_gpu
+from opengemm.verify.bench import Measurement
 from tests.commands import ask
 from tests.conftest import ROOT
 

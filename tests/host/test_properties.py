@@ -8,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opengemm as og
-from opengemm.core.fields import format_fields, parse_fields
-from opengemm.core.gpu import parse_arch
-from opengemm.core.manifest import read_manifest
-from opengemm.core.store import parse_entry
+from opengemm.codegen.manifest import read_manifest
 from opengemm.formats.scales import from_blocked
 from opengemm.ops.registry import OPS
-from opengemm.workloads.shapes import parse_shape, read_suite
+from opengemm.spec.fields import format_fields, parse_fields
+from opengemm.spec.gpu import parse_arch
+from opengemm.tuning.store import parse_entry
+from opengemm.workloads.shape_files import read_suite
+from opengemm.workloads.shapes import parse_shape
 from tests.released import ENTRIES
 
 NAMES = st.from_regex(r"[a-z][a-z_]{0,8}", fullmatch=True).filter(lambda name: name not in ("true", "false"))

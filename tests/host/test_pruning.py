@@ -1,7 +1,7 @@
 """Pruning a template changes only how long Jinja takes."""
 
-from opengemm.core import render
-from opengemm.core.pruning import pruned
+from opengemm.codegen import render
+from opengemm.codegen.pruning import pruned
 from tests.blackwell_cases import BLACKWELL_CASES
 from tests.cases import HOPPER_CASES
 from tests.feature_cases import FEATURE_CASES

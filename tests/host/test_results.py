@@ -9,8 +9,8 @@ import torch
 
 from opengemm.cli import main, report, requests, results
 from opengemm.cli.results import ResultsFile
-from opengemm.core.gpu import Gpu
-from opengemm.core.sweep import Outcome
+from opengemm.spec.gpu import Gpu
+from opengemm.tuning.sweep import Outcome
 
 H100 = Gpu("H100", "sm_90a", 132)
 

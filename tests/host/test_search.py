@@ -5,10 +5,10 @@ import itertools
 import pytest
 
 import opengemm as og
-from opengemm.core.fields import from_fields, to_fields
-from opengemm.core.gpu import SHARED_KIB, typical_gpu
-from opengemm.core.store import store_config, stored_config
 from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
+from opengemm.spec.fields import from_fields, to_fields
+from opengemm.spec.gpu import SHARED_KIB, typical_gpu
+from opengemm.tuning.store import store_config, stored_config
 
 FEATURES = [
     {},

@@ -7,13 +7,13 @@ from concurrent.futures import Future
 import pytest
 import torch
 
-from opengemm.core import selection
-from opengemm.core.gpu import Gpu
-from opengemm.core.store import store_config, stored_config
-from opengemm.core.timing import has_gaps
-from opengemm.core.torch_cuda import f32_format
-from opengemm.core.trial import Trial
 from opengemm.ops.gemm.op import GEMM
+from opengemm.runtime.torch_cuda import f32_format
+from opengemm.spec.gpu import Gpu
+from opengemm.tuning import selection
+from opengemm.tuning.store import store_config, stored_config
+from opengemm.verify.timing import has_gaps
+from opengemm.verify.trial import Trial
 from tests.declared_cases import DECLARED_CASES
 from tests.feature_cases import FEATURE_CASES
 

@@ -3,7 +3,7 @@
 import numpy
 import pytest
 
-from opengemm.workloads.shapes import LARGEST_FILE, read_suite, read_weight_shapes
+from opengemm.workloads.shape_files import LARGEST_FILE, read_suite, read_weight_shapes
 
 SHAPES = [(16, 6144, 4096), (2048, 4096, 14336)]
 

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from opengemm.core.fields import from_fields
-from opengemm.core.gpu import Gpu, typical_gpu
-from opengemm.core.store import SHIPPED, rewriting, store_config, stored_config, user_store
 from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.gemm.sm90_config import HopperConfig
 from opengemm.ops.registry import OPS
+from opengemm.spec.fields import from_fields
+from opengemm.spec.gpu import Gpu, typical_gpu
+from opengemm.tuning.store import SHIPPED, rewriting, store_config, stored_config, user_store
 
 H100, H200, PCIE = Gpu("H100", "sm_90a", 132), Gpu("H200", "sm_90a", 132), Gpu("H100 PCIe", "sm_90a", 114)
 FIRST, SECOND = HopperConfig(128, 128, 3), HopperConfig(128, 64, 5)

@@ -1,73 +1,51 @@
 """The package's layers, and what importing it may do."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 from tests.conftest import ROOT
 
 PACKAGE = ROOT / "opengemm"
-LAYERS = ["version", "messages", "environment", "files", "build", "sim", "formats", "core", "ops"]
-LAYERS += ["pytorch", "nn", "compat", "workloads", "cli"]
-# Call, Problem, Config, Source, library, Plan, launch; then what is made of those.
-CORE = [
-    "gpu",
-    "layout",
-    "torch_cuda",
-    "fields",
-    "json_files",
-    "entry_names",
-    "op",
-    "pruning",
-    "render",
-    "simulation",
-    "plan",
-    "store",
-    "faults",
-    "trial",
-    "timing",
-    "judge",
-    "tuner",
-    "selection",
-    "arguments",
-    "dispatch",
-    "manifest",
-    "emit",
-    "emitted",
-    "worker",
-    "sweep",
-    "ranks",
-    "farm",
-    "merge",
-    "knobs",
-    "launches",
-    "bench",
-]
+# In the order of the data: call, Problem, Config, Source, library, Plan, launch; then what is made of those.
+GENERAL = ["spec", "codegen", "build", "sim", "runtime", "verify", "tuning", "dispatch"]
+LAYERS = ["version", "messages", "environment", "files", "formats", *GENERAL]
+LAYERS += ["ops", "pytorch", "nn", "compat", "workloads", "cli"]
+MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
 def imports_of(path):
+    """The package's own modules and folders, by their dotted names."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
-        elif isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+            names = [name if name in MODULES or f"{name}.__init__" in MODULES else node.module for name in names]
+        else:
+            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        yield from (name for name in names if name.partition(".")[0] == "opengemm")
 
 
-def rank(parts):
-    return LAYERS.index(parts[0]), CORE.index(parts[1]) if parts[0] == "core" else 0
+def test_a_folder_imports_only_from_those_before_it():
+    for module, path in MODULES.items():
+        layer = module.split(".")[1]
+        for imported in imports_of(path) if layer in LAYERS else ():
+            assert LAYERS.index(imported.split(".")[1]) <= LAYERS.index(layer), f"{module} imports {imported}"
+    assert {module.split(".")[1] for module in MODULES} == {*LAYERS, "__init__", "__main__"}
 
 
-def test_imports_go_one_way():
-    for path in PACKAGE.rglob("*.py"):
-        parts = path.relative_to(PACKAGE).with_suffix("").parts
-        if parts not in (("__init__",), ("__main__",), ("core", "__init__")):
-            for package, *imported in imports_of(path):
-                assert package != "opengemm" or rank(imported) <= rank(parts), f"{path} imports {'.'.join(imported)}"
+def test_no_files_import_each_other_in_a_circle():
+    graph = {module.removesuffix(".__init__"): set(imports_of(path)) for module, path in MODULES.items()}
+    for path in PACKAGE.glob("sim/*/*.h"):
+        graph[path.name] = {Path(name).name for name in re.findall(r'#include "(.*)"', path.read_text())}
+    graphlib.TopologicalSorter(graph).prepare()  # raises CycleError
 
 
-def test_the_core_names_no_operator():
-    for path in [*PACKAGE.glob("core/*.py"), *PACKAGE.glob("build/*.py"), *PACKAGE.glob("templates/*.j2")]:
+def test_the_general_folders_name_no_operator():
+    general = [path for folder in GENERAL for path in PACKAGE.glob(f"{folder}/*.py")]
+    for path in [*general, *PACKAGE.glob("templates/*.j2")]:
         assert not re.search(r"(?<!open)gemm|rms_norm", path.read_text(), re.IGNORECASE), path
 
 
@@ -90,8 +68,8 @@ def test_a_first_call_imports_no_more_of_torch():
     """Some of torch's helpers import sympy when first used, which takes seconds."""
     program = """
 import sys, torch, opengemm as og
-from opengemm.core import dispatch
-dispatch._plan_for = lambda *_: (None, False)
+from opengemm.dispatch import eager
+eager._plan_for = lambda *_: (None, False)
 x, before = torch.ones(2, 8, 64).bfloat16(), set(sys.modules)
 with og.simulator("sm_90a"):
     og.gemm(x[0], x[1]), og.gemm(x, x, c=x[0, :, :8], beta=1), og.grouped_gemm(x[0], x, torch.zeros(3).int())

@@ -7,8 +7,8 @@ import torch
 
 import opengemm as og
 from opengemm.build import cache, loader, toolchain
-from opengemm.build.source import Source
 from opengemm.build.toolchain import ToolchainError, find_toolchain, install_advice
+from opengemm.codegen.source import Source
 
 SOURCE = Source("", "sm_90a")
 

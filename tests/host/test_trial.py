@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from opengemm.core.trial import Trial
 from opengemm.ops.edge_cases import edge_calls
 from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.registry import OPS
+from opengemm.verify.trial import Trial
 
 CALL = GEMM.call_for("sm_90a", "bf16", (20, 24, 64))
 

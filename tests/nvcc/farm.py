@@ -12,8 +12,8 @@ import torch
 import torch.distributed.run
 
 from opengemm.cli import main, requests, tune
-from opengemm.core.gpu import typical_gpu
 from opengemm.ops.declared import DECLARED
+from opengemm.spec.gpu import typical_gpu
 from tests.toy import Add
 
 COUNTS, LOSSES = [8, 16, 32, 64, 128], 2

@@ -7,7 +7,7 @@ import torch
 
 from opengemm.build import toolchain
 from opengemm.cli import doctor, main, requests
-from opengemm.core.gpu import typical_gpu
+from opengemm.spec.gpu import typical_gpu
 from tests.commands import ask
 from tests.conftest import ROOT
 

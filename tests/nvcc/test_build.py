@@ -19,8 +19,8 @@ import torch
 from opengemm.build import cache, toolchain
 from opengemm.build.cache import build_library, parallel_builds
 from opengemm.build.compiler import BuildError
-from opengemm.build.source import Source
 from opengemm.build.toolchain import ToolchainError, find_toolchain
+from opengemm.codegen.source import Source
 
 BUILDER = """
 import ctypes, sys

@@ -8,10 +8,10 @@ import subprocess
 import pytest
 
 import opengemm as og
-from opengemm.build.source import Source
 from opengemm.build.toolchain import find_toolchain
 from opengemm.cli import main
-from opengemm.core.render import jit_source
+from opengemm.codegen.render import jit_source
+from opengemm.codegen.source import Source
 from opengemm.sim.host.build import build
 from tests.blackwell_cases import BLACKWELL_CASES
 from tests.cases import HOPPER_CASES, case, name_of

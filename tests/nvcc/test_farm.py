@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from opengemm.build.cache import FrozenError
-from opengemm.core import ranks
-from opengemm.core.farm import farm_sweep
-from opengemm.core.gpu import typical_gpu
-from opengemm.core.ranks import Board, Rank, current_rank
-from opengemm.core.sweep import sweep
+from opengemm.spec.gpu import typical_gpu
+from opengemm.tuning import ranks
+from opengemm.tuning.farm import farm_sweep
+from opengemm.tuning.ranks import Board, Rank, current_rank
+from opengemm.tuning.sweep import sweep
 from tests.commands import parse_answer
 from tests.nvcc.farm import COUNTS, LoggingJudge, loopback_store
 from tests.toy import Add

@@ -14,10 +14,10 @@ import opengemm as og
 from opengemm.build import loader
 from opengemm.build.cache import FrozenError
 from opengemm.build.toolchain import ToolchainError
-from opengemm.core import selection, store
-from opengemm.core.gpu import Gpu
-from opengemm.core.plan import build_plan
 from opengemm.ops.gemm.op import GEMM
+from opengemm.runtime.plan import build_plan
+from opengemm.spec.gpu import Gpu
+from opengemm.tuning import selection, store
 from tests.commands import ask
 
 N, K, MOST_ROWS = 64, 64, 1536

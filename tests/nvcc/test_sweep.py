@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from opengemm.core import sweep as sweep_module
-from opengemm.core.gpu import typical_gpu
-from opengemm.core.store import stored_config
-from opengemm.core.sweep import sweep
+from opengemm.spec.gpu import typical_gpu
+from opengemm.tuning import sweep as sweep_module
+from opengemm.tuning.store import stored_config
+from opengemm.tuning.sweep import sweep
 from tests.toy import Add, AddConfig
 
 GPU = typical_gpu("sm_90a")
@@ -85,7 +85,7 @@ def test_an_interrupted_sweep_resumes_and_a_finished_one_starts_afresh(examined,
 
 KILLED_SWEEP = """
 import os, signal
-from opengemm.core import sweep
+from opengemm.tuning import sweep
 from tests.nvcc.test_sweep import Add, run
 record = sweep.Journal.record_verdict
 def record_or_die(journal, *verdict):

@@ -11,7 +11,7 @@ import pytest
 
 import opengemm as og
 from opengemm.build import cache, trust
-from opengemm.build.source import Source
+from opengemm.codegen.source import Source
 from tests.commands import ask
 
 SOURCE = Source("", "sm_90a")

@@ -16,8 +16,8 @@ import opengemm as og
 from opengemm import sim
 from opengemm.build.compiler import BuildError
 from opengemm.build.loader import load_library
-from opengemm.build.source import Source
 from opengemm.build.toolchain import ToolchainError, find_toolchain
+from opengemm.codegen.source import Source
 from tests.commands import ask
 from tests.nvcc.test_build import answering, script
 

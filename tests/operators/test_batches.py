@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.core import dispatch
+from opengemm.dispatch import eager
 from tests.exact import assert_same, integers, product
 from tests.operators.conftest import on
 
@@ -137,7 +137,7 @@ def test_fp8_groups_with_a_factor_for_each_token_and_expert(device, tmp_path):
 
 
 def test_no_rows_builds_nothing(device, monkeypatch):
-    monkeypatch.delattr(dispatch, "build_plan")
+    monkeypatch.delattr(eager, "build_plan")
     offsets = torch.zeros(4, dtype=torch.int32, device=device)
     assert og.grouped_gemm(integers(0, K, device=device), integers(3, N, K, device=device), offsets).shape == (0, N)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.core import dispatch
+from opengemm.dispatch import eager
 from tests.exact import assert_same, integers, product
 from tests.sampling import sampled
 
@@ -93,7 +93,7 @@ def test_writing_out_is_visible_to_autograd(operands):
 
 @pytest.mark.parametrize("m, n, k", [(0, 8, 8), (8, 0, 8), (5, 7, 0), (0, 0, 0)])
 def test_empty_products_build_nothing(device, monkeypatch, m, n, k):
-    monkeypatch.delattr(dispatch, "build_plan")
+    monkeypatch.delattr(eager, "build_plan")
     a, b = integers(m, k, device=device), integers(n, k, device=device)
     assert_same(og.gemm(a, b), torch.zeros(m, n))
     assert_same(og.gemm(a, b, out=torch.ones(m, n, device=device)), torch.zeros(m, n))

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.core.plan import build_plan, load_plan
-from opengemm.core.render import JIT_ENTRY, jit_source
-from opengemm.core.trial import Trial
+from opengemm.codegen.render import JIT_ENTRY, jit_source
+from opengemm.runtime.plan import build_plan, load_plan
 from opengemm.sim import SimulationError
+from opengemm.verify.trial import Trial
 from tests.cases import HOPPER_CASES, gemm, name_of
 from tests.exact import assert_same, exact_tensors
 from tests.sampling import sampled

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opengemm as og
-from opengemm.core.gpu import typical_gpu
-from opengemm.core.plan import build_plan
-from opengemm.core.trial import Trial
 from opengemm.ops.gemm.op import GEMM
+from opengemm.runtime.plan import build_plan
+from opengemm.spec.gpu import typical_gpu
+from opengemm.verify.trial import Trial
 from tests.declared_cases import PLAIN
 from tests.exact import assert_same, integers, product
 from tests.operators.test_gemm import K, N, surrounded

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opengemm.build.source import Source
+from opengemm.codegen.source import Source
 from tests.probes import registers
 from tests.probes.formats import aligned, operand
 from tests.probes.layouts import place, swizzled

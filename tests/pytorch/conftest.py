@@ -6,7 +6,7 @@ import torch
 
 import opengemm as og
 from opengemm.compat.kernel_set.calling import bytes_at
-from opengemm.core import dispatch
+from opengemm.dispatch import eager
 from tests.families.conftest import device_fixture
 
 device = pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "sm_90a"])(device_fixture)
@@ -56,7 +56,7 @@ class Recorder:
 def launches(monkeypatch):
     """For what does not depend on a kernel's arithmetic: calls are validated and listed, and nothing is compiled."""
     log = []
-    monkeypatch.setattr(dispatch, "_plan_for", lambda op, call, *rest: (Recorder(op, call, rest[-1], log), False))
+    monkeypatch.setattr(eager, "_plan_for", lambda op, call, *rest: (Recorder(op, call, rest[-1], log), False))
     with og.simulator("sm_90a"):
         yield log
 
@@ -79,7 +79,7 @@ class Reference:
 
 @pytest.fixture
 def references(monkeypatch):
-    monkeypatch.setattr(dispatch, "_plan_for", lambda op, call, *_: (Reference(op, call), False))
+    monkeypatch.setattr(eager, "_plan_for", lambda op, call, *_: (Reference(op, call), False))
     with og.simulator("sm_90a"):
         yield
 

@@ -12,8 +12,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import opengemm as og
 from opengemm.compat import kernel_craft, kernel_set, pto_kernels
-from opengemm.core import dispatch
-from opengemm.core.emitted import EmittedKernel
+from opengemm.dispatch import eager
+from opengemm.dispatch.emitted import EmittedKernel
 from tests.pytorch.calls import assert_same
 from tests.pytorch.conftest import Recorder
 from tests.pytorch.test_library import Watch
@@ -114,7 +114,7 @@ def test_a_storage_that_has_shrunk_is_refused(function, size, launches):
 @pytest.fixture
 def warm(launches, monkeypatch):
     """Recipes are kept, as on a GPU."""
-    monkeypatch.setattr(dispatch, "_plan_for", lambda op, call, *_: (Recorder(op, call, None, launches), True))
+    monkeypatch.setattr(eager, "_plan_for", lambda op, call, *_: (Recorder(op, call, None, launches), True))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.core.emitted import EmittedKernel
+from opengemm.dispatch.emitted import EmittedKernel
 from opengemm.ops.registry import OPS
 from tests.cases import name_of
 from tests.pytorch.calls import EVERY_OPERATOR, assert_same, flat

@@ -12,10 +12,10 @@ import torch
 import opengemm as og
 from opengemm import cli, sim
 from opengemm.compat import kernel_craft, kernel_set, pto_kernels
-from opengemm.core.emit import emit_pair
-from opengemm.core.gpu import typical_gpu
+from opengemm.dispatch.emit import emit_pair
 from opengemm.formats.weights import WEIGHT_FORMATS
 from opengemm.ops.registry import OPS
+from opengemm.spec.gpu import typical_gpu
 from opengemm.workloads.suites import SUITES
 from opengemm.workloads.warming import WarmKernel
 from tests.conftest import ROOT

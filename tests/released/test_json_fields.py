@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import torch
 
 from opengemm.cli import bench, report, requests, tune
-from opengemm.core.bench import Measurement
-from opengemm.core.gpu import typical_gpu
+from opengemm.spec.gpu import typical_gpu
+from opengemm.verify.bench import Measurement
 from tests.commands import ask
 from tests.released import FOLDER, STORES
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.core.fields import to_fields
-from opengemm.core.gpu import Gpu
-from opengemm.core.store import parse_entry, read_entries, stored_config
 from opengemm.ops.registry import OPS
+from opengemm.spec.fields import to_fields
+from opengemm.spec.gpu import Gpu
+from opengemm.tuning.store import parse_entry, read_entries, stored_config
 from tests.commands import ask
 from tests.released import FOLDER, STORES, interface
 

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from opengemm import sim
-from opengemm.build.source import Source
+from opengemm.codegen.source import Source
 from opengemm.sim.host.library import load_source
 
 _FOLDER = Path(__file__).with_name("kernels")

@@ -11,13 +11,13 @@ import torch
 
 from opengemm.compat.kernel_set.enums import KS_TO_TORCH, Status
 from opengemm.compat.kernel_set.errors import KernelSetError
-from opengemm.core.arguments import require_memory, require_tensors
-from opengemm.core.layout import Layout
-from opengemm.core.plan import LaunchError
-from opengemm.core.simulation import current_device, gpu_behind
+from opengemm.dispatch.arguments import require_memory, require_tensors
 from opengemm.ops.declared.types import FLOAT_DTYPES
 from opengemm.pytorch.diversion import through_dispatcher
 from opengemm.pytorch.routing import route_for
+from opengemm.runtime.plan import LaunchError
+from opengemm.runtime.simulation import current_device, gpu_behind
+from opengemm.spec.layout import Layout
 
 Size = int | None  # None: it is read from a tensor
 

@@ -9,7 +9,7 @@ import torch
 from opengemm.compat.kernel_set.calling import Invocation, address_of, bytes_at, on_stream
 from opengemm.compat.kernel_set.enums import KS_TO_TORCH, DType, MemcpyKind, Status
 from opengemm.compat.kernel_set.errors import KernelSetError
-from opengemm.core.simulation import active_simulation, current_device
+from opengemm.runtime.simulation import active_simulation, current_device
 from opengemm.version import VERSION
 
 _HOST = torch.device("cpu")

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from opengemm.compat.errors import as_runtime_errors
 from opengemm.compat.pto_kernels.inverses import given_bounds
-from opengemm.core.arguments import require_tensors
-from opengemm.core.fields import whole_number
+from opengemm.dispatch.arguments import require_tensors
 from opengemm.formats.checks import refuse_if
 from opengemm.ops.declared import require
 from opengemm.pytorch import UNCAST as native
+from opengemm.spec.fields import whole_number
 
 _CHUNK = 128
 

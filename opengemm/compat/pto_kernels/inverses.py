@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from opengemm.compat.errors import as_runtime_errors
-from opengemm.core.arguments import require_tensors
+from opengemm.dispatch.arguments import require_tensors
 from opengemm.pytorch import UNCAST as native
 
 

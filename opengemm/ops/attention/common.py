@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opengemm.core.op import Call
 from opengemm.ops.declared import POSITIVE, Draw, Operator, Real, Values, require
 from opengemm.ops.declared.types import TYPES
+from opengemm.spec.problem import Call
 
 HEAD_SIZES = tuple(range(32, 257, 32))
 SCALE = Real(POSITIVE.smallest, when_none=0.0)  # `scale_for` replaces the 0

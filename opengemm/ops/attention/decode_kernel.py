@@ -4,10 +4,10 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
-from opengemm.core.gpu import SHARED_KIB, Gpu
-from opengemm.core.op import Config
 from opengemm.ops.attention.flash_kernels import tensor_core_values
 from opengemm.ops.declared.kernels import Skeleton
+from opengemm.spec.gpu import SHARED_KIB, Gpu
+from opengemm.spec.kernel import Config
 
 _SM_WARPS = 12  # that registers leave room for
 # Keys a step, stages and rounds of CTAs, the best first. The first leaves too few CTAs for MLA's wide rows.

@@ -5,9 +5,9 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from opengemm.core.gpu import SHARED_KIB, Gpu
-from opengemm.core.op import Config
 from opengemm.ops.declared.kernels import Skeleton
+from opengemm.spec.gpu import SHARED_KIB, Gpu
+from opengemm.spec.kernel import Config
 
 _WIDEST_IN_ONE_PASS = 128  # a head size; beyond it, the gradients of keys and values are made one after the other
 _STEPS = tuple(range(16, 193, 16))

@@ -4,15 +4,15 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opengemm.core.arguments import advise_copy
-from opengemm.core.fields import whole_number
-from opengemm.core.layout import Layout
-from opengemm.core.op import Call
+from opengemm.dispatch.arguments import advise_copy
 from opengemm.ops.declared.folding import expanded, fold, is_contiguous, spelled
 from opengemm.ops.declared.inference import find_types
 from opengemm.ops.declared.parameters import SIZE, Input, Output, Values, require
 from opengemm.ops.declared.signature import ELEMENTWISE, LARGEST_STATIC_SIZE, Signature
 from opengemm.ops.declared.types import TYPES, parse_type
+from opengemm.spec.fields import whole_number
+from opengemm.spec.layout import Layout
+from opengemm.spec.problem import Call
 
 _LARGEST_SIZE = 2**40
 _VECTOR_BYTES = 16

@@ -5,8 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opengemm.core.arguments import advise_copy
-from opengemm.core.layout import Layout
+from opengemm.dispatch.arguments import advise_copy
+from opengemm.spec.layout import Layout
 
 
 class Folded(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from opengemm.core.layout import Layout
 from opengemm.ops.declared.parameters import SIZE, Input, Output, Values, require
 from opengemm.ops.declared.signature import Signature
 from opengemm.ops.declared.types import NAMES, TYPES, listed, parse_type
+from opengemm.spec.layout import Layout
 
 
 def find_types(op: Signature, given: Mapping[str, Layout], options: Mapping[str, Any], values: Values) -> None:

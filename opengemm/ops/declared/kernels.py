@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from opengemm.core.gpu import SHARED_KIB, Gpu
-from opengemm.core.op import Config, Kernel
 from opengemm.ops.declared.parameters import Values
 from opengemm.ops.declared.types import TYPES
+from opengemm.spec.gpu import SHARED_KIB, Gpu
+from opengemm.spec.kernel import Config, Kernel
 
 _BEFORE_HOPPER = ("sm_80", "sm_86", "sm_87", "sm_88", "sm_89")
 _WITH_CLUSTERS = ("sm_90a", "sm_100a", "sm_103a")

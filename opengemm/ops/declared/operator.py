@@ -11,15 +11,17 @@ from typing import Any, Literal
 
 import torch
 
-from opengemm.core.fields import to_fields
-from opengemm.core.layout import Layout
-from opengemm.core.op import Call, Kernel, Tensors
 from opengemm.ops.declared.binding import Binding, contiguous_call
 from opengemm.ops.declared.inference import infer_outputs
 from opengemm.ops.declared.parameters import Output, Values
 from opengemm.ops.declared.samples import Draw
 from opengemm.ops.declared.signature import Signature
 from opengemm.ops.declared.types import FLOATS, TYPES
+from opengemm.spec.fields import to_fields
+from opengemm.spec.kernel import Kernel
+from opengemm.spec.layout import Layout
+from opengemm.spec.op import Tensors
+from opengemm.spec.problem import Call
 
 DECLARED: dict[str, "Operator"] = {}
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from opengemm.core.fields import whole_number
+from opengemm.spec.fields import whole_number
 
 LARGEST_F32 = torch.finfo(torch.float32).max
 

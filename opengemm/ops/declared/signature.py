@@ -9,9 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
-from opengemm.core.fields import whole_number
-from opengemm.core.layout import Layout
-from opengemm.core.op import Call, Op, Problem
 from opengemm.ops.declared.parameters import (
     BUCKETED,
     SIZE,
@@ -26,6 +23,10 @@ from opengemm.ops.declared.parameters import (
     Written,
 )
 from opengemm.ops.declared.types import FLOATS, TYPES
+from opengemm.spec.fields import whole_number
+from opengemm.spec.layout import Layout
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call, Problem
 
 ELEMENTWISE = "*rows cols"
 LARGEST_STATIC_SIZE = 2**30

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
-from opengemm.core.op import Config
+from opengemm.spec.kernel import Config
 
 _BLOCK_BYTES = 16 * 16 * 2
 _MOST_WORKERS = 4

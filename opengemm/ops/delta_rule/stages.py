@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opengemm.core.dispatch import Knobs, run
-from opengemm.core.op import Config
+from opengemm.dispatch.eager import Knobs, run
 from opengemm.ops.chunked import CU_SEQLENS, ByToken, ListedKernel, check_sequences, most_chunks, random_bounds
 from opengemm.ops.declared import FLAG, SIZE, Choice, Input, Operator, Output, PlainKernel, Values
 from opengemm.ops.delta_rule import configs, formulas, samples
@@ -29,6 +28,7 @@ from opengemm.ops.delta_rule.declaring import (
     carry_over,
     declare,
 )
+from opengemm.spec.kernel import Config
 
 
 def _gate_dims(v: Values) -> str:

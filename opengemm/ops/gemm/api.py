@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from opengemm.core import dispatch
-from opengemm.core.arguments import require_memory
-from opengemm.core.torch_cuda import f32_format
+from opengemm.dispatch import eager
+from opengemm.dispatch.arguments import require_memory
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.gemm.epilogue import check_gate_layout
 from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
+from opengemm.runtime.torch_cuda import f32_format
 
 
 def gemm(
@@ -68,7 +68,7 @@ def gemm(
         check_gate_layout(activation, gate_layout)
     beta = 0.0 if beta is None else beta
     options = (atype, btype, out_dtype, alpha, beta, activation, fast_accum, batch_invariant, portable)
-    return dispatch.run(GEMM, (a, b, sfa, sfb, c, bias, scale_a, scale_b, out), options, config)
+    return eager.run(GEMM, (a, b, sfa, sfb, c, bias, scale_a, scale_b, out), options, config)
 
 
 def linear(
@@ -93,7 +93,7 @@ def linear(
         raise ValueError(f"x is {list(x.shape)} and weight is {list(weight.shape)}; they must be [..., K] and [N, K]")
     if isinstance(weight, torch.Tensor) and weight.dtype != x.dtype:
         raise TypeError(f"x is {x.dtype} and weight is {weight.dtype}; convert one, or use og.prepare_weight")
-    if x.ndim != 2 and type(config) is not dispatch.Diversion and not x.is_contiguous():
+    if x.ndim != 2 and type(config) is not eager.Diversion and not x.is_contiguous():
         require_memory(x=x)  # before torch copies it
     result = gemm(
         x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]),
@@ -140,7 +140,7 @@ def grouped_gemm(
         raise TypeError("b is a prepared weight, which is one matrix; grouped_gemm takes an [E, N, K] tensor")
     check_gate_layout(activation, gate_layout)
     options = (atype, btype, out_dtype, activation, fast_accum, batch_invariant, portable)
-    return dispatch.run(GROUPED_GEMM, (a, b, offsets, bias, scale_a, scale_b, out), options, config)
+    return eager.run(GROUPED_GEMM, (a, b, offsets, bias, scale_a, scale_b, out), options, config)
 
 
 def interleave(gate: torch.Tensor, up: torch.Tensor, dim: int = 0) -> torch.Tensor:

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from opengemm.core.layout import Layout
-from opengemm.core.op import bucket
 from opengemm.formats.elements import ELEMENTS, Element, canonical_name, parse_element
 from opengemm.formats.packing import values_per_group
 from opengemm.formats.scales import blocked_size
@@ -16,6 +14,8 @@ from opengemm.formats.table import Format, resolve_format
 from opengemm.ops.gemm import epilogue, placement
 from opengemm.ops.gemm.problem import GATED, LARGEST_BATCH, LARGEST_SIZE, OUT_TYPES, GemmProblem
 from opengemm.ops.gemm.tensors import GemmCall, make_call
+from opengemm.spec.layout import Layout
+from opengemm.spec.problem import bucket
 
 # Beyond these, a batch fills any GPU and favours the same configs, and tuning would only take more memory.
 _LARGEST_BATCH_BUCKET, _MOST_TUNED_WEIGHTS = 256, 2**29

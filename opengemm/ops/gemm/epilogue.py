@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from opengemm.core.layout import Layout
 from opengemm.formats.elements import canonical_name
 from opengemm.formats.table import Format
 from opengemm.ops.gemm.placement import stacked
 from opengemm.ops.gemm.problem import ACTIVATIONS, FLOAT_TYPES, GATED
 from opengemm.ops.gemm.tensors import factor_shapes
+from opengemm.spec.layout import Layout
 
 _FROM_HALVES = (
     "Convert such a weight once, with og.interleave(*weight.chunk(2, -2), dim=-2), and likewise its bias and factors; "

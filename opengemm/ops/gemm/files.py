@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from opengemm.core.arguments import layouts_of, named_tensors
-from opengemm.core.emit import Destination, emit_pair, target_gpu
-from opengemm.core.fields import whole_number
+from opengemm.dispatch.arguments import layouts_of, named_tensors
+from opengemm.dispatch.emit import Destination, emit_pair, target_gpu
 from opengemm.formats.table import resolve_format
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.gemm.api import c_if_read, unwrap_weight
 from opengemm.ops.gemm.epilogue import check_gate_layout
 from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.gemm.samples import sample_layouts
+from opengemm.spec.fields import whole_number
 
 
 def emit_kernel(

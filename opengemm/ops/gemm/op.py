@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from opengemm.core.layout import Layout
-from opengemm.core.op import Op, Tensors, bucket
 from opengemm.formats.table import DTYPES, parse_format
 from opengemm.ops.gemm import binding, peer, reference, samples, tensors, wording
 from opengemm.ops.gemm.kernels import KERNELS
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.tensors import GemmCall
+from opengemm.spec.layout import Layout
+from opengemm.spec.op import Op, Tensors
+from opengemm.spec.problem import bucket
 
 _FLAGS = ("fast_accum", "batch_invariant", "portable")
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import torch
 
-from opengemm.core.op import Tensors
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.reference import activated
 from opengemm.ops.gemm.tensors import GemmCall
+from opengemm.spec.op import Tensors
 
 Peer = Callable[[Tensors], object]
 

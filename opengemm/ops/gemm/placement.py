@@ -1,8 +1,8 @@
 """Whether a kernel can read and write matrices where they lie. Every layout here has the axes batch, row and col."""
 
-from opengemm.core.layout import Layout
 from opengemm.formats.table import CHUNK
 from opengemm.ops.gemm.problem import GemmProblem
+from opengemm.spec.layout import Layout
 
 _LARGEST_STRIDE = 2**40  # TMA's, in bytes
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from opengemm.core.gpu import SHARED_KIB, Gpu
-from opengemm.core.op import Kernel
 from opengemm.ops.gemm import portable_config, portable_search
 from opengemm.ops.gemm.context import shared_context
 from opengemm.ops.gemm.operands import uses_workspace
 from opengemm.ops.gemm.portable_config import PortableConfig
 from opengemm.ops.gemm.problem import GemmProblem
+from opengemm.spec.gpu import SHARED_KIB, Gpu
+from opengemm.spec.kernel import Kernel
 
 
 class PortableGemm(Kernel[GemmProblem, PortableConfig]):

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from opengemm.core.gpu import SHARED_KIB
 from opengemm.ops.gemm import decoding
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.tiling import STEP_BYTES, TiledConfig, Tiling, problem_refusal
+from opengemm.spec.gpu import SHARED_KIB
 
 MOST_STAGES = 16
 _TEMPORARIES = 24  # what decoding takes beside them, and what block factors do

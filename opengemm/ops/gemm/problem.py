@@ -3,9 +3,9 @@
 import functools
 from dataclasses import dataclass
 
-from opengemm.core.op import Problem
 from opengemm.formats.elements import ELEMENTS, Element
 from opengemm.formats.table import DTYPES, Format, format_named
+from opengemm.spec.problem import Problem
 
 LARGEST_SIZE = 2**30  # keeps every coordinate within the int that TMA takes
 LARGEST_BATCH = 2**24

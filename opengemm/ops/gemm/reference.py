@@ -8,7 +8,6 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from opengemm.core.op import Tensors
 from opengemm.formats.elements import Element
 from opengemm.formats.quantization import SCALE_BLOCK, decode, encode, quantize, spread_blocks
 from opengemm.formats.scales import from_blocked, to_blocked
@@ -16,6 +15,7 @@ from opengemm.formats.table import Format
 from opengemm.formats.weights import decode_weight, random_weight, stored_size
 from opengemm.ops.gemm.problem import GATED, GemmProblem
 from opengemm.ops.gemm.tensors import GemmCall, layouts
+from opengemm.spec.op import Tensors
 
 FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda x: x,

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 
-from opengemm.core.fields import whole_number
-from opengemm.core.layout import Layout
 from opengemm.formats.elements import parse_element
 from opengemm.formats.scales import blocked_size
 from opengemm.formats.table import Format
@@ -14,6 +12,8 @@ from opengemm.ops.gemm import placement
 from opengemm.ops.gemm.binding import check_k
 from opengemm.ops.gemm.problem import GATED, LARGEST_BATCH, LARGEST_SIZE, OUT_TYPES, GemmProblem
 from opengemm.ops.gemm.tensors import GemmCall, factor_shapes, make_call, slots
+from opengemm.spec.fields import whole_number
+from opengemm.spec.layout import Layout
 
 # As BLAS names the two operands of a row-major product. Ours, a @ b.T, is "nt".
 LAYOUTS = ("nt", "nn", "tn", "tt")

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-from opengemm.core.gpu import Gpu
-from opengemm.core.op import Kernel
 from opengemm.formats.elements import Element
 from opengemm.formats.table import Format
 from opengemm.ops.gemm import sm100_config, sm100_search
@@ -13,6 +11,8 @@ from opengemm.ops.gemm.operands import Workspace, uses_workspace
 from opengemm.ops.gemm.problem import BLACKWELL_ARCHS, GemmProblem
 from opengemm.ops.gemm.sm100_config import BlackwellConfig
 from opengemm.ops.gemm.tiling import ATOM_ROWS, Tiling
+from opengemm.spec.gpu import Gpu
+from opengemm.spec.kernel import Kernel
 
 _DENSE_KINDS = {"f16": "f16", "bf16": "f16", "tf32": "tf32", "u8": "i8", "s8": "i8"}
 # With the scales that a row has in one MMA. The other spelling of those, .block16, needs nvcc 12.9.

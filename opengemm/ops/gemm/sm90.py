@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from opengemm.core.gpu import Gpu
-from opengemm.core.op import Kernel
 from opengemm.ops.gemm import sm90_config, sm90_search
 from opengemm.ops.gemm.context import shared_context
 from opengemm.ops.gemm.operands import uses_workspace
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.sm90_config import HopperConfig
 from opengemm.ops.gemm.tiling import Tiling
+from opengemm.spec.gpu import Gpu
+from opengemm.spec.kernel import Kernel
 
 # 384 threads start with 168 registers each. Beyond this many accumulators, that is too few.
 _ACCUMULATORS_AT_LAUNCH = 104

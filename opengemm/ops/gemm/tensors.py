@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from opengemm.core.layout import Layout
-from opengemm.core.op import Call
 from opengemm.formats.elements import ELEMENTS
 from opengemm.formats.quantization import SCALE_BLOCK
 from opengemm.formats.scales import blocked_size
 from opengemm.ops.gemm.problem import GemmProblem
+from opengemm.spec.layout import Layout
+from opengemm.spec.problem import Call
 
 GemmCall = Call[GemmProblem]
 AXES = ("batch", "row", "col")

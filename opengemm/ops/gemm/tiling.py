@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from opengemm.core.op import Config
 from opengemm.formats.quantization import SCALE_BLOCK
 from opengemm.ops.gemm.problem import GemmProblem
+from opengemm.spec.kernel import Config
 
 SHARED_BYTES = 227 * 1024  # the most that one CTA can have
 STEP_BYTES = 128  # of each operand row, per stage

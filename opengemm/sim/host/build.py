@@ -11,8 +11,8 @@ from pathlib import Path
 
 from opengemm.build.cache import cached
 from opengemm.build.compiler import as_user_names, build_folder, run_nvcc, run_nvcc_in
-from opengemm.build.source import Source
 from opengemm.build.toolchain import Toolchain, ToolchainError
+from opengemm.codegen.source import Source
 
 _CUDA_SYMBOL = re.compile(r"^((?:__)?cu(?!serid)\w+) U", re.MULTILINE)
 _REGISTERS = re.compile(r"Compiling entry function '([^']+)'.*?Used (\d+) registers", re.DOTALL)

@@ -14,8 +14,8 @@ import torch
 from opengemm.build.cache import cached, parallel_builds
 from opengemm.build.compiler import BuildError, build_folder, run_nvcc, run_nvcc_in
 from opengemm.build.scratch import scratch_folder
-from opengemm.build.source import Source
 from opengemm.build.toolchain import Toolchain, ToolchainError
+from opengemm.codegen.source import Source
 
 _PACKAGE = Path(__file__).parent.parent
 _ANY_ARCH = "sm_80"  # it has no device code, and every nvcc knows this one

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from opengemm.build.scratch import scratch_folder
-from opengemm.build.source import Source
+from opengemm.codegen.source import Source
 from opengemm.sim.host.build import Build, build
 from opengemm.sim.host.interpreter import interpreter
 from opengemm.sim.host.memory import Memory

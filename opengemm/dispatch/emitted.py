@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from opengemm.build.source import Source
-from opengemm.core.arguments import OverlapCheck, advise_copy, common_device, in_memory, layouts_of, require_gpu
-from opengemm.core.layout import Layout
-from opengemm.core.manifest import Manifest, read_manifest
-from opengemm.core.op import Call, Op, Tensors
-from opengemm.core.plan import Plan, load_plan
-from opengemm.core.simulation import gpu_behind
+from opengemm.codegen.manifest import Manifest, read_manifest
+from opengemm.codegen.source import Source
+from opengemm.dispatch.arguments import OverlapCheck, advise_copy, common_device, in_memory, layouts_of, require_gpu
+from opengemm.runtime.plan import Plan, load_plan
+from opengemm.runtime.simulation import gpu_behind
+from opengemm.spec.layout import Layout
+from opengemm.spec.op import Op, Tensors
+from opengemm.spec.problem import Call
 
 Options = Mapping[str, Any]  # of the operator, in place of the emitted ones
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from opengemm.core.op import Call, Op, Tensors
 from opengemm.environment import switch
+from opengemm.spec.op import Op, Tensors
+from opengemm.spec.problem import Call
 
 # Twice the L2 defeats LRU; twice that again leaves little to a kernel that steers eviction.
 _L2_MULTIPLE = 4

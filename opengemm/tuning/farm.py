@@ -10,16 +10,17 @@ from typing import Any
 import torch
 
 from opengemm.build.cache import refuse_if_frozen
-from opengemm.core.gpu import Gpu
-from opengemm.core.judge import GpuJudge, JudgeFactory
-from opengemm.core.op import Op, Problem
-from opengemm.core.ranks import POLL_SECONDS, Board, Rank
-from opengemm.core.store import Entry, make_entry, store_entries, user_store
-from opengemm.core.sweep import IsolatedJudge, Journal, Outcome
-from opengemm.core.tuner import TuningError, compilers, pick_winner, start_builds
-from opengemm.core.worker import Worker
 from opengemm.files.locks import locked
 from opengemm.messages import note
+from opengemm.spec.gpu import Gpu
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Problem
+from opengemm.tuning.judge import GpuJudge, JudgeFactory
+from opengemm.tuning.ranks import POLL_SECONDS, Board, Rank
+from opengemm.tuning.store import Entry, make_entry, store_entries, user_store
+from opengemm.tuning.sweep import IsolatedJudge, Journal, Outcome
+from opengemm.tuning.tuner import TuningError, compilers, pick_winner, start_builds
+from opengemm.verify.worker import Worker
 
 
 def farm_sweep(

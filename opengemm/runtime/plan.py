@@ -10,12 +10,14 @@ import torch
 
 from opengemm.build.cache import FrozenError, build_key
 from opengemm.build.loader import load_library
-from opengemm.build.source import Source
-from opengemm.core.layout import Layout
-from opengemm.core.op import Call, Config, Op, Tensors
-from opengemm.core.render import JIT_ENTRY, jit_source
-from opengemm.core.simulation import active_simulation
-from opengemm.core.torch_cuda import current_stream
+from opengemm.codegen.render import JIT_ENTRY, jit_source
+from opengemm.codegen.source import Source
+from opengemm.runtime.simulation import active_simulation
+from opengemm.runtime.torch_cuda import current_stream
+from opengemm.spec.kernel import Config
+from opengemm.spec.layout import Layout
+from opengemm.spec.op import Op, Tensors
+from opengemm.spec.problem import Call
 
 _WORKSPACE_ALIGNMENT = 256
 _MOST_SIMULATED_LIBRARIES = 16

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opengemm.core.op import Op
-from opengemm.core.store import Entry, parse_entry, read_store, replacing, require_room, rewriting, slot_of
+from opengemm.spec.op import Op
+from opengemm.tuning.store import Entry, parse_entry, read_store, replacing, require_room, rewriting, slot_of
 
 
 class Merged(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 from torch._C import _get_deterministic_algorithms as _is_deterministic
 from torch._C import _increment_version
 
-from opengemm.core.arguments import (
+from opengemm.dispatch.arguments import (
     OverlapCheck,
     common_device,
     in_memory,
@@ -18,13 +18,15 @@ from opengemm.core.arguments import (
     require_gpu,
     room_after,
 )
-from opengemm.core.gpu import Gpu
-from opengemm.core.layout import ALIGNMENT
-from opengemm.core.op import Call, Config, Op, Problem, Tensors
-from opengemm.core.plan import Plan, build_plan, c_scalars
-from opengemm.core.selection import tuned_config, untuned_config
-from opengemm.core.simulation import gpu_behind
-from opengemm.core.torch_cuda import allocator, current_device
+from opengemm.runtime.plan import Plan, build_plan, c_scalars
+from opengemm.runtime.simulation import gpu_behind
+from opengemm.runtime.torch_cuda import allocator, current_device
+from opengemm.spec.gpu import Gpu
+from opengemm.spec.kernel import Config
+from opengemm.spec.layout import ALIGNMENT
+from opengemm.spec.op import Op, Tensors
+from opengemm.spec.problem import Call, Problem
+from opengemm.tuning.selection import tuned_config, untuned_config
 
 Knobs = Mapping[str, Any] | None  # a config to use instead of the stored or tuned one
 

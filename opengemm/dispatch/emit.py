@@ -8,18 +8,19 @@ import torch
 
 from opengemm.build.cache import refuse_if_frozen
 from opengemm.build.compiler import run_nvcc
-from opengemm.build.source import Source
 from opengemm.build.toolchain import find_toolchain
-from opengemm.core.entry_names import require_free_name, require_unused_name
-from opengemm.core.gpu import Gpu, gpu_of, local_device, parse_arch, typical_gpu
-from opengemm.core.manifest import Manifest, is_sealed, manifest_lines, pair_mark, seal, was_emitted
-from opengemm.core.op import Call, Op, Tensors
-from opengemm.core.render import render_pair
-from opengemm.core.selection import untuned_config
-from opengemm.core.simulation import gpu_behind
+from opengemm.codegen.entry_names import require_free_name, require_unused_name
+from opengemm.codegen.manifest import Manifest, is_sealed, manifest_lines, pair_mark, seal, was_emitted
+from opengemm.codegen.render import render_pair
+from opengemm.codegen.source import Source
 from opengemm.files.reading import read_limited, read_text
 from opengemm.files.writing import clear_partial_files, keep_copy, write_atomically
 from opengemm.messages import note
+from opengemm.runtime.simulation import gpu_behind
+from opengemm.spec.gpu import Gpu, gpu_of, local_device, parse_arch, typical_gpu
+from opengemm.spec.op import Op, Tensors
+from opengemm.spec.problem import Call
+from opengemm.tuning.selection import untuned_config
 
 DEFAULT_ARCH = "sm_100a"
 

@@ -1,107 +1,23 @@
-"""The declaration of an operator, from which the core derives calling, emitting, tuning, checking and timing."""
+"""The declaration of an operator, from which calling, emitting, tuning, checking and timing follow."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic
 
 import torch
 
-from opengemm.core.fields import format_fields, from_fields, to_fields
-from opengemm.core.gpu import Gpu
-from opengemm.core.layout import Layout
+from opengemm.spec.kernel import Kernel
+from opengemm.spec.layout import Layout
+from opengemm.spec.problem import Call, P
 
 Tensors = Mapping[str, torch.Tensor]
 
-# M=1..3000 falls into 13 buckets; the steps are finer where the number of tile waves decides.
-BUCKETS = (8, 16, 32, 64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 16384)
 _SIMULATED_FLOPS = 2**29
 _FEW_ROWS = 77
 
 
-def bucket(rows: int) -> int:
-    """The size at which a config for `rows` is tuned. Every config is right for every size."""
-    return next((top for top in BUCKETS if rows <= top), BUCKETS[-1])
-
-
 def as_result(outputs: Sequence[torch.Tensor]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
-
-
-@dataclass(frozen=True)
-class Problem:
-    """All that a kernel is specialised and tuned for. Each operator adds its own int, bool and str fields."""
-
-    arch: str
-    dtype: str
-
-
-@dataclass(frozen=True)
-class Config:
-    """Independent knobs. Each kernel adds its own int, bool and str fields."""
-
-    def __str__(self) -> str:
-        return format_fields(to_fields(self))
-
-
-P = TypeVar("P", bound=Problem)
-C = TypeVar("C", bound=Config)
-
-
-@dataclass(frozen=True)
-class Call(Generic[P]):
-    """A problem with its run-time values."""
-
-    problem: P
-    sizes: Mapping[str, int]  # they alone decide the size of a workspace
-    others: Mapping[str, Any]  # strides and factors
-
-    @property
-    def scalars(self) -> dict[str, Any]:
-        """In the order that the C entry takes them."""
-        return {**self.sizes, **self.others}
-
-
-class Kernel(ABC, Generic[P, C]):
-    """A template, and the configs that it can be specialised with.
-
-    The template defines `cudaError_t launch(...)` and, if it needs a workspace, `size_t workspace_bytes(...)`.
-    """
-
-    name: str
-    template: str
-    archs: ClassVar[tuple[str, ...]]
-    revision: ClassVar[int]  # raise it when stored configs stop being the fast ones
-    config_type: type[C]
-
-    @abstractmethod
-    def candidates(self, problem: P, gpu: Gpu) -> list[C]:
-        """Valid configs, the cost model's favourite first."""
-
-    @abstractmethod
-    def config_refusal(self, problem: P, config: C) -> str | None:
-        """Why this config cannot run this problem."""
-
-    @abstractmethod
-    def context(self, problem: P, config: C) -> dict[str, Any]:
-        """The values that the template reads, beside `problem` and `config`."""
-
-    def refusal(self, problem: P) -> str | None:
-        """Why no config of this kernel can run this problem, on one of its architectures."""
-        return None
-
-    def needs_workspace(self, problem: P, config: C) -> bool:
-        return False
-
-    def parse_config(self, problem: P, config: Config | Mapping[str, Any]) -> C:
-        if isinstance(config, Config):
-            config = to_fields(config)
-        if not isinstance(config, Mapping):
-            raise TypeError(f"config must be a dict of knobs, got {type(config).__name__}")
-        parsed = from_fields(self.config_type, config, f"config for {self.name}")
-        if reason := self.config_refusal(problem, parsed):
-            raise ValueError(f"config ({parsed}) cannot run this problem: {reason}")
-        return parsed
 
 
 class Op(ABC, Generic[P]):

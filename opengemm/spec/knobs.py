@@ -6,7 +6,8 @@ import random
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from opengemm.core.op import Config, Kernel, Problem
+from opengemm.spec.kernel import Config, Kernel
+from opengemm.spec.problem import Problem
 
 _LARGEST_TRIED = 1024  # a block's threads
 _LARGEST_OF_RANGE = 2**31 - 1

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 
 from opengemm.build.cache import can_compile, has_library, parallel_builds
-from opengemm.core.gpu import Gpu, gpu_of, typical_gpu
-from opengemm.core.judge import GpuJudge, judge_in_thread
-from opengemm.core.op import Config, Op, Problem
-from opengemm.core.render import jit_source
-from opengemm.core.store import store_config, stored_config, user_store
-from opengemm.core.tuner import GpuBusy, compilers, pick_winner, start_builds
+from opengemm.codegen.render import jit_source
 from opengemm.environment import switch
 from opengemm.messages import warn_once
+from opengemm.spec.gpu import Gpu, gpu_of, typical_gpu
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Problem
+from opengemm.tuning.judge import GpuJudge, judge_in_thread
+from opengemm.tuning.store import store_config, stored_config, user_store
+from opengemm.tuning.tuner import GpuBusy, compilers, pick_winner, start_builds
 
 # A first call waits for about two rounds of compilers, whatever the number of cores.
 _CANDIDATES_PER_COMPILER = 2

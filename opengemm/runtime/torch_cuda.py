@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from opengemm.core.layout import Layout
+from opengemm.spec.layout import Layout
 
 # A torch that was built without CUDA has neither.
 current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)

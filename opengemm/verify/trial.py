@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from opengemm.core.faults import Fault, Tile, wrong_values
-from opengemm.core.layout import Layout
-from opengemm.core.op import Call, Op, Tensors
+from opengemm.spec.layout import Layout
+from opengemm.spec.op import Op, Tensors
+from opengemm.spec.problem import Call
+from opengemm.verify.faults import Fault, Tile, wrong_values
 
 _GUARD_BYTES = 1024
 _POISON = 0xFF  # a NaN in every float type that has one

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from opengemm.build.source import Source
-from opengemm.core.op import Call, Op
-from opengemm.core.plan import bind_entry
+from opengemm.codegen.source import Source
+from opengemm.runtime.plan import bind_entry
 from opengemm.sim import Library, Settings
 from opengemm.sim.host.build import build
 from opengemm.sim.host.dry_runtime import UNREAD_ADDRESS, DryRuntime, Launch
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call
 
 
 class DryRun:

@@ -13,11 +13,13 @@ from tqdm import tqdm
 from opengemm.build.cache import build_library, parallel_builds
 from opengemm.build.compiler import BuildError
 from opengemm.build.toolchain import ToolchainError
-from opengemm.core.gpu import Gpu
-from opengemm.core.judge import Judge, Verdict
-from opengemm.core.op import Config, Op, Problem
-from opengemm.core.render import jit_source
+from opengemm.codegen.render import jit_source
 from opengemm.messages import note
+from opengemm.spec.gpu import Gpu
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Problem
+from opengemm.tuning.judge import Judge, Verdict
 
 _FINALISTS = 6
 

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from opengemm.core.entry_names import C_IDENTIFIER
-from opengemm.core.fields import format_fields, from_fields, parse_fields, to_fields, whole_number
-from opengemm.core.gpu import parse_arch
-from opengemm.core.op import Call, Config, Op
+from opengemm.codegen.entry_names import C_IDENTIFIER
 from opengemm.files.reading import read_text
+from opengemm.spec.fields import format_fields, from_fields, parse_fields, to_fields, whole_number
+from opengemm.spec.gpu import parse_arch
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call
 
 VERSION = 1
 _UNSEALED = "checksum=00000000"

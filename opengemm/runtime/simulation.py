@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from opengemm.core.gpu import Gpu, gpu_of, local_device, parse_arch, typical_gpu
+from opengemm.spec.gpu import Gpu, gpu_of, local_device, parse_arch, typical_gpu
 
 if TYPE_CHECKING:
     from opengemm.sim import Settings

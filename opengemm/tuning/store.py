@@ -11,14 +11,16 @@ from typing import Any
 
 import platformdirs
 
-from opengemm.core.fields import from_fields, to_fields, whole_number
-from opengemm.core.gpu import Gpu, typical_gpu
-from opengemm.core.json_files import NotJson, plain_number, read_json, require_readable_json
-from opengemm.core.op import Config, Op, Problem
+from opengemm.files.json_files import NotJson, plain_number, read_json, require_readable_json
 from opengemm.files.locks import guarded
 from opengemm.files.reading import FileTooLarge
 from opengemm.files.writing import keep_copy, write_guarded
 from opengemm.messages import note, warn_once
+from opengemm.spec.fields import from_fields, to_fields, whole_number
+from opengemm.spec.gpu import Gpu, typical_gpu
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Problem
 
 VERSION = 1
 MOST_ENTRIES = 250_000

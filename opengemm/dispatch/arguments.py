@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from opengemm.core.gpu import Gpu
-from opengemm.core.layout import Layout, share_memory
-from opengemm.core.op import Op, Tensors
-from opengemm.core.simulation import gpu_behind
+from opengemm.runtime.simulation import gpu_behind
+from opengemm.spec.gpu import Gpu
+from opengemm.spec.layout import Layout, share_memory
+from opengemm.spec.op import Op, Tensors
 
 
 class NoMemoryError(ValueError):

@@ -9,10 +9,12 @@ from typing import Any, Protocol
 
 import torch
 
-from opengemm.core.op import Config, Op, Problem
-from opengemm.core.plan import LaunchError, build_plan
-from opengemm.core.timing import Stopwatch, is_disturbed
-from opengemm.core.trial import Trial
+from opengemm.runtime.plan import LaunchError, build_plan
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Problem
+from opengemm.verify.timing import Stopwatch, is_disturbed
+from opengemm.verify.trial import Trial
 
 Verdict = float | str  # microseconds, or why the candidate is rejected
 _ATTEMPTS = 3  # at a measurement, since a disturbance may pass

@@ -14,10 +14,12 @@ from typing import Any
 
 import jinja2
 
-from opengemm.build.source import Source, compile_flags
-from opengemm.core.gpu import arch_number
-from opengemm.core.op import Call, Config, Op, Problem
-from opengemm.core.pruning import pruned
+from opengemm.codegen.pruning import pruned
+from opengemm.codegen.source import Source, compile_flags
+from opengemm.spec.gpu import arch_number
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call, Problem
 
 TEMPLATES = Path(__file__).parent.parent / "templates"
 JIT_ENTRY = "opengemm_launch"

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import torch
 
 from opengemm.build.cache import refuse_if_frozen
-from opengemm.core.gpu import Gpu
-from opengemm.core.judge import GpuJudge, JudgeFactory, Verdict
-from opengemm.core.op import Config, Op, Problem
-from opengemm.core.store import Entry, make_entry, store_config, user_store
-from opengemm.core.tuner import TuningError, compilers, pick_winner, start_builds
-from opengemm.core.worker import Worker, WorkerLost
 from opengemm.messages import note
+from opengemm.spec.gpu import Gpu
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Problem
+from opengemm.tuning.judge import GpuJudge, JudgeFactory, Verdict
+from opengemm.tuning.store import Entry, make_entry, store_config, user_store
+from opengemm.tuning.tuner import TuningError, compilers, pick_winner, start_builds
+from opengemm.verify.worker import Worker, WorkerLost
 
 
 class Outcome(NamedTuple):

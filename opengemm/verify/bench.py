@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opengemm.core.faults import Fault, Tile
-from opengemm.core.op import Call, Op, Tensors
-from opengemm.core.plan import Plan
-from opengemm.core.timing import Stopwatch, capture, is_disturbed
-from opengemm.core.trial import Trial, in_words
+from opengemm.runtime.plan import Plan
+from opengemm.spec.op import Op, Tensors
+from opengemm.spec.problem import Call
+from opengemm.verify.faults import Fault, Tile
+from opengemm.verify.timing import Stopwatch, capture, is_disturbed
+from opengemm.verify.trial import Trial, in_words
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""A loaded entry point and how to call it, on a GPU or in the simulator."""

@@ -1,0 +1,1 @@
+"""Plain values that describe operators, problems, kernels and GPUs."""

@@ -1,0 +1,1 @@
+"""Checking a kernel's results, and timing it."""
