@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_decode.cu -o libsm100_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x1f1da415 checksum=79314b64
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x1f1da415 checksum=30f58d1c
 // problem: arch=sm_100a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=128 stages=12 swap_ab=true split_k=4 stream_b=true
@@ -27,17 +27,21 @@
 #define asm while (false) asm
 #endif
 
+// Helpers come by topic, and a kernel need not use them all.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress declared_but_not_referenced
+
 namespace {
 
-// Each warp has one role. One thread of the loader fills a ring of stages by TMA, each with one step of K. One
-// thread of the multiplier has the tensor cores sum them into an accumulator in tensor memory. The storers copy
-// that to C.
+// Each warp has one role. One thread of the producer fills a ring of stages by TMA, each with one step of K. One
+// thread of the MMA warp has the tensor cores sum them into an accumulator in tensor memory (TMEM). The epilogue
+// warps copy that to C.
 //
-//   barrier               arrivals                                            waited on by
-//   stage_full[s]         the loader, plus TMA's bytes                        the multiplier
-//   stage_empty[s]        a commit by each multiplier that the loader feeds   the loader
-//   accumulator_full[a]   a commit by the multiplier                          storers
-//   partials_arrived[i]   a storer, plus strip i's bytes from each K range    that storer
+//   barrier               arrivals                                                waited on by
+//   stage_full[s]         the producer, plus TMA's bytes                          the MMA warp
+//   stage_empty[s]        a commit by each MMA warp that the producer feeds       the producer
+//   accumulator_full[a]   a commit by the MMA warp                                epilogue warps
+//   partials_arrived[i]   an epilogue warp, plus strip i's bytes from each range  that warp
 
 // ---- Shape ----
 //
@@ -53,7 +57,6 @@ using Output = uint16_t;  // the bits of a bf16
 
 constexpr int kTileRows = 128;
 constexpr int kTileCols = 16;
-constexpr int kStripRows = 16;  // a warp holds sums in strips of this many rows
 
 // A cluster of CTAs computes a patch of adjacent tiles, which here is just one.
 constexpr int kPatchRows = 1;  // in tiles
@@ -63,18 +66,10 @@ constexpr int kSplitK = 4;  // CTAs that share a tile, each taking a range of K
 constexpr int kClusterSize = kPatchTiles * kSplitK;
 constexpr int kBandPatches = 16;  // see Schedule
 
-constexpr int kStepBytes = 128;  // of each row, per stage: the width of TMA's widest swizzle
+constexpr int kStepBytes = 128;  // of each row, per stage: the width of the widest swizzle
 constexpr int kStepK = 64;  // the values that they hold
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
 constexpr int kStages = 12;
-constexpr int kAccumulators = 1;
-constexpr int kMmaCtas = 1;  // CTAs whose tensor cores work on one MMA
-
-// Warps, in this order.
-constexpr int kStorers = 4;
-constexpr int kLoader = kStorers;
-constexpr int kMultiplier = kLoader + 1;
-constexpr int kThreads = 32 * (kMultiplier + 1);
 
 #define RETURN_IF_FAILED(call)                                                   \
   do {                                                                           \
@@ -86,15 +81,81 @@ __host__ __device__ constexpr Integer ceil_div(Integer value, int divisor) {
   return (value + divisor - 1) / divisor;
 }
 
-// A dependent launch starts while the previous kernel in the stream is finishing. Every thread calls this before
-// it reads or writes global memory; it then lets the next kernel start its own set-up.
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-}
-
+// PTX names shared memory by 32-bit addresses of its own.
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// ---- Launching ----
+
+// A dependent launch starts while the previous kernel in the stream is finishing. Every thread waits for that one's
+// end before it reads or writes global memory. The next kernel may begin its own set-up then, or later.
+__device__ __forceinline__ void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+__device__ __forceinline__ void wait_for_previous_kernel(bool starts_next = true) {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (starts_next) start_next_kernel();
+}
+
+struct Launch {
+  int64_t blocks;
+  int threads;
+  cudaStream_t stream;
+  size_t shared_bytes = 0;
+  bool is_dependent = false;
+  int cluster_size = 0;  // 0 gives plain CTAs, which start sooner than clusters of one
+
+  cudaLaunchConfig_t config(cudaLaunchAttribute (&attributes)[2]) const {
+    unsigned count = 0;
+    if (is_dependent) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_size > 0) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
+    }
+    return {static_cast<unsigned>(blocks), static_cast<unsigned>(threads), shared_bytes, stream, attributes, count};
+  }
+
+  template <typename Kernel, typename... Parameters>
+  cudaError_t run(Kernel kernel, const Parameters&... parameters) const {
+    if (blocks > INT32_MAX) return cudaErrorInvalidValue;
+    cudaLaunchAttribute attributes[2] = {};
+    const cudaLaunchConfig_t settings = config(attributes);
+    return cudaLaunchKernelEx(&settings, kernel, parameters...);
+  }
+};
+
+// ---- Dynamic shared memory ----
+
+template <typename Shared>
+__device__ __forceinline__ Shared& shared_memory() {
+  static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a CTA can have");
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  return *reinterpret_cast<Shared*>(shared_bytes);
+}
+
+// Asking the runtime for a function of the driver's spares linking -lcuda. It is null if the driver is too old.
+template <typename Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+  return reinterpret_cast<Function*>(function);
+}
+
+// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
+// slow beside a launch, so a thread does it only when it finds itself in another context.
+template <auto kKernel, size_t kBytes>
+cudaError_t allow_shared_memory() {
+  static const auto context_id = driver_function<int(void* context, unsigned long long* id)>("cuCtxGetId");
+  thread_local unsigned long long allowed_in = ~0ull;
+  unsigned long long id;
+  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == 0;
+  if (has_context && id == allowed_in) return cudaSuccess;
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
+  if (has_context) allowed_in = id;
+  return cudaSuccess;
 }
 
 // ---- Barriers ----
@@ -110,13 +171,16 @@ __device__ __forceinline__ bool elect_one() {
 struct Barrier {
   uint64_t state;
 
+  __device__ uint32_t address() const { return shared_address(this); }
+
   __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
   __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                 : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
   // Waits for the phase of this parity to complete. On a fresh barrier, parity 1 counts as complete.
@@ -125,7 +189,7 @@ struct Barrier {
     do {
       asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                    : "=r"(done)
-                   : "r"(shared_address(this)), "r"(parity)
+                   : "r"(address()), "r"(parity)
                    : "memory");
     } while (!done);
   }
@@ -135,6 +199,11 @@ struct Barrier {
 __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
+
+// ---- Producers and consumers ----
+
+// The shuffle shows the compiler that all lanes have the same value.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
 
 // A position in a ring of slots, with the parity of the current lap.
 template <int kSlots>
@@ -148,7 +217,14 @@ struct Ring {
       parity ^= 1;
     }
   }
+
+  __device__ void skip(uint32_t count) {
+    parity ^= (slot + count) / kSlots % 2;
+    slot = (slot + count) % kSlots;
+  }
 };
+
+// ---- Clusters ----
 
 // The address of the same place in the shared memory of another CTA of this cluster.
 __device__ __forceinline__ uint32_t address_in_cta(const void* pointer, uint32_t rank) {
@@ -162,6 +238,19 @@ __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+__device__ __forceinline__ void arrive_in_cta(Barrier& barrier, uint32_t rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(&barrier, rank)) : "memory");
+}
+
+// ---- Barriers that order a whole cluster ----
+
+// A release at the cluster's scope would wait for all of this thread's stores to global memory. So the arrival is
+// relaxed, and each caller fences just what it hands over.
+__device__ __forceinline__ void arrive_in_cluster(Barrier& barrier, uint32_t rank) {
+  asm volatile("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(&barrier, rank))
+               : "memory");
+}
+
 // Like Barrier::wait, for a barrier that threads of other CTAs signal.
 __device__ __forceinline__ void wait_for_cluster(Barrier& barrier, uint32_t parity) {
   uint32_t done;
@@ -169,75 +258,136 @@ __device__ __forceinline__ void wait_for_cluster(Barrier& barrier, uint32_t pari
     asm volatile(
         "{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
         : "=r"(done)
-        : "r"(shared_address(&barrier)), "r"(parity)
+        : "r"(barrier.address()), "r"(parity)
         : "memory");
   } while (!done);
 }
 
+// ---- st.async ----
+
+// Writes four words to a CTA of the cluster, and credits their bytes to a barrier there. As with TMA's multicast, a
+// plain wait on that barrier shows them: they lie in the waiter's own shared memory.
+template <typename Word>
+__device__ __forceinline__ void send_to_cta(uint32_t to, const Word* words, uint32_t arrived) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(to), "r"(arrived), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// Floats go in their own kind of register: a cast to bits would make ptxas wait after each wgmma that sums them.
+__device__ __forceinline__ void send_to_cta(uint32_t to, const float* words, uint32_t arrived) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(to), "r"(arrived), "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3])
+               : "memory");
+}
+
 // ---- TMA ----
 //
-// A tensor map describes a matrix and a box. TMA copies the box at given coordinates, reading zeros and skipping
-// writes outside the matrix.
+// A tensor map describes a matrix and a box. TMA copies the box at a given corner, reading zeros and skipping writes
+// outside the matrix. A load credits its bytes, when they have landed, to the barrier at the address `arrived`.
+
+struct Corner {
+  int row, col, matrix = 0;
+};
 
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Credits the box's bytes to `arrived` when they have landed.
-__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, int row, int col,
-                                         Barrier& arrived) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
-      ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&arrived)), "r"(col), "r"(row)
-      : "memory");
+__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4}], [%2];"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived),
+                 "r"(at.col), "r"(at.row)
+               : "memory");
 }
 
-// For data that is read once: L2 evicts it before anything else.
-__device__ __forceinline__ void tma_stream(void* to, const CUtensorMap& map, int row, int col,
-                                           Barrier& arrived) {
+// L2 evicts data that is read once before anything else.
+__device__ __forceinline__ uint64_t l2_policy(bool is_read_once) {
   uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%4, %5}], [%2], %3;"
-      ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&arrived)), "l"(policy), "r"(col), "r"(row)
-      : "memory");
+  if (is_read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if (!is_read_once) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
 }
 
+__device__ __forceinline__ void tma_stream(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%4, %5}], [%2], %3;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "l"(l2_policy(true)),
+                 "r"(at.col), "r"(at.row)
+               : "memory");
+}
+
+// Reads the box once, and delivers it and its credit to each CTA whose rank's bit is set.
+__device__ __forceinline__ void tma_multicast(void* to, const CUtensorMap& map, Corner at, uint32_t arrived,
+                                              uint16_t ranks) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%4, %5}], [%2], %3;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "h"(ranks),
+                 "r"(at.col), "r"(at.row)
+               : "memory");
+}
+
+// Has L2 fetch a box.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner at, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%2, %3}], %1;"
+               ::"l"(&map), "l"(policy), "r"(at.col), "r"(at.row));
+}
+
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner at, const void* from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
+               ::"l"(&map), "r"(shared_address(from)), "r"(at.col), "r"(at.row)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Returns when all but this thread's latest kPending stores have finished reading shared memory.
+template <int kPending>
+__device__ __forceinline__ void wait_for_tma_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// The whole warp calls this between its own use of shared memory and TMA's. A barrier alone would not do: TMA could
+// miss the warp's stores, or overtake its loads.
+__device__ __forceinline__ void hand_over_to_tma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();
+}
+
+// A matrix in global memory. There may be a stack of them, and a batch of such stacks.
 struct Matrix {
   const void* data;
   int64_t rows, cols;
   int64_t row_bytes;  // from one row to the next
+  int64_t count = 1, matrix_bytes = 0;
+  int64_t batches = 1, batch_bytes = 0;
 };
 
 // The bytes from a matrix's first value to its last.
-int64_t span_of(Matrix matrix, CUtensorMapDataType type) {
+inline int64_t span_of(Matrix matrix, CUtensorMapDataType type) {
   const int bits = type == CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B   ? 4
                    : type == CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B ? 6
                    : type == CU_TENSOR_MAP_DATA_TYPE_UINT8         ? 8
                    : type == CU_TENSOR_MAP_DATA_TYPE_UINT16        ? 16
                    : type == CU_TENSOR_MAP_DATA_TYPE_UINT64        ? 64
                                                                    : 32;
-  return (matrix.rows - 1) * matrix.row_bytes + matrix.cols * bits / 8;
+  const int64_t to_last_matrix = (matrix.batches - 1) * matrix.batch_bytes + (matrix.count - 1) * matrix.matrix_bytes;
+  return to_last_matrix + (matrix.rows - 1) * matrix.row_bytes + matrix.cols * bits / 8;
 }
 
 // Describes `matrix` to TMA. In shared memory a box's rows are `swizzle_bytes` wide, with their 16-byte chunks
 // permuted so that a column spreads over all banks.
 cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix matrix, uint32_t box_rows,
                               uint32_t box_cols, int swizzle_bytes) {
-  // Asking the runtime for the driver's function spares linking -lcuda.
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   if (encode == nullptr) return cudaErrorInsufficientDriver;
 
   constexpr int kRank = 2;
-  const cuuint64_t extent[] = {cuuint64_t(matrix.cols), cuuint64_t(matrix.rows)};
-  const cuuint64_t stride[] = {cuuint64_t(matrix.row_bytes)};
-  const cuuint32_t box[] = {box_cols, box_rows};
-  const cuuint32_t every_element[] = {1, 1};
+  using Size = cuuint64_t;
+  const Size extent[] = {Size(matrix.cols), Size(matrix.rows), Size(matrix.count), Size(matrix.batches)};
+  const Size stride[] = {Size(matrix.row_bytes), Size(matrix.count > 1 ? matrix.matrix_bytes : 32),
+                         Size(matrix.batches > 1 ? matrix.batch_bytes : 32)};
+  const cuuint32_t box[] = {box_cols, box_rows, 1, 1}, every_element[] = {1, 1, 1, 1};
   const CUtensorMapSwizzle swizzle = swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
@@ -252,46 +402,55 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
+// ---- Strips ----
+//
+// mma.sync, wgmma and tcgen05.ld all leave a warp with strips of 16 rows of sums. Of each 8 x 8 square of a strip, a
+// lane has two neighbours in one row.
+
+constexpr int kStripRows = 16;
+
+__device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+
+// Where in a strip register i of a lane lies.
+__device__ __forceinline__ int row_of(int i, int lane) { return lane / 4 + 8 * (i / 2 % 2); }
+__device__ __forceinline__ int col_of(int i, int lane) { return 8 * (i / 4) + 2 * (lane % 4) + i % 2; }
+
 // ---- Tensor memory ----
 //
-// An SM has 128 lanes by 512 columns of 32-bit cells; a cell's address is lane << 16 | column. An accumulator has a
-// lane for each row of the tile, and a column for each column.
+// An SM's TMEM has 128 lanes by 512 columns of 32-bit cells; a cell's address is lane << 16 | column.
 
-constexpr int kTensorMemoryCols = 512;
-constexpr int kAccumulatorCols = ceil_div(kTileCols, 32) * 32;
-static_assert(kAccumulators * kAccumulatorCols <= kTensorMemoryCols, "the accumulators do not fit in tensor memory");
+constexpr int kTmemCols = 512;
 
 // A whole warp calls these two. The CTA has the SM to itself, so it takes every column.
-__device__ __forceinline__ void allocate_tensor_memory(uint32_t& address) {
+__device__ __forceinline__ void allocate_tmem(uint32_t& address) {
   asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;"
-               ::"r"(shared_address(&address)), "n"(kTensorMemoryCols)
+               ::"r"(shared_address(&address)), "n"(kTmemCols)
                : "memory");
   asm volatile("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;");
 }
 
-__device__ __forceinline__ void free_tensor_memory(uint32_t address) {
-  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;" ::"r"(address), "n"(kTensorMemoryCols)
-               : "memory");
+__device__ __forceinline__ void free_tmem(uint32_t address) {
+  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;" ::"r"(address), "n"(kTmemCols) : "memory");
 }
 
 // A barrier orders tcgen05 operations of two threads only if these fences stand on its two sides.
-__device__ __forceinline__ void tensor_fence_before_sync() {
+__device__ __forceinline__ void tmem_fence_before_sync() {
   asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory");
 }
 
-__device__ __forceinline__ void tensor_fence_after_sync() {
+__device__ __forceinline__ void tmem_fence_after_sync() {
   asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory");
 }
 
-constexpr int kStripRegisters = kStripRows * kTileCols / 32;
-using Strip = Accumulator[kStripRegisters];
-
-__device__ __forceinline__ void load_strip(Strip& strip, uint32_t address) {
+// The whole warp reads 16 lanes, from `address` on, as a strip.
+template <int kRegisters>
+__device__ __forceinline__ void load_strip(float (&strip)[kRegisters], uint32_t address) {
   constexpr int kLoadCols = 16;
+  static_assert(2 * kRegisters % kLoadCols == 0);
   __syncwarp();
 #pragma unroll
-  for (int col = 0; col < kTileCols; col += kLoadCols) {
-    Accumulator* d = &strip[col / 2];
+  for (int col = 0; col < 2 * kRegisters; col += kLoadCols) {
+    auto* const d = &strip[col / 2];
     asm volatile(
         "tcgen05.ld.sync.aligned.16x256b.x2.b32"
         " {%0, %1, %2, %3, %4, %5, %6, %7}, [%8];"
@@ -302,39 +461,31 @@ __device__ __forceinline__ void load_strip(Strip& strip, uint32_t address) {
   asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory");
 }
 
-// ---- Tensor cores ----
+// ---- tcgen05.mma ----
 //
-// One thread issues an MMA, which multiplies all of the tile's X by all of its Y, over 32 bytes of K.
+// One thread issues an MMA, which runs asynchronously. It multiplies all of x by all of y, over 32 bytes of K. The
+// sums go to TMEM, with a lane for each row and a column for each column.
 
-constexpr int kMmaBytes = 32;
-constexpr int kStepMmas = kStepBytes / kMmaBytes;
-constexpr int kMmaK = kStepK / kStepMmas;
-constexpr int kLastStepMmas = ceil_div(kK - (kSteps - 1) * kStepK, kMmaK);  // the rest would multiply only padding
-
-// The fields that every instruction descriptor has: the operands' types, and the shape.
-constexpr uint32_t kTypeX = 1;  // bf16
-constexpr uint32_t kTypeY = 1;  // bf16
-constexpr uint32_t kShape = (kTileCols / 8) << 17 | (kMmaCtas * kTileRows / 16) << 24;
-constexpr uint32_t kInstruction = kTypeX << 7 | kTypeY << 10 | kShape;
+// The fields that every instruction descriptor has: the operands' types and layouts, and the shape.
+constexpr uint32_t describe_mma(int rows, int cols, uint32_t x_type, uint32_t y_type, bool x_is_transposed,
+                                bool y_is_transposed) {
+  return x_type << 7 | y_type << 10 | x_is_transposed << 15 | y_is_transposed << 16 | cols / 8 << 17 | rows / 16 << 24;
+}
 
 // Fields of a shared-memory descriptor count in units of 16 bytes.
 constexpr uint64_t kDescriptorVersion = uint64_t{1} << 46;
 
-// Describes rows of 128 swizzled bytes, as TMA wrote them.
+// Describes rows of 128 swizzled bytes, as TMA wrote them. An operand that is read down its columns may go on in
+// another such panel, kPanelBytes further.
+template <uint64_t kPanelBytes = 0>
 __device__ __forceinline__ uint64_t describe(const void* rows) {
   constexpr uint64_t kSwizzle128 = uint64_t{2} << 61;
-  constexpr uint64_t kEightRowStride = uint64_t{8 * kStepBytes / 16} << 32;
-  return kSwizzle128 | kDescriptorVersion | kEightRowStride | (shared_address(rows) & 0x3FFFF) / 16;
+  constexpr uint64_t kStrides = uint64_t{8 * 128 / 16} << 32 | kPanelBytes / 16 << 16;  // of eight rows, and of panels
+  return kSwizzle128 | kDescriptorVersion | kStrides | (shared_address(rows) & 0x3FFFF) / 16;
 }
 
-// Arrives on `barrier` once all that this thread has issued so far is done.
-__device__ __forceinline__ void commit(Barrier& barrier) {
-  asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];"
-               ::"r"(shared_address(&barrier))
-               : "memory");
-}
-
-// d = x * y^T, plus d if `accumulate`. It runs asynchronously.
+// d = x * y^T, plus d if `accumulate`.
+template <uint32_t kInstruction>
 __device__ __forceinline__ void mma(uint32_t d, uint64_t x, uint64_t y, bool accumulate) {
   constexpr uint32_t kTypeD = 1;  // f32
   asm volatile(
@@ -343,12 +494,48 @@ __device__ __forceinline__ void mma(uint32_t d, uint64_t x, uint64_t y, bool acc
       : "memory");
 }
 
+// Arrives on `barrier` once all that this thread has issued so far is done.
+__device__ __forceinline__ void commit(Barrier& barrier) {
+  asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(barrier.address())
+               : "memory");
+}
+
+// The same, in each CTA whose rank's bit is set.
+__device__ __forceinline__ void commit(Barrier& barrier, uint16_t ranks) {
+  asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;"
+               ::"r"(barrier.address()), "h"(ranks)
+               : "memory");
+}
+
+// ---- Accumulators and warps ----
+
+constexpr int kMmaCtas = 1;  // CTAs whose tensor cores work on one MMA
+constexpr int kStepMmas = kStepBytes / 32;
+constexpr int kMmaK = kStepK / kStepMmas;
+constexpr int kAccumulators = 1;
+constexpr int kAccumulatorCols = ceil_div(kTileCols, 32) * 32;
+static_assert(kAccumulators * kAccumulatorCols <= kTmemCols, "the accumulators do not fit in TMEM");
+
+// Warps, in this order.
+constexpr int kEpilogueWarps = 4;
+constexpr int kProducerWarp = kEpilogueWarps;
+constexpr int kMmaWarp = kProducerWarp + 1;
+constexpr int kThreads = 32 * (kMmaWarp + 1);
+
+constexpr int kStripRegisters = kStripRows * kTileCols / 32;
+using Strip = Accumulator[kStripRegisters];
+
 // ---- Tile order ----
 
 struct Tile {
   int row, col;  // of its first element in D
+  int matrix = 0;
 
-  __device__ Tile moved(int down, int across) const { return {row + down, col + across}; }
+  __device__ Tile moved(int down, int across) const {
+    Tile part = *this;
+    part.row += down, part.col += across;
+    return part;
+  }
 };
 
 // Numbers the patches so that those in flight together cover a squarish part of D, whose operands fit in L2.
@@ -371,36 +558,39 @@ struct Schedule {
   }
 };
 
-// ---- Output ----
-
-__device__ __forceinline__ Output to_output(Accumulator value) {
-  Output bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(static_cast<float>(value)));
-  return bits;
-}
+// ---- Arguments ----
 
 // D in global memory, for threads that store their own elements.
 struct StridedOutput {
   Output* data;
-  int64_t col_stride;
   static constexpr int64_t row_stride = 1;
+  int64_t col_stride;
 
   __device__ int64_t offset(int row, int col) const { return row * row_stride + col * col_stride; }
 };
 
 // What the kernel is told of one call.
 struct Arguments {
-  CUtensorMap x;
-  CUtensorMap y;
-  CUtensorMap x_edge;
-  CUtensorMap y_edge;
+  CUtensorMap x, y, x_edge, y_edge;
   StridedOutput output;
   Schedule schedule;
 };
 
-// Where in a strip register i of a lane lies.
-__device__ __forceinline__ int row_of(int i, int lane) { return lane / 4 + 8 * (i / 2 % 2); }
-__device__ __forceinline__ int col_of(int i, int lane) { return 8 * (i / 4) + 2 * (lane % 4) + i % 2; }
+// ---- Storing ----
+
+using Result = Accumulator;  // before it is rounded
+
+__device__ __forceinline__ Output to_output(Result value) {
+  Output bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(static_cast<float>(value)));
+  return bits;
+}
+
+__device__ __forceinline__ void write_pair(void* place, Result first, Result second) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(static_cast<float>(second)), "f"(static_cast<float>(first)));
+  *static_cast<uint32_t*>(place) = pair;
+}
 
 __device__ __forceinline__ void store_directly(const Strip& d, const Arguments& arguments, const Tile& strip,
                                                int lane) {
@@ -435,10 +625,9 @@ struct Shared {
   Barrier stage_empty[kStages];
   Barrier accumulator_full[kAccumulators];
   Barrier partials_arrived[kTileRows / kStripRows];
-  uint32_t tensor_memory;  // its address
+  uint32_t tmem;  // its address
 };
-static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a CTA can have");
-static_assert(sizeof(Shared) > 227 * 1024 / 2, "two CTAs would fit on an SM, and compete for its tensor memory");
+static_assert(sizeof(Shared) > 227 * 1024 / 2, "two CTAs would fit on an SM, and compete for its TMEM");
 
 // This CTA's share of the work. Ranks run down the columns of a patch.
 struct Work {
@@ -451,65 +640,108 @@ struct Work {
   int split = rank / kPatchTiles;
   int first_step = kSteps * split / kSplitK;
   int end_step = kSteps * (split + 1) / kSplitK;
+
+  // Sets of CTAs, one bit for each rank.
+  static constexpr int kTopRow = ((1 << kPatchTiles) - 1) / ((1 << kPatchRows) - 1);  // every kPatchRows-th bit
+  uint16_t same_row = kTopRow << (rank - col * kPatchRows);
+  uint16_t same_col = ((1 << kPatchRows) - 1) << (rank - row);
 };
 
-// ---- Loader ----
+// ---- Producer ----
 
-// Each CTA loads one slice of an operand that several share, and TMA delivers it to them all.
-constexpr int kBoxRowsX = kTileRows / kPatchCols;
-constexpr int kBoxRowsY = kTileCols / kPatchRows;
+// What TMA has to know of each operand.
+//
+//   kRows, kSharers  a stage holds kRows rows, which kSharers CTAs need. Each loads a slice and multicasts it
+//   kIsTransposed    it lies in squares: a row for each value of K, with kStepK values along M or N
+//   kHasEdge         the box that would cross its last row has a map of its own, cut to fit
+//   kIsStack         each product has its own matrix
+//   kIsReadOnce      L2 may evict it first
+struct X {
+  static constexpr int kRows = kTileRows, kSharers = kPatchCols;
+  static constexpr bool kIsTransposed = false, kHasEdge = true, kIsStack = false, kIsReadOnce = true;
+};
+
+struct Y {
+  static constexpr int kRows = kTileCols / kMmaCtas, kSharers = kPatchRows / kMmaCtas;
+  static constexpr bool kIsTransposed = false, kHasEdge = true, kIsStack = false, kIsReadOnce = false;
+};
+
+template <typename Operand>
+constexpr int kBoxRows = (Operand::kIsTransposed ? kStepK : Operand::kRows) / Operand::kSharers;
+
+template <typename Operand>
+constexpr int kSquareBytes = Operand::kIsTransposed ? kStepK * kStepBytes : 0;
+
+// Starts to load one step of the slice that lies `slice` rows into the stage. The stage starts at row `first`.
+template <typename Operand>
+__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int matrix, int first,
+                                           int slice, int col, uint32_t arrived, uint16_t sharers) {
+  const auto load = [&](void* to, int row, int col) {
+    const Corner at = {row, col, Operand::kIsStack ? matrix : 0};
+    if constexpr (Operand::kSharers > 1) tma_multicast(to, map, at, arrived, sharers);
+    else if constexpr (Operand::kIsReadOnce) tma_stream(to, map, at, arrived);
+    else tma_load(to, map, at, arrived);
+  };
+  if constexpr (Operand::kIsTransposed) {
+    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], col + slice, first + i);
+  } else {
+    load(stage[slice], first + slice, col);
+  }
+}
+
 constexpr int kBoxCols = kStepK;
 constexpr int kBitsX = 16, kBitsY = 16;
 
-// TMA can fill the rows beyond a matrix with zeros, but on Hopper that is slower than loading real ones. So a second
-// map has a box that is cut to the operand's last rows. The rest of its place in the stage keeps whatever it held,
-// which reaches only elements of D that are never stored.
+// TMA can fill the rows beyond a matrix with zeros, but on Hopper that is slower than loading real ones. Hence the
+// edge's map. The rest of its place in the stage keeps whatever it held, which reaches only elements of D that are
+// never stored.
 //
-// A box that lies wholly outside is still loaded, by that map. If it were skipped, the multipliers that it feeds
-// would not wait for this loader, and could run a lap ahead of it.
-template <int kBoxRows>
+// A box that lies wholly outside is still loaded, by that map. If it were skipped, the MMA warps that it feeds
+// would not wait for this producer, and could run a lap ahead of it.
+template <typename Operand>
 struct Boxes {
+  static constexpr int kRows = kBoxRows<Operand>;
   int rows;  // of the operand
 
-  __host__ __device__ int edge_rows() const { return (rows - 1) % kBoxRows + 1; }
-  __device__ bool is_whole(int first_row) const { return first_row + kBoxRows <= rows; }
+  __host__ __device__ int edge_rows() const { return (rows - 1) % kRows + 1; }
+  __device__ bool is_whole(int first_row) const { return !Operand::kHasEdge || first_row + kRows <= rows; }
 
-  // The rows in `count` boxes that follow each other.
-  __device__ int rows_loaded(int first_row, int count) const {
-    const int whole = min(max(rows - first_row, 0) / kBoxRows, count);
-    return whole * kBoxRows + (count - whole) * edge_rows();
+  // The rows that a step brings to the stages of an MMA's CTAs, from `first_row` on.
+  __device__ int rows_loaded(int first_row) const {
+    constexpr int kCount = kMmaCtas * Operand::kSharers;
+    if constexpr (!Operand::kHasEdge) return kMmaCtas * Operand::kRows;
+    const int whole = min(max(rows - first_row, 0) / kRows, kCount);
+    return whole * kRows + (kCount - whole) * edge_rows();
   }
 };
 
-template <int kBoxRows>
+template <typename Operand>
 cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDataType type, Matrix matrix) {
-  const Boxes<kBoxRows> boxes = {static_cast<int>(matrix.rows)};
-  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, kBoxRows, kBoxCols, kStepBytes));
-  return encode_tensor_map(edge, type, matrix, boxes.edge_rows(), kBoxCols, kStepBytes);
+  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, kBoxRows<Operand>, kBoxCols, kStepBytes));
+  const int edge_rows = Boxes<Operand>{static_cast<int>(matrix.rows)}.edge_rows();
+  return Operand::kHasEdge ? encode_tensor_map(edge, type, matrix, edge_rows, kBoxCols, kStepBytes) : cudaSuccess;
 }
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   constexpr CUtensorMapDataType kMapX = CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  RETURN_IF_FAILED(encode_operand<kBoxRowsX>(&arguments->x, &arguments->x_edge, kMapX, x));
   constexpr CUtensorMapDataType kMapY = CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  RETURN_IF_FAILED(encode_operand<kBoxRowsY>(&arguments->y, &arguments->y_edge, kMapY, y));
-  return cudaSuccess;
+  RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, kMapX, x));
+  return encode_operand<Y>(&arguments->y, &arguments->y_edge, kMapY, y);
 }
 
 __device__ __forceinline__ void load_tile(const Arguments& arguments, const Work& work, Shared& shared, Tile tile,
                                           Ring<kStages>& ring) {
-  const int x_slice = work.col * kBoxRowsX;
-  const int y_slice = work.row * kBoxRowsY;
-  const Boxes<kBoxRowsX> x_boxes = {arguments.schedule.rows};
-  const int x_row = tile.row + x_slice;
-  const CUtensorMap& x = x_boxes.is_whole(x_row) ? arguments.x : arguments.x_edge;
-  const Boxes<kBoxRowsY> y_boxes = {arguments.schedule.cols};
-  const int y_row = tile.col + y_slice;
-  const CUtensorMap& y = y_boxes.is_whole(y_row) ? arguments.y : arguments.y_edge;
+  const int x_slice = work.col * kBoxRows<X>;
+  const int y_slice = work.row * kBoxRows<Y>, y_first = tile.col;
+  const uint16_t y_sharers = work.same_col;
+  const Boxes<X> x_boxes = {arguments.schedule.rows};
+  const CUtensorMap& x = x_boxes.is_whole(tile.row + x_slice) ? arguments.x : arguments.x_edge;
+  const Boxes<Y> y_boxes = {arguments.schedule.cols};
+  const CUtensorMap& y = y_boxes.is_whole(y_first + y_slice) ? arguments.y : arguments.y_edge;
 
   // All that a step's MMAs wait for, whichever CTA loads it.
-  const int x_bytes = x_boxes.rows_loaded(tile.row, kMmaCtas * kPatchCols) * (kStepK * kBitsX / 8);
-  const int y_bytes = y_boxes.rows_loaded(tile.col, kPatchRows) * (kStepK * kBitsY / 8);
+  const int x_bytes = x_boxes.rows_loaded(tile.row) * (kStepK * kBitsX / 8);
+  const int y_bytes = y_boxes.rows_loaded(tile.col) * (kStepK * kBitsY / 8);
   const int bytes = x_bytes + y_bytes;
 
   for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
@@ -517,8 +749,9 @@ __device__ __forceinline__ void load_tile(const Arguments& arguments, const Work
     Barrier& full = shared.stage_full[ring.slot];
     shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
     full.arrive_expecting(bytes);
-    tma_stream(stage.x[x_slice], x, x_row, step * kBoxCols, full);
-    tma_load(stage.y[y_slice], y, y_row, step * kBoxCols, full);
+    const uint32_t arrived = full.address();
+    load_slice<X>(stage.x, x, tile.matrix, tile.row, x_slice, step * kBoxCols, arrived, work.same_row);
+    load_slice<Y>(stage.y, y, tile.matrix, y_first, y_slice, step * kBoxCols, arrived, y_sharers);
   }
 }
 
@@ -531,26 +764,37 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
   for (int i = 0; i < kStages; ++i, ring.advance()) shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
 }
 
-// ---- Multiplier ----
+// ---- MMA warp ----
+
+constexpr uint32_t kTypeX = 1;  // bf16
+constexpr uint32_t kTypeY = 1;  // bf16
+constexpr uint32_t kInstruction =
+    describe_mma(kMmaCtas * kTileRows, kTileCols, kTypeX, kTypeY, X::kIsTransposed, Y::kIsTransposed);
+constexpr int kLastStepMmas = ceil_div(kK - (kSteps - 1) * kStepK, kMmaK);  // the rest would multiply only padding
+
+// From one MMA's part of a stage to the next one's. In a transposed operand each value of K has a row.
+template <typename Operand>
+constexpr int kMmaStride = Operand::kIsTransposed ? kMmaK * kStepBytes : 32;
 
 __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
-  const uint32_t tensor_memory = shared.tensor_memory;
+  const uint32_t tmem = shared.tmem;
   Ring<kStages> ring;
   Ring<kAccumulators> accumulator;
 
-  // Sums a range of steps into the next accumulator, and hands it to the storers.
+  // The main loop. It sums a range of steps into the next accumulator, and hands that to the epilogue warps.
   const auto multiply_steps = [&](int first_step, int end_step) {
-    const uint32_t d = tensor_memory + accumulator.slot * kAccumulatorCols;
+    const uint32_t d = tmem + accumulator.slot * kAccumulatorCols;
     for (int step = first_step; step < end_step; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
-      tensor_fence_after_sync();
-      const uint64_t x = describe(shared.stages[ring.slot].x);
-      const uint64_t y = describe(shared.stages[ring.slot].y);
+      tmem_fence_after_sync();
+      const uint64_t x = describe<kSquareBytes<X>>(shared.stages[ring.slot].x);
+      const uint64_t y = describe<kSquareBytes<Y>>(shared.stages[ring.slot].y);
 #pragma unroll
       for (int i = 0; i < kStepMmas; ++i) {
         if (step == kSteps - 1 && i >= kLastStepMmas) break;
         const bool accumulate = step > first_step || i > 0;
-        mma(d, x + i * kMmaBytes / 16, y + i * kMmaBytes / 16, accumulate);
+        const uint64_t x_part = x + i * kMmaStride<X> / 16, y_part = y + i * kMmaStride<Y> / 16;
+        mma<kInstruction>(d, x_part, y_part, accumulate);
       }
       commit(shared.stage_empty[ring.slot]);
     }
@@ -563,26 +807,18 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   }
 }
 
-// ---- Storers ----
+// ---- Epilogue warps ----
 //
-// Warp w can reach only lanes 32*(w%4) to 32*(w%4) + 31 of tensor memory. A quarter of the tile's rows lies at the
+// Warp w can reach only lanes 32*(w%4) to 32*(w%4) + 31 of TMEM. A quarter of the tile's rows lies at the
 // start of those lanes. Its strips are shared out among the warps that can reach them.
 
 constexpr int kQuarterStrips = kTileRows / 4 / kStripRows;
-constexpr int kWarpStrips = kTileRows / kStripRows / kStorers;
+constexpr int kWarpStrips = kTileRows / kStripRows / kEpilogueWarps;
 
 __device__ __forceinline__ int first_strip(int warp) { return warp % 4 * kQuarterStrips + warp / 4 * kWarpStrips; }
 
 __device__ __forceinline__ uint32_t strip_address(uint32_t accumulator, int strip) {
   return accumulator + ((strip / kQuarterStrips * 32 + strip % kQuarterStrips * kStripRows) << 16);
-}
-
-// Writes four words to a CTA of the cluster, and credits their bytes to a barrier there. As with TMA's multicast, a
-// plain wait on that barrier shows them: they lie in the waiter's own shared memory.
-__device__ __forceinline__ void send_to_cta(uint32_t to, const float* words, uint32_t arrived) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-               ::"r"(to), "r"(arrived), "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3])
-               : "memory");
 }
 
 // The K ranges of a tile are added up through the cluster's shared memory, in a fixed order. Strip i is summed by
@@ -631,18 +867,19 @@ __device__ __forceinline__ void store_tiles(const Arguments& arguments, const Wo
   const int end_strip = first_strip(warp) + kWarpStrips;
   const auto store = [&](const Strip& d, Tile tile, int strip) {
     const Tile place = tile.moved(strip * kStripRows, 0);
-    if (place.row < arguments.schedule.rows) store_directly(d, arguments, place, lane);
+    if (place.row >= arguments.schedule.rows) return;
+    store_directly(d, arguments, place, lane);
   };
 
   Strip d;
   const Tile tile = arguments.schedule.tile(work.first_patch, work.place);
   shared.accumulator_full[0].wait(0);
-  tensor_fence_after_sync();
+  tmem_fence_after_sync();
   __syncwarp();
   cluster_sync();  // the tensor cores of every CTA have finished reading their stages
 #pragma unroll 1
   for (int strip = first_strip(warp); strip < end_strip; ++strip) {
-    load_strip(d, strip_address(shared.tensor_memory, strip));
+    load_strip(d, strip_address(shared.tmem, strip));
     send_partial(d, work, shared, strip, lane);
   }
 #pragma unroll 1
@@ -656,71 +893,52 @@ __device__ __forceinline__ void store_tiles(const Arguments& arguments, const Wo
 // ---- Kernel ----
 
 __device__ __forceinline__ void init_barriers(Shared& shared) {
-  // We feed the multipliers in our column of the patch and those in our row. Our own is in both.
-  constexpr int kMultipliersFed = kPatchRows / kMmaCtas + kPatchCols - 1;
+  // We feed the MMA warps in our column of the patch and those in our row. Our own is in both.
+  constexpr int kMmaWarpsFed = kPatchRows / kMmaCtas + kPatchCols - 1;
   for (Barrier& full : shared.stage_full) full.init(1);
-  for (Barrier& empty : shared.stage_empty) empty.init(kMultipliersFed);
+  for (Barrier& empty : shared.stage_empty) empty.init(kMmaWarpsFed);
   for (Barrier& full : shared.accumulator_full) full.init(1);
   for (Barrier& arrived : shared.partials_arrived) arrived.init(1);
   publish_barriers();
 }
 
 __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  Shared& shared = shared_memory<Shared>();
   const Work work;
-  const int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
+  const int warp = warp_index();
 
-  if (warp == kLoader && elect_one()) {
+  if (warp == kProducerWarp && elect_one()) {
     prefetch_tensor_map(arguments.x);
     prefetch_tensor_map(arguments.y);
-    prefetch_tensor_map(arguments.x_edge);
-    prefetch_tensor_map(arguments.y_edge);
+    if (X::kHasEdge) prefetch_tensor_map(arguments.x_edge);
+    if (Y::kHasEdge) prefetch_tensor_map(arguments.y_edge);
   }
   if (warp == 0 && elect_one()) init_barriers(shared);
   __syncwarp();
   cluster_sync();  // every CTA has started, and its barriers are ready
-  if (warp == kMultiplier) allocate_tensor_memory(shared.tensor_memory);
-  tensor_fence_before_sync();
+  if (warp == kMmaWarp) allocate_tmem(shared.tmem);
+  tmem_fence_before_sync();
   __syncthreads();
-  tensor_fence_after_sync();
+  tmem_fence_after_sync();
   wait_for_previous_kernel();
 
-  if (warp == kLoader) {
+  if (warp == kProducerWarp) {
     if (elect_one()) load_tiles(arguments, work, shared);
-  } else if (warp == kMultiplier) {
+  } else if (warp == kMmaWarp) {
     if (work.rank % kMmaCtas == 0 && elect_one()) multiply_tiles(arguments, work, shared);
   } else {
     store_tiles(arguments, work, shared, warp);
   }
 
   __syncwarp();
-  if (warp >= kStorers) cluster_sync();  // the one in store_tiles
-  tensor_fence_before_sync();
+  if (warp >= kEpilogueWarps) cluster_sync();  // the one in store_tiles
+  tmem_fence_before_sync();
   cluster_sync();
-  tensor_fence_after_sync();
-  if (warp == kMultiplier) free_tensor_memory(shared.tensor_memory);
+  tmem_fence_after_sync();
+  if (warp == kMmaWarp) free_tmem(shared.tmem);
 }
 
 // ---- Launch ----
-
-// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
-// slow beside a launch, so a thread does it only when it finds itself in another context.
-template <auto kKernel, int kBytes>
-cudaError_t allow_shared_memory() {
-  static const auto context_id = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuCtxGetId)>(function);
-  }();
-  thread_local unsigned long long allowed_in = ~0ull;
-  unsigned long long id;
-  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
-  if (has_context && id == allowed_in) return cudaSuccess;
-  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
-  if (has_context) allowed_in = id;
-  return cudaSuccess;
-}
 
 cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a_row_stride, int64_t b_row_stride,
                    int64_t out_row_stride, cudaStream_t stream) {
@@ -733,17 +951,13 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
 
   Arguments arguments;
   arguments.schedule = {kN, static_cast<int>(m)};
-  arguments.output = {static_cast<Output*>(out), out_row_stride};
   RETURN_IF_FAILED(encode_inputs(&arguments, b_matrix, a_matrix));
+  arguments.output = {static_cast<Output*>(out), out_row_stride};
 
   const int patches = arguments.schedule.patches();
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {kClusterSize, 1, 1};
-  cudaLaunchConfig_t config = {patches * kClusterSize, kThreads, sizeof(Shared), stream, attributes, 2};
-  return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
+  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
+  grid.cluster_size = kClusterSize;
+  return grid.run(gemm_kernel, arguments);
 }
 
 // CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
@@ -753,6 +967,8 @@ cudaError_t cleared(cudaError_t status) {
 }
 
 }  // namespace
+
+#pragma nv_diagnostic pop
 
 #undef asm
 #pragma pop_macro("__cluster_dims__")

@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, mxfp8 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_mxfp8.cu -o libsm100_mxfp8.so
 //
-// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0xf523723d checksum=db0b5fe2
+// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0xf523723d checksum=72c27faf
 // problem: arch=sm_100a dtype=mxfp8 out=bf16 m=512 n=4096 k=4096
 // call: m=512 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=8 cluster_m=2 cluster_n=2 pair=true
@@ -27,20 +27,24 @@
 #define asm while (false) asm
 #endif
 
+// Helpers come by topic, and a kernel need not use them all.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress declared_but_not_referenced
+
 namespace {
 
-// Each warp has one role. One thread of the loader fills a ring of stages by TMA, each with one step of K. One
-// thread of the multiplier has the tensor cores sum them into an accumulator in tensor memory. The storers copy
-// that to C, while the next tile is summed into a second accumulator.
+// Each warp has one role. One thread of the producer fills a ring of stages by TMA, each with one step of K. One
+// thread of the MMA warp has the tensor cores sum them into an accumulator in tensor memory (TMEM). The epilogue
+// warps copy that to C, while the next tile is summed into a second accumulator.
 //
 // Two CTAs form a pair, whose tiles lie one above the other. Each loads its own rows of X and half of Y. The even
-// one is the leader: its multiplier drives the tensor cores of both, and waits for the loads and storers of both.
+// one is the leader: its MMA warp drives the tensor cores of both, and waits for the loads and epilogues of both.
 //
-//   barrier               arrivals                                            waited on by
-//   stage_full[s]         the loader, plus TMA's bytes                        the multiplier
-//   stage_empty[s]        a commit by each multiplier that the loader feeds   the loader
-//   accumulator_full[a]   a commit by the multiplier                          storers
-//   accumulator_empty[a]  each storer                                         the multiplier
+//   barrier               arrivals                                                waited on by
+//   stage_full[s]         the producer, plus TMA's bytes                          the MMA warp
+//   stage_empty[s]        a commit by each MMA warp that the producer feeds       the producer
+//   accumulator_full[a]   a commit by the MMA warp                                epilogue warps
+//   accumulator_empty[a]  each epilogue warp                                      the MMA warp
 
 // ---- Shape ----
 //
@@ -56,27 +60,19 @@ using Output = uint16_t;  // the bits of a bf16
 
 constexpr int kTileRows = 128;
 constexpr int kTileCols = 128;
-constexpr int kStripRows = 16;  // a warp holds sums in strips of this many rows
 
 // A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
 constexpr int kPatchRows = 2;  // in tiles
 constexpr int kPatchCols = 2;
 constexpr int kPatchTiles = kPatchRows * kPatchCols;
-constexpr int kClusterSize = kPatchTiles;
+constexpr int kSplitK = 1;  // CTAs that share a tile, each taking a range of K
+constexpr int kClusterSize = kPatchTiles * kSplitK;
 constexpr int kBandPatches = 8;  // see Schedule
 
-constexpr int kStepBytes = 128;  // of each row, per stage: the width of TMA's widest swizzle
+constexpr int kStepBytes = 128;  // of each row, per stage: the width of the widest swizzle
 constexpr int kStepK = 128;  // the values that they hold
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
 constexpr int kStages = 8;
-constexpr int kAccumulators = 2;
-constexpr int kMmaCtas = 2;  // CTAs whose tensor cores work on one MMA
-
-// Warps, in this order.
-constexpr int kStorers = 4;
-constexpr int kLoader = kStorers;
-constexpr int kMultiplier = kLoader + 1;
-constexpr int kThreads = 32 * (kMultiplier + 1);
 
 #define RETURN_IF_FAILED(call)                                                   \
   do {                                                                           \
@@ -88,15 +84,98 @@ __host__ __device__ constexpr Integer ceil_div(Integer value, int divisor) {
   return (value + divisor - 1) / divisor;
 }
 
-// A dependent launch starts while the previous kernel in the stream is finishing. Every thread calls this before
-// it reads or writes global memory; it then lets the next kernel start its own set-up.
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-}
-
+// PTX names shared memory by 32-bit addresses of its own.
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// ---- Launching ----
+
+// A dependent launch starts while the previous kernel in the stream is finishing. Every thread waits for that one's
+// end before it reads or writes global memory. The next kernel may begin its own set-up then, or later.
+__device__ __forceinline__ void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+__device__ __forceinline__ void wait_for_previous_kernel(bool starts_next = true) {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (starts_next) start_next_kernel();
+}
+
+struct Launch {
+  int64_t blocks;
+  int threads;
+  cudaStream_t stream;
+  size_t shared_bytes = 0;
+  bool is_dependent = false;
+  int cluster_size = 0;  // 0 gives plain CTAs, which start sooner than clusters of one
+
+  cudaLaunchConfig_t config(cudaLaunchAttribute (&attributes)[2]) const {
+    unsigned count = 0;
+    if (is_dependent) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_size > 0) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
+    }
+    return {static_cast<unsigned>(blocks), static_cast<unsigned>(threads), shared_bytes, stream, attributes, count};
+  }
+
+  template <typename Kernel, typename... Parameters>
+  cudaError_t run(Kernel kernel, const Parameters&... parameters) const {
+    if (blocks > INT32_MAX) return cudaErrorInvalidValue;
+    cudaLaunchAttribute attributes[2] = {};
+    const cudaLaunchConfig_t settings = config(attributes);
+    return cudaLaunchKernelEx(&settings, kernel, parameters...);
+  }
+};
+
+// How many clusters of this launch the current device runs at once. The query is slow, hence the memo.
+template <auto kKernel>
+cudaError_t resident_clusters(Launch launch, int* clusters) {
+  constexpr int kRememberedDevices = 64;
+  thread_local int remembered[kRememberedDevices];
+  int device;
+  RETURN_IF_FAILED(cudaGetDevice(&device));
+  *clusters = device < kRememberedDevices ? remembered[device] : 0;
+  if (*clusters > 0) return cudaSuccess;
+  launch.cluster_size = max(launch.cluster_size, 1);  // the query needs one
+  cudaLaunchAttribute attributes[2] = {};
+  const cudaLaunchConfig_t config = launch.config(attributes);
+  RETURN_IF_FAILED(cudaOccupancyMaxActiveClusters(clusters, kKernel, &config));
+  if (device < kRememberedDevices) remembered[device] = *clusters;
+  return *clusters > 0 ? cudaSuccess : cudaErrorLaunchOutOfResources;
+}
+
+// ---- Dynamic shared memory ----
+
+template <typename Shared>
+__device__ __forceinline__ Shared& shared_memory() {
+  static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a CTA can have");
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  return *reinterpret_cast<Shared*>(shared_bytes);
+}
+
+// Asking the runtime for a function of the driver's spares linking -lcuda. It is null if the driver is too old.
+template <typename Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+  return reinterpret_cast<Function*>(function);
+}
+
+// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
+// slow beside a launch, so a thread does it only when it finds itself in another context.
+template <auto kKernel, size_t kBytes>
+cudaError_t allow_shared_memory() {
+  static const auto context_id = driver_function<int(void* context, unsigned long long* id)>("cuCtxGetId");
+  thread_local unsigned long long allowed_in = ~0ull;
+  unsigned long long id;
+  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == 0;
+  if (has_context && id == allowed_in) return cudaSuccess;
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
+  if (has_context) allowed_in = id;
+  return cudaSuccess;
 }
 
 // ---- Barriers ----
@@ -112,13 +191,16 @@ __device__ __forceinline__ bool elect_one() {
 struct Barrier {
   uint64_t state;
 
+  __device__ uint32_t address() const { return shared_address(this); }
+
   __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
   __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                 : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
   // Waits for the phase of this parity to complete. On a fresh barrier, parity 1 counts as complete.
@@ -127,7 +209,7 @@ struct Barrier {
     do {
       asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                    : "=r"(done)
-                   : "r"(shared_address(this)), "r"(parity)
+                   : "r"(address()), "r"(parity)
                    : "memory");
     } while (!done);
   }
@@ -137,6 +219,11 @@ struct Barrier {
 __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
+
+// ---- Producers and consumers ----
+
+// The shuffle shows the compiler that all lanes have the same value.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
 
 // A position in a ring of slots, with the parity of the current lap.
 template <int kSlots>
@@ -150,7 +237,14 @@ struct Ring {
       parity ^= 1;
     }
   }
+
+  __device__ void skip(uint32_t count) {
+    parity ^= (slot + count) / kSlots % 2;
+    slot = (slot + count) % kSlots;
+  }
 };
+
+// ---- Clusters ----
 
 // The address of the same place in the shared memory of another CTA of this cluster.
 __device__ __forceinline__ uint32_t address_in_cta(const void* pointer, uint32_t rank) {
@@ -163,6 +257,12 @@ __device__ __forceinline__ uint32_t address_in_cta(const void* pointer, uint32_t
 __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
+
+__device__ __forceinline__ void arrive_in_cta(Barrier& barrier, uint32_t rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(&barrier, rank)) : "memory");
+}
+
+// ---- Barriers that order a whole cluster ----
 
 // A release at the cluster's scope would wait for all of this thread's stores to global memory. So the arrival is
 // relaxed, and each caller fences just what it hands over.
@@ -178,23 +278,67 @@ __device__ __forceinline__ void wait_for_cluster(Barrier& barrier, uint32_t pari
     asm volatile(
         "{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
         : "=r"(done)
-        : "r"(shared_address(&barrier)), "r"(parity)
+        : "r"(barrier.address()), "r"(parity)
         : "memory");
   } while (!done);
 }
 
 // ---- TMA ----
 //
-// A tensor map describes a matrix and a box. TMA copies the box at given coordinates, reading zeros and skipping
-// writes outside the matrix.
+// A tensor map describes a matrix and a box. TMA copies the box at a given corner, reading zeros and skipping writes
+// outside the matrix. A load credits its bytes, when they have landed, to the barrier at the address `arrived`.
+
+struct Corner {
+  int row, col, matrix = 0;
+};
 
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-__device__ __forceinline__ void tma_store(const CUtensorMap& map, int row, int col, const void* from) {
+__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"
+               " [%0], [%1, {%3, %4}], [%2];"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived),
+                 "r"(at.col), "r"(at.row)
+               : "memory");
+}
+
+// L2 evicts data that is read once before anything else.
+__device__ __forceinline__ uint64_t l2_policy(bool is_read_once) {
+  uint64_t policy;
+  if (is_read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if (!is_read_once) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ void tma_stream(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2.L2::cache_hint"
+               " [%0], [%1, {%4, %5}], [%2], %3;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "l"(l2_policy(true)),
+                 "r"(at.col), "r"(at.row)
+               : "memory");
+}
+
+// Reads the box once, and delivers it and its credit to each CTA whose rank's bit is set.
+__device__ __forceinline__ void tma_multicast(void* to, const CUtensorMap& map, Corner at, uint32_t arrived,
+                                              uint16_t ranks) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               ".cta_group::2 [%0], [%1, {%4, %5}], [%2], %3;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "h"(ranks),
+                 "r"(at.col), "r"(at.row)
+               : "memory");
+}
+
+// Has L2 fetch a box.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner at, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%2, %3}], %1;"
+               ::"l"(&map), "l"(policy), "r"(at.col), "r"(at.row));
+}
+
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner at, const void* from) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
-               ::"l"(&map), "r"(shared_address(from)), "r"(col), "r"(row)
+               ::"l"(&map), "r"(shared_address(from)), "r"(at.col), "r"(at.row)
                : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
@@ -205,43 +349,47 @@ __device__ __forceinline__ void wait_for_tma_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Each thread that wrote shared memory runs this before TMA may read what it wrote.
-__device__ __forceinline__ void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// The whole warp calls this between its own use of shared memory and TMA's. A barrier alone would not do: TMA could
+// miss the warp's stores, or overtake its loads.
+__device__ __forceinline__ void hand_over_to_tma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();
+}
 
+// A matrix in global memory. There may be a stack of them, and a batch of such stacks.
 struct Matrix {
   const void* data;
   int64_t rows, cols;
   int64_t row_bytes;  // from one row to the next
+  int64_t count = 1, matrix_bytes = 0;
+  int64_t batches = 1, batch_bytes = 0;
 };
 
 // The bytes from a matrix's first value to its last.
-int64_t span_of(Matrix matrix, CUtensorMapDataType type) {
+inline int64_t span_of(Matrix matrix, CUtensorMapDataType type) {
   const int bits = type == CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B   ? 4
                    : type == CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B ? 6
                    : type == CU_TENSOR_MAP_DATA_TYPE_UINT8         ? 8
                    : type == CU_TENSOR_MAP_DATA_TYPE_UINT16        ? 16
                    : type == CU_TENSOR_MAP_DATA_TYPE_UINT64        ? 64
                                                                    : 32;
-  return (matrix.rows - 1) * matrix.row_bytes + matrix.cols * bits / 8;
+  const int64_t to_last_matrix = (matrix.batches - 1) * matrix.batch_bytes + (matrix.count - 1) * matrix.matrix_bytes;
+  return to_last_matrix + (matrix.rows - 1) * matrix.row_bytes + matrix.cols * bits / 8;
 }
 
 // Describes `matrix` to TMA. In shared memory a box's rows are `swizzle_bytes` wide, with their 16-byte chunks
 // permuted so that a column spreads over all banks.
 cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix matrix, uint32_t box_rows,
                               uint32_t box_cols, int swizzle_bytes) {
-  // Asking the runtime for the driver's function spares linking -lcuda.
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   if (encode == nullptr) return cudaErrorInsufficientDriver;
 
   constexpr int kRank = 2;
-  const cuuint64_t extent[] = {cuuint64_t(matrix.cols), cuuint64_t(matrix.rows)};
-  const cuuint64_t stride[] = {cuuint64_t(matrix.row_bytes)};
-  const cuuint32_t box[] = {box_cols, box_rows};
-  const cuuint32_t every_element[] = {1, 1};
+  using Size = cuuint64_t;
+  const Size extent[] = {Size(matrix.cols), Size(matrix.rows), Size(matrix.count), Size(matrix.batches)};
+  const Size stride[] = {Size(matrix.row_bytes), Size(matrix.count > 1 ? matrix.matrix_bytes : 32),
+                         Size(matrix.batches > 1 ? matrix.batch_bytes : 32)};
+  const cuuint32_t box[] = {box_cols, box_rows, 1, 1}, every_element[] = {1, 1, 1, 1};
   const CUtensorMapSwizzle swizzle = swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
@@ -256,69 +404,55 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-// Credits the box's bytes, when they have landed here, to the leader's `arrived`.
-__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, int row, int col,
-                                         Barrier& arrived) {
-  const uint32_t leader = (blockIdx.x % kClusterSize) & ~1;
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"
-      " [%0], [%1, {%3, %4}], [%2];"
-      ::"r"(shared_address(to)), "l"(&map), "r"(address_in_cta(&arrived, leader)), "r"(col), "r"(row)
-      : "memory");
-}
+// ---- Strips ----
+//
+// mma.sync, wgmma and tcgen05.ld all leave a warp with strips of 16 rows of sums. Of each 8 x 8 square of a strip, a
+// lane has two neighbours in one row.
 
-// Reads the box once and delivers it to each CTA whose rank's bit is set, crediting the barrier of that CTA's leader.
-__device__ __forceinline__ void tma_multicast(void* to, const CUtensorMap& map, int row, int col,
-                                              Barrier& arrived, uint16_t ranks) {
-  const uint32_t leader = (blockIdx.x % kClusterSize) & ~1;
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.cta_group::2"
-      " [%0], [%1, {%4, %5}], [%2], %3;"
-      ::"r"(shared_address(to)), "l"(&map), "r"(address_in_cta(&arrived, leader)), "h"(ranks),
-        "r"(col), "r"(row)
-      : "memory");
-}
+constexpr int kStripRows = 16;
+
+__device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+
+// Where in a strip register i of a lane lies.
+__device__ __forceinline__ int row_of(int i, int lane) { return lane / 4 + 8 * (i / 2 % 2); }
+__device__ __forceinline__ int col_of(int i, int lane) { return 8 * (i / 4) + 2 * (lane % 4) + i % 2; }
 
 // ---- Tensor memory ----
 //
-// An SM has 128 lanes by 512 columns of 32-bit cells; a cell's address is lane << 16 | column. An accumulator has a
-// lane for each row of the tile, and a column for each column.
+// An SM's TMEM has 128 lanes by 512 columns of 32-bit cells; a cell's address is lane << 16 | column.
 
-constexpr int kTensorMemoryCols = 512;
-constexpr int kAccumulatorCols = ceil_div(kTileCols, 32) * 32;
-static_assert(kAccumulators * kAccumulatorCols <= kTensorMemoryCols, "the accumulators do not fit in tensor memory");
+constexpr int kTmemCols = 512;
 
 // A whole warp calls these two. The CTA has the SM to itself, so it takes every column.
-__device__ __forceinline__ void allocate_tensor_memory(uint32_t& address) {
+__device__ __forceinline__ void allocate_tmem(uint32_t& address) {
   asm volatile("tcgen05.alloc.cta_group::2.sync.aligned.shared::cta.b32 [%0], %1;"
-               ::"r"(shared_address(&address)), "n"(kTensorMemoryCols)
+               ::"r"(shared_address(&address)), "n"(kTmemCols)
                : "memory");
   asm volatile("tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned;");
 }
 
-__device__ __forceinline__ void free_tensor_memory(uint32_t address) {
-  asm volatile("tcgen05.dealloc.cta_group::2.sync.aligned.b32 %0, %1;" ::"r"(address), "n"(kTensorMemoryCols)
-               : "memory");
+__device__ __forceinline__ void free_tmem(uint32_t address) {
+  asm volatile("tcgen05.dealloc.cta_group::2.sync.aligned.b32 %0, %1;" ::"r"(address), "n"(kTmemCols) : "memory");
 }
 
 // A barrier orders tcgen05 operations of two threads only if these fences stand on its two sides.
-__device__ __forceinline__ void tensor_fence_before_sync() {
+__device__ __forceinline__ void tmem_fence_before_sync() {
   asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory");
 }
 
-__device__ __forceinline__ void tensor_fence_after_sync() {
+__device__ __forceinline__ void tmem_fence_after_sync() {
   asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory");
 }
 
-constexpr int kStripRegisters = kStripRows * kTileCols / 32;
-using Strip = Accumulator[kStripRegisters];
-
-__device__ __forceinline__ void load_strip(Strip& strip, uint32_t address) {
+// The whole warp reads 16 lanes, from `address` on, as a strip.
+template <int kRegisters>
+__device__ __forceinline__ void load_strip(float (&strip)[kRegisters], uint32_t address) {
   constexpr int kLoadCols = 32;
+  static_assert(2 * kRegisters % kLoadCols == 0);
   __syncwarp();
 #pragma unroll
-  for (int col = 0; col < kTileCols; col += kLoadCols) {
-    Accumulator* d = &strip[col / 2];
+  for (int col = 0; col < 2 * kRegisters; col += kLoadCols) {
+    auto* const d = &strip[col / 2];
     asm volatile(
         "tcgen05.ld.sync.aligned.16x256b.x4.b32"
         " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, [%16];"
@@ -330,116 +464,94 @@ __device__ __forceinline__ void load_strip(Strip& strip, uint32_t address) {
   asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory");
 }
 
-// ---- Tensor cores ----
+// ---- tcgen05.mma ----
 //
-// One thread issues an MMA, which multiplies all of the tile's X by all of its Y, over 32 bytes of K.
+// One thread issues an MMA, which runs asynchronously. It multiplies all of x by all of y, over 32 bytes of K. The
+// sums go to TMEM, with a lane for each row and a column for each column.
 
-constexpr int kMmaBytes = 32;
-constexpr int kStepMmas = kStepBytes / kMmaBytes;
-constexpr int kMmaK = kStepK / kStepMmas;
-constexpr int kLastStepMmas = ceil_div(kK - (kSteps - 1) * kStepK, kMmaK);  // the rest would multiply only padding
-
-// The fields that every instruction descriptor has: the operands' types, and the shape.
-constexpr uint32_t kTypeX = 0;  // e4m3
-constexpr uint32_t kTypeY = 0;  // e4m3
-constexpr uint32_t kShape = (kTileCols / 8) << 17 | (kMmaCtas * kTileRows / 16) << 24;
-constexpr uint32_t kInstruction = kTypeX << 7 | kTypeY << 10 | kShape;
+// The fields that every instruction descriptor has: the operands' types and layouts, and the shape.
+constexpr uint32_t describe_mma(int rows, int cols, uint32_t x_type, uint32_t y_type, bool x_is_transposed,
+                                bool y_is_transposed) {
+  return x_type << 7 | y_type << 10 | x_is_transposed << 15 | y_is_transposed << 16 | cols / 8 << 17 | rows / 16 << 24;
+}
 
 // Fields of a shared-memory descriptor count in units of 16 bytes.
 constexpr uint64_t kDescriptorVersion = uint64_t{1} << 46;
 
-// Describes rows of 128 swizzled bytes, as TMA wrote them.
+// Describes rows of 128 swizzled bytes, as TMA wrote them. An operand that is read down its columns may go on in
+// another such panel, kPanelBytes further.
+template <uint64_t kPanelBytes = 0>
 __device__ __forceinline__ uint64_t describe(const void* rows) {
   constexpr uint64_t kSwizzle128 = uint64_t{2} << 61;
-  constexpr uint64_t kEightRowStride = uint64_t{8 * kStepBytes / 16} << 32;
-  return kSwizzle128 | kDescriptorVersion | kEightRowStride | (shared_address(rows) & 0x3FFFF) / 16;
+  constexpr uint64_t kStrides = uint64_t{8 * 128 / 16} << 32 | kPanelBytes / 16 << 16;  // of eight rows, and of panels
+  return kSwizzle128 | kDescriptorVersion | kStrides | (shared_address(rows) & 0x3FFFF) / 16;
 }
 
-// Once all that this thread has issued so far is done, arrives on `barrier` in each CTA whose rank's bit is set.
-__device__ __forceinline__ void commit(Barrier& barrier, uint16_t ranks) {
-  asm volatile("tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;"
-               ::"r"(shared_address(&barrier)), "h"(ranks)
-               : "memory");
-}
-
-// ---- Block scales ----
-//
-// Scales come in atoms of 128 rows by 4 blocks of K. In global memory the atoms run along K first, and scale (r, b)
-// is byte 16*(r%32) + 4*(r/32) + b of its atom. TMA brings atoms to shared memory unchanged, and tcgen05.cp takes
-// them on to tensor memory, where that scale becomes byte b of column r/32 in lane r%32.
-
-constexpr int kBlockK = 32;  // values that share a scale
-constexpr int kAtomRows = 128, kAtomBlocks = 4, kAtomCols = 4;
-using Atom = uint8_t[kAtomRows * kAtomBlocks];
-
-constexpr int kAtomsAlongK = ceil_div(kK / kBlockK, kAtomBlocks);
-constexpr int kStepAtoms = kStepK / kBlockK / kAtomBlocks;
-constexpr int kAtomsAcrossY = ceil_div(kTileCols, kAtomRows);
-static_assert(kTileRows == kAtomRows && kTileCols % 64 == 0, "a tile must start at the start or middle of an atom");
-
-// One step's worth.
-struct alignas(128) Scales {
-  Atom x[kStepAtoms];
-  Atom y[kAtomsAcrossY][kStepAtoms];
-};
-
-// Tensor memory has a ring of slots behind the accumulators. For each atom along K, a slot holds X's and then Y's.
-constexpr int kScaleGroupCols = (1 + kAtomsAcrossY) * kAtomCols;
-constexpr int kScaleSlotCols = kStepAtoms * kScaleGroupCols;
-constexpr int kFirstScaleCol = kAccumulators * kAccumulatorCols;
-constexpr int kScaleSlotsThatFit = (kTensorMemoryCols - kFirstScaleCol) / kScaleSlotCols;
-constexpr int kScaleSlots = kScaleSlotsThatFit < kStages ? kScaleSlotsThatFit : kStages;
-static_assert(kScaleSlots >= 2, "with one slot, the tensor cores would idle between steps");
-
-// TMA sees a matrix with a row for every 128 rows of the operand. It counts in 8-byte words, because a box is at
-// most 256 elements wide.
-constexpr int kAtomWords = sizeof(Atom) / 8;
-
-cudaError_t encode_scales(CUtensorMap* map, const void* scales, int64_t operand_rows, int box_rows) {
-  constexpr int64_t kRowWords = int64_t{kAtomsAlongK} * kAtomWords;
-  const Matrix atoms = {scales, ceil_div(operand_rows, kAtomRows), kRowWords, 8 * kRowWords};
-  return encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT64, atoms, box_rows, kStepAtoms * kAtomWords, 0);
-}
-
-// Reads the atom as 32 unswizzled rows of 16 bytes, and gives each quarter of the lanes a copy.
-__device__ __forceinline__ void copy_atom(uint32_t to, const Atom& atom) {
+// Reads 512 bytes of scales as 32 unswizzled rows of 16, and gives each quarter of the lanes a copy.
+__device__ __forceinline__ void copy_scales_to_tmem(uint32_t to, const void* scales) {
   constexpr uint64_t kEightRowStride = uint64_t{8} << 32;
-  const uint64_t from = kDescriptorVersion | kEightRowStride | (shared_address(atom) & 0x3FFFF) / 16;
+  const uint64_t from = kDescriptorVersion | kEightRowStride | (shared_address(scales) & 0x3FFFF) / 16;
   asm volatile("tcgen05.cp.cta_group::2.32x128b.warpx4 [%0], %1;" ::"r"(to), "l"(from) : "memory");
 }
 
-__device__ __forceinline__ void copy_to_tensor_memory(uint32_t slot, const Scales& scales) {
-#pragma unroll
-  for (int atom = 0; atom < kStepAtoms; ++atom) {
-    const uint32_t group = slot + atom * kScaleGroupCols;
-    copy_atom(group, scales.x[atom]);
-#pragma unroll
-    for (int i = 0; i < kAtomsAcrossY; ++i) copy_atom(group + (1 + i) * kAtomCols, scales.y[i][atom]);
-  }
-}
+// Where an MMA's scales are in TMEM, and the byte of each cell at which they start.
+struct ScaleCells {
+  uint32_t x, y, first_byte;
+};
 
-// d = x * y^T, plus d if `accumulate`, with the scales of the step's i-th MMA. It runs asynchronously.
-__device__ __forceinline__ void mma(uint32_t d, uint64_t x, uint64_t y, bool accumulate,
-                                    uint32_t slot, int i) {
-  constexpr uint32_t kScaleType = 1;  // ue8m0
-  const int block = i * kMmaK / kBlockK;
-  const uint32_t x_scales = slot + block / kAtomBlocks * kScaleGroupCols;
-  const uint32_t y_scales = x_scales + kAtomCols;
-  const uint32_t first_byte = block % kAtomBlocks;  // of each cell; X and Y have a field each for it
-  const uint32_t instruction = kInstruction | kScaleType << 23 | first_byte << 29 | first_byte << 4;
+// d = x * y^T, plus d if `accumulate`.
+template <uint32_t kInstruction, uint32_t kScaleType>
+__device__ __forceinline__ void mma(uint32_t d, uint64_t x, uint64_t y, bool accumulate, ScaleCells scales) {
+  const uint32_t instruction = kInstruction | kScaleType << 23 | scales.first_byte << 29 | scales.first_byte << 4;
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %6, 0;"
       "tcgen05.mma.cta_group::2.kind::mxf8f6f4.block_scale.scale_vec::1X [%0], %1, %2, %3, [%4], [%5], p; }"
-      ::"r"(d), "l"(x), "l"(y), "r"(instruction), "r"(x_scales), "r"(y_scales), "r"(static_cast<uint32_t>(accumulate))
+      ::"r"(d), "l"(x), "l"(y), "r"(instruction), "r"(scales.x), "r"(scales.y), "r"(static_cast<uint32_t>(accumulate))
       : "memory");
 }
+
+// Arrives on `barrier` once all that this thread has issued so far is done.
+__device__ __forceinline__ void commit(Barrier& barrier) {
+  asm volatile("tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(barrier.address())
+               : "memory");
+}
+
+// The same, in each CTA whose rank's bit is set.
+__device__ __forceinline__ void commit(Barrier& barrier, uint16_t ranks) {
+  asm volatile("tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;"
+               ::"r"(barrier.address()), "h"(ranks)
+               : "memory");
+}
+
+// ---- Accumulators and warps ----
+
+constexpr int kMmaCtas = 2;  // CTAs whose tensor cores work on one MMA
+constexpr int kStepMmas = kStepBytes / 32;
+constexpr int kMmaK = kStepK / kStepMmas;
+constexpr int kAccumulators = 2;
+constexpr int kAccumulatorCols = ceil_div(kTileCols, 32) * 32;
+static_assert(kAccumulators * kAccumulatorCols <= kTmemCols, "the accumulators do not fit in TMEM");
+
+// Warps, in this order.
+constexpr int kEpilogueWarps = 4;
+constexpr int kProducerWarp = kEpilogueWarps;
+constexpr int kMmaWarp = kProducerWarp + 1;
+constexpr int kThreads = 32 * (kMmaWarp + 1);
+
+constexpr int kStripRegisters = kStripRows * kTileCols / 32;
+using Strip = Accumulator[kStripRegisters];
 
 // ---- Tile order ----
 
 struct Tile {
   int row, col;  // of its first element in D
+  int matrix = 0;
 
-  __device__ Tile moved(int down, int across) const { return {row + down, col + across}; }
+  __device__ Tile moved(int down, int across) const {
+    Tile part = *this;
+    part.row += down, part.col += across;
+    return part;
+  }
 };
 
 // Numbers the patches so that those in flight together cover a squarish part of D, whose operands fit in L2.
@@ -462,9 +574,27 @@ struct Schedule {
   }
 };
 
-// ---- Output ----
+// ---- Arguments ----
 
-__device__ __forceinline__ void write_pair(void* place, Accumulator first, Accumulator second) {
+// What the kernel is told of one call.
+struct Arguments {
+  CUtensorMap x, y, x_edge, y_edge;
+  CUtensorMap x_scales, y_scales;
+  CUtensorMap d;
+  Schedule schedule;
+};
+
+// ---- Storing ----
+
+using Result = Accumulator;  // before it is rounded
+
+__device__ __forceinline__ Output to_output(Result value) {
+  Output bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(static_cast<float>(value)));
+  return bits;
+}
+
+__device__ __forceinline__ void write_pair(void* place, Result first, Result second) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(static_cast<float>(second)), "f"(static_cast<float>(first)));
   *static_cast<uint32_t*>(place) = pair;
@@ -498,10 +628,9 @@ struct PieceWriter {
     return buffers[ring.slot];
   }
 
-  __device__ void send(int lane, const CUtensorMap& map, int row, int col) {
-    publish_to_tma();
-    __syncwarp();
-    if (lane == 0) tma_store(map, row, col, &buffers[ring.slot]);
+  __device__ void send(int lane, const CUtensorMap& map, Corner at) {
+    hand_over_to_tma();
+    if (lane == 0) tma_store(map, at, &buffers[ring.slot]);
     ring.advance();
   }
 
@@ -511,24 +640,8 @@ struct PieceWriter {
   }
 };
 
-// What the kernel is told of one call.
-struct Arguments {
-  CUtensorMap x;
-  CUtensorMap y;
-  CUtensorMap x_edge;
-  CUtensorMap y_edge;
-  CUtensorMap x_scales;
-  CUtensorMap y_scales;
-  CUtensorMap d;
-  Schedule schedule;
-};
-
-// Where in a strip register i of a lane lies.
-__device__ __forceinline__ int row_of(int i, int lane) { return lane / 4 + 8 * (i / 2 % 2); }
-__device__ __forceinline__ int col_of(int i, int lane) { return 8 * (i / 4) + 2 * (lane % 4) + i % 2; }
-
-__device__ __forceinline__ void store_by_tma(const Strip& d, const Arguments& arguments, PieceWriter& writer,
-                                             const Tile& strip, int lane) {
+__device__ __forceinline__ void store_strip(const Strip& d, const Arguments& arguments, PieceWriter& writer,
+                                            const Tile& strip, int lane) {
   constexpr int kPieceRegisters = kPieceCols / 2;
 #pragma unroll
   for (int first = 0; first < kStripRegisters; first += kPieceRegisters) {
@@ -538,8 +651,64 @@ __device__ __forceinline__ void store_by_tma(const Strip& d, const Arguments& ar
     for (int i = 0; i < kPieceRegisters; i += 2) {
       write_pair(piece.at(row_of(i, lane), col_of(i, lane)), values[i], values[i + 1]);
     }
-    writer.send(lane, arguments.d, strip.row, strip.col + 2 * first);
+    writer.send(lane, arguments.d, {strip.row, strip.col + 2 * first});
   }
+}
+
+// ---- Block scales ----
+//
+// Scales come in atoms of 128 rows by 4 blocks of K. In global memory the atoms run along K first, and scale (r, b)
+// is byte 16*(r%32) + 4*(r/32) + b of its atom. TMA brings atoms to shared memory unchanged, and tcgen05.cp takes
+// them on to TMEM, where that scale becomes byte b of column r/32 in lane r%32.
+
+constexpr int kBlockK = 32;  // values that share a scale
+constexpr int kAtomRows = 128, kAtomBlocks = 4, kAtomCols = 4;
+using Atom = uint8_t[kAtomRows * kAtomBlocks];
+
+constexpr int kAtomsAlongK = ceil_div(kK / kBlockK, kAtomBlocks);
+constexpr int kStepAtoms = kStepK / kBlockK / kAtomBlocks;
+constexpr int kAtomsAcrossY = ceil_div(kTileCols, kAtomRows);
+static_assert(kTileRows == kAtomRows && kTileCols % 64 == 0, "a tile must start at the start or middle of an atom");
+
+// One step's worth.
+struct alignas(128) Scales {
+  Atom x[kStepAtoms];
+  Atom y[kAtomsAcrossY][kStepAtoms];
+};
+
+// TMEM has a ring of slots behind the accumulators. For each atom along K, a slot holds X's and then Y's.
+constexpr int kScaleGroupCols = (1 + kAtomsAcrossY) * kAtomCols;
+constexpr int kScaleSlotCols = kStepAtoms * kScaleGroupCols;
+constexpr int kFirstScaleCol = kAccumulators * kAccumulatorCols;
+constexpr int kScaleSlotsThatFit = (kTmemCols - kFirstScaleCol) / kScaleSlotCols;
+constexpr int kScaleSlots = kScaleSlotsThatFit < kStages ? kScaleSlotsThatFit : kStages;
+static_assert(kScaleSlots >= 2, "with one slot, the tensor cores would idle between steps");
+
+// TMA sees a matrix with a row for every 128 rows of the operand. It counts in 8-byte words, because a box is at
+// most 256 elements wide.
+constexpr int kAtomWords = sizeof(Atom) / 8;
+
+cudaError_t encode_scales(CUtensorMap* map, const void* scales, int64_t operand_rows, int box_rows) {
+  constexpr int64_t kRowWords = int64_t{kAtomsAlongK} * kAtomWords;
+  const Matrix atoms = {scales, ceil_div(operand_rows, kAtomRows), kRowWords, 8 * kRowWords};
+  return encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT64, atoms, box_rows, kStepAtoms * kAtomWords, 0);
+}
+
+__device__ __forceinline__ void copy_to_tmem(uint32_t slot, const Scales& scales) {
+#pragma unroll
+  for (int atom = 0; atom < kStepAtoms; ++atom) {
+    const uint32_t group = slot + atom * kScaleGroupCols;
+    copy_scales_to_tmem(group, scales.x[atom]);
+#pragma unroll
+    for (int i = 0; i < kAtomsAcrossY; ++i) copy_scales_to_tmem(group + (1 + i) * kAtomCols, scales.y[i][atom]);
+  }
+}
+
+// Those of the step's i-th MMA, in a slot. `y_skip` passes over an earlier tile's scales in Y's first atom.
+__device__ __forceinline__ ScaleCells scale_cells(uint32_t slot, int i, int y_skip) {
+  const uint32_t block = i * kMmaK / kBlockK;
+  const uint32_t x = slot + block / kAtomBlocks * kScaleGroupCols;
+  return {x, x + kAtomCols + y_skip, block % kAtomBlocks};
 }
 
 // ---- Shared memory ----
@@ -552,16 +721,15 @@ struct alignas(1024) Stage {
 
 struct Shared {
   Stage stages[kStages];
-  Piece pieces[kStorers][kPieceBuffers];
+  Piece pieces[kEpilogueWarps][kPieceBuffers];
   Scales scales[kStages];
   Barrier stage_full[kStages];
   Barrier stage_empty[kStages];
   Barrier accumulator_full[kAccumulators];
   Barrier accumulator_empty[kAccumulators];
-  uint32_t tensor_memory;  // its address
+  uint32_t tmem;  // its address
 };
-static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a CTA can have");
-static_assert(sizeof(Shared) > 227 * 1024 / 2, "two CTAs would fit on an SM, and compete for its tensor memory");
+static_assert(sizeof(Shared) > 227 * 1024 / 2, "two CTAs would fit on an SM, and compete for its TMEM");
 
 // This CTA's share of the work. Ranks run down the columns of a patch.
 struct Work {
@@ -579,74 +747,115 @@ struct Work {
   uint16_t same_col = ((1 << kPatchRows) - 1) << (rank - row);
 };
 
-// ---- Loader ----
+// ---- Producer ----
 
-// Each CTA loads one slice of an operand that several share, and TMA delivers it to them all.
-constexpr int kBoxRowsX = kTileRows / kPatchCols;
-constexpr int kBoxRowsY = kTileCols / kPatchRows;
+// What TMA has to know of each operand.
+//
+//   kRows, kSharers  a stage holds kRows rows, which kSharers CTAs need. Each loads a slice and multicasts it
+//   kIsTransposed    it lies in squares: a row for each value of K, with kStepK values along M or N
+//   kHasEdge         the box that would cross its last row has a map of its own, cut to fit
+//   kIsStack         each product has its own matrix
+//   kIsReadOnce      L2 may evict it first
+struct X {
+  static constexpr int kRows = kTileRows, kSharers = kPatchCols;
+  static constexpr bool kIsTransposed = false, kHasEdge = true, kIsStack = false, kIsReadOnce = false;
+};
+
+struct Y {
+  static constexpr int kRows = kTileCols / kMmaCtas, kSharers = kPatchRows / kMmaCtas;
+  static constexpr bool kIsTransposed = false, kHasEdge = true, kIsStack = false, kIsReadOnce = false;
+};
+
+template <typename Operand>
+constexpr int kBoxRows = (Operand::kIsTransposed ? kStepK : Operand::kRows) / Operand::kSharers;
+
+template <typename Operand>
+constexpr int kSquareBytes = Operand::kIsTransposed ? kStepK * kStepBytes : 0;
+
+// Starts to load one step of the slice that lies `slice` rows into the stage. The stage starts at row `first`.
+template <typename Operand>
+__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int matrix, int first,
+                                           int slice, int col, uint32_t arrived, uint16_t sharers) {
+  const auto load = [&](void* to, int row, int col) {
+    const Corner at = {row, col, Operand::kIsStack ? matrix : 0};
+    if constexpr (Operand::kSharers > 1) tma_multicast(to, map, at, arrived, sharers);
+    else if constexpr (Operand::kIsReadOnce) tma_stream(to, map, at, arrived);
+    else tma_load(to, map, at, arrived);
+  };
+  if constexpr (Operand::kIsTransposed) {
+    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], col + slice, first + i);
+  } else {
+    load(stage[slice], first + slice, col);
+  }
+}
+
 constexpr int kBoxCols = kStepBytes;  // the maps count bytes, however many values each holds
 constexpr int kBitsX = 8, kBitsY = 8;
 
-// TMA can fill the rows beyond a matrix with zeros, but on Hopper that is slower than loading real ones. So a second
-// map has a box that is cut to the operand's last rows. The rest of its place in the stage keeps whatever it held,
-// which reaches only elements of D that are never stored.
+// TMA can fill the rows beyond a matrix with zeros, but on Hopper that is slower than loading real ones. Hence the
+// edge's map. The rest of its place in the stage keeps whatever it held, which reaches only elements of D that are
+// never stored.
 //
-// A box that lies wholly outside is still loaded, by that map. If it were skipped, the multipliers that it feeds
-// would not wait for this loader, and could run a lap ahead of it.
-template <int kBoxRows>
+// A box that lies wholly outside is still loaded, by that map. If it were skipped, the MMA warps that it feeds
+// would not wait for this producer, and could run a lap ahead of it.
+template <typename Operand>
 struct Boxes {
+  static constexpr int kRows = kBoxRows<Operand>;
   int rows;  // of the operand
 
-  __host__ __device__ int edge_rows() const { return (rows - 1) % kBoxRows + 1; }
-  __device__ bool is_whole(int first_row) const { return first_row + kBoxRows <= rows; }
+  __host__ __device__ int edge_rows() const { return (rows - 1) % kRows + 1; }
+  __device__ bool is_whole(int first_row) const { return !Operand::kHasEdge || first_row + kRows <= rows; }
 
-  // The rows in `count` boxes that follow each other.
-  __device__ int rows_loaded(int first_row, int count) const {
-    const int whole = min(max(rows - first_row, 0) / kBoxRows, count);
-    return whole * kBoxRows + (count - whole) * edge_rows();
+  // The rows that a step brings to the stages of an MMA's CTAs, from `first_row` on.
+  __device__ int rows_loaded(int first_row) const {
+    constexpr int kCount = kMmaCtas * Operand::kSharers;
+    if constexpr (!Operand::kHasEdge) return kMmaCtas * Operand::kRows;
+    const int whole = min(max(rows - first_row, 0) / kRows, kCount);
+    return whole * kRows + (kCount - whole) * edge_rows();
   }
 };
 
-template <int kBoxRows>
+template <typename Operand>
 cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDataType type, Matrix matrix) {
-  const Boxes<kBoxRows> boxes = {static_cast<int>(matrix.rows)};
-  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, kBoxRows, kBoxCols, kStepBytes));
-  return encode_tensor_map(edge, type, matrix, boxes.edge_rows(), kBoxCols, kStepBytes);
+  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, kBoxRows<Operand>, kBoxCols, kStepBytes));
+  const int edge_rows = Boxes<Operand>{static_cast<int>(matrix.rows)}.edge_rows();
+  return Operand::kHasEdge ? encode_tensor_map(edge, type, matrix, edge_rows, kBoxCols, kStepBytes) : cudaSuccess;
 }
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y, const void* x_scales, const void* y_scales) {
   RETURN_IF_FAILED(encode_scales(&arguments->x_scales, x_scales, x.rows, 1));
   RETURN_IF_FAILED(encode_scales(&arguments->y_scales, y_scales, y.rows, kAtomsAcrossY));
   constexpr CUtensorMapDataType kMapX = CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  RETURN_IF_FAILED(encode_operand<kBoxRowsX>(&arguments->x, &arguments->x_edge, kMapX, x));
   constexpr CUtensorMapDataType kMapY = CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  RETURN_IF_FAILED(encode_operand<kBoxRowsY>(&arguments->y, &arguments->y_edge, kMapY, y));
-  return cudaSuccess;
+  RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, kMapX, x));
+  return encode_operand<Y>(&arguments->y, &arguments->y_edge, kMapY, y);
 }
 
-// Scales are too few to slice: the first of the CTAs that share them loads them all.
+// Scales are too few to slice: the first of the CTAs that share them loads them all. Both of a pair need all of Y's.
 __device__ __forceinline__ void load_scales(Scales& scales, const Arguments& arguments, const Work& work, Tile tile,
-                                            int step, Barrier& full) {
-  const int word = step * kStepAtoms * kAtomWords;
-  if (work.col == 0) tma_multicast(scales.x, arguments.x_scales, tile.row / kAtomRows, word, full, work.same_row);
-  if (work.row == 0) tma_multicast(scales.y, arguments.y_scales, tile.col / kAtomRows, word, full, work.same_col);
+                                            int step, uint32_t arrived) {
+  const auto load = [&](void* to, const CUtensorMap& map, int first_row, bool is_shared, uint16_t sharers) {
+    const Corner at = {first_row / kAtomRows, step * kStepAtoms * kAtomWords};
+    is_shared ? tma_multicast(to, map, at, arrived, sharers) : tma_load(to, map, at, arrived);
+  };
+  if (work.col == 0) load(scales.x, arguments.x_scales, tile.row, kPatchCols > 1, work.same_row);
+  if (work.row == 0) load(scales.y, arguments.y_scales, tile.col, kPatchRows > 1, work.same_col);
 }
 
 __device__ __forceinline__ void load_tile(const Arguments& arguments, const Work& work, Shared& shared, Tile tile,
                                           Ring<kStages>& ring) {
-  const int x_slice = work.col * kBoxRowsX;
+  const int x_slice = work.col * kBoxRows<X>;
   const int half = work.row % 2;  // of Y
-  const int y_slice = work.row / 2 * kBoxRowsY, y_first = tile.col + half * (kTileCols / 2);
-  const Boxes<kBoxRowsX> x_boxes = {arguments.schedule.rows};
-  const int x_row = tile.row + x_slice;
-  const CUtensorMap& x = x_boxes.is_whole(x_row) ? arguments.x : arguments.x_edge;
-  const Boxes<kBoxRowsY> y_boxes = {arguments.schedule.cols};
-  const int y_row = y_first + y_slice;
-  const CUtensorMap& y = y_boxes.is_whole(y_row) ? arguments.y : arguments.y_edge;
+  const int y_slice = work.row / 2 * kBoxRows<Y>, y_first = tile.col + half * Y::kRows;
+  const uint16_t y_sharers = work.same_col & (0x5555 << half);  // every other bit
+  const Boxes<X> x_boxes = {arguments.schedule.rows};
+  const CUtensorMap& x = x_boxes.is_whole(tile.row + x_slice) ? arguments.x : arguments.x_edge;
+  const Boxes<Y> y_boxes = {arguments.schedule.cols};
+  const CUtensorMap& y = y_boxes.is_whole(y_first + y_slice) ? arguments.y : arguments.y_edge;
 
   // All that a step's MMAs wait for, whichever CTA loads it.
-  const int x_bytes = x_boxes.rows_loaded(tile.row, kMmaCtas * kPatchCols) * (kStepK * kBitsX / 8);
-  const int y_bytes = y_boxes.rows_loaded(tile.col, kPatchRows) * (kStepK * kBitsY / 8);
+  const int x_bytes = x_boxes.rows_loaded(tile.row) * (kStepK * kBitsX / 8);
+  const int y_bytes = y_boxes.rows_loaded(tile.col) * (kStepK * kBitsY / 8);
   const int bytes = x_bytes + y_bytes + kMmaCtas * sizeof(Scales);
 
   for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
@@ -654,9 +863,10 @@ __device__ __forceinline__ void load_tile(const Arguments& arguments, const Work
     Barrier& full = shared.stage_full[ring.slot];
     shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
     if (half == 0) full.arrive_expecting(bytes);
-    tma_multicast(stage.x[x_slice], x, x_row, step * kBoxCols, full, work.same_row);
-    tma_load(stage.y[y_slice], y, y_row, step * kBoxCols, full);
-    load_scales(shared.scales[ring.slot], arguments, work, tile, step, full);
+    const uint32_t arrived = address_in_cta(&full, work.rank & ~1);  // the leader's
+    load_slice<X>(stage.x, x, tile.matrix, tile.row, x_slice, step * kBoxCols, arrived, work.same_row);
+    load_slice<Y>(stage.y, y, tile.matrix, y_first, y_slice, step * kBoxCols, arrived, y_sharers);
+    load_scales(shared.scales[ring.slot], arguments, work, tile, step, arrived);
   }
 }
 
@@ -669,9 +879,21 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
   for (int i = 0; i < kStages; ++i, ring.advance()) shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
 }
 
-// ---- Multiplier ----
+// ---- MMA warp ----
 
-// The ring of slots for scales in tensor memory. PTX orders a copy before later MMAs, but not after earlier ones.
+constexpr uint32_t kTypeX = 0;  // e4m3
+constexpr uint32_t kTypeY = 0;  // e4m3
+constexpr uint32_t kInstruction =
+    describe_mma(kMmaCtas * kTileRows, kTileCols, kTypeX, kTypeY, X::kIsTransposed, Y::kIsTransposed);
+constexpr int kLastStepMmas = ceil_div(kK - (kSteps - 1) * kStepK, kMmaK);  // the rest would multiply only padding
+
+// From one MMA's part of a stage to the next one's. In a transposed operand each value of K has a row.
+template <typename Operand>
+constexpr int kMmaStride = Operand::kIsTransposed ? kMmaK * kStepBytes : 32;
+
+constexpr uint32_t kScaleType = 1;  // ue8m0
+
+// The ring of slots for scales in TMEM. PTX orders a copy before later MMAs, but not after earlier ones.
 // So a slot is refilled only when the step that last used it is seen to have left its stage empty.
 struct ScaleSlots {
   uint32_t address;
@@ -681,9 +903,9 @@ struct ScaleSlots {
   // Starts to copy this stage's scales, and returns where they go.
   __device__ uint32_t fill(Shared& shared, int stage) {
     shared.stage_empty[last_user.slot].wait(last_user.parity);
-    tensor_fence_after_sync();
+    tmem_fence_after_sync();
     const uint32_t slot = address + ring.slot * kScaleSlotCols;
-    copy_to_tensor_memory(slot, shared.scales[stage]);
+    copy_to_tmem(slot, shared.scales[stage]);
     ring.advance();
     last_user.advance();
     return slot;
@@ -692,37 +914,39 @@ struct ScaleSlots {
 
 __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
   // The CTAs that load into our stages, and those whose accumulators we fill.
-  const uint16_t loaders = work.same_col | work.same_row | work.same_row << 1;
+  const uint16_t producers = work.same_col | work.same_row | work.same_row << 1;
   const uint16_t owners = ((1 << kMmaCtas) - 1) << work.rank;
-  const uint32_t tensor_memory = shared.tensor_memory;
+  const uint32_t tmem = shared.tmem;
   Ring<kStages> ring;
   Ring<kAccumulators> accumulator;
-  ScaleSlots scale_slots = {tensor_memory + kFirstScaleCol};
+  ScaleSlots scale_slots = {tmem + kFirstScaleCol};
 
-  // Sums a range of steps into the next accumulator, and hands it to the storers.
-  const auto multiply_steps = [&](int first_step, int end_step) {
-    const uint32_t d = tensor_memory + accumulator.slot * kAccumulatorCols;
+  // The main loop. It sums a range of steps into the next accumulator, and hands that to the epilogue warps.
+  const auto multiply_steps = [&](int first_step, int end_step, int y_skip) {
+    const uint32_t d = tmem + accumulator.slot * kAccumulatorCols;
     wait_for_cluster(shared.accumulator_empty[accumulator.slot], accumulator.parity ^ 1);
     for (int step = first_step; step < end_step; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
-      tensor_fence_after_sync();
+      tmem_fence_after_sync();
       const uint32_t scales = scale_slots.fill(shared, ring.slot);
-      const uint64_t x = describe(shared.stages[ring.slot].x);
-      const uint64_t y = describe(shared.stages[ring.slot].y);
+      const uint64_t x = describe<kSquareBytes<X>>(shared.stages[ring.slot].x);
+      const uint64_t y = describe<kSquareBytes<Y>>(shared.stages[ring.slot].y);
 #pragma unroll
       for (int i = 0; i < kStepMmas; ++i) {
         if (step == kSteps - 1 && i >= kLastStepMmas) break;
         const bool accumulate = step > first_step || i > 0;
-        mma(d, x + i * kMmaBytes / 16, y + i * kMmaBytes / 16, accumulate, scales, i);
+        const uint64_t x_part = x + i * kMmaStride<X> / 16, y_part = y + i * kMmaStride<Y> / 16;
+        mma<kInstruction, kScaleType>(d, x_part, y_part, accumulate, scale_cells(scales, i, y_skip));
       }
-      commit(shared.stage_empty[ring.slot], loaders);
+      commit(shared.stage_empty[ring.slot], producers);
     }
     commit(shared.accumulator_full[accumulator.slot], owners);
     accumulator.advance();
   };
 
   for (int patch = work.first_patch; patch < arguments.schedule.patches(); patch += work.patch_stride) {
-    multiply_steps(work.first_step, work.end_step);
+    const int col = kTileCols % kAtomRows == 0 ? 0 : arguments.schedule.tile(patch, work.place).col;
+    multiply_steps(work.first_step, work.end_step, col % kAtomRows / 32);
   }
   // The peer's last arrivals must land before we exit.
   for (int i = 0; i < kAccumulators; ++i, accumulator.advance()) {
@@ -730,13 +954,13 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   }
 }
 
-// ---- Storers ----
+// ---- Epilogue warps ----
 //
-// Warp w can reach only lanes 32*(w%4) to 32*(w%4) + 31 of tensor memory. A quarter of the tile's rows lies at the
+// Warp w can reach only lanes 32*(w%4) to 32*(w%4) + 31 of TMEM. A quarter of the tile's rows lies at the
 // start of those lanes. Its strips are shared out among the warps that can reach them.
 
 constexpr int kQuarterStrips = kTileRows / 4 / kStripRows;
-constexpr int kWarpStrips = kTileRows / kStripRows / kStorers;
+constexpr int kWarpStrips = kTileRows / kStripRows / kEpilogueWarps;
 
 __device__ __forceinline__ int first_strip(int warp) { return warp % 4 * kQuarterStrips + warp / 4 * kWarpStrips; }
 
@@ -750,16 +974,17 @@ __device__ __forceinline__ void store_tiles(const Arguments& arguments, const Wo
   PieceWriter writer = {shared.pieces[warp]};
   const auto store = [&](const Strip& d, Tile tile, int strip) {
     const Tile place = tile.moved(strip * kStripRows, 0);
-    if (place.row < arguments.schedule.rows) store_by_tma(d, arguments, writer, place, lane);
+    if (place.row >= arguments.schedule.rows) return;
+    store_strip(d, arguments, writer, place, lane);
   };
 
   Strip d;
   Ring<kAccumulators> ring;
   // Once the last of our rows are in registers, the accumulator is handed back.
   const auto take_strip = [&](int strip) {
-    load_strip(d, strip_address(shared.tensor_memory + ring.slot * kAccumulatorCols, strip));
+    load_strip(d, strip_address(shared.tmem + ring.slot * kAccumulatorCols, strip));
     if (strip == end_strip - 1) {
-      tensor_fence_before_sync();
+      tmem_fence_before_sync();
       __syncwarp();
       if (lane == 0) arrive_in_cluster(shared.accumulator_empty[ring.slot], work.rank - work.rank % kMmaCtas);
     }
@@ -768,7 +993,7 @@ __device__ __forceinline__ void store_tiles(const Arguments& arguments, const Wo
   for (int patch = work.first_patch; patch < arguments.schedule.patches(); patch += work.patch_stride) {
     const Tile tile = arguments.schedule.tile(patch, work.place);
     shared.accumulator_full[ring.slot].wait(ring.parity);
-    tensor_fence_after_sync();
+    tmem_fence_after_sync();
 #pragma unroll 1
     for (int strip = first_strip(warp); strip < end_strip; ++strip) {
       take_strip(strip);
@@ -782,26 +1007,25 @@ __device__ __forceinline__ void store_tiles(const Arguments& arguments, const Wo
 // ---- Kernel ----
 
 __device__ __forceinline__ void init_barriers(Shared& shared) {
-  // We feed the multipliers in our column of the patch and those in our row. Our own is in both.
-  constexpr int kMultipliersFed = kPatchRows / kMmaCtas + kPatchCols - 1;
+  // We feed the MMA warps in our column of the patch and those in our row. Our own is in both.
+  constexpr int kMmaWarpsFed = kPatchRows / kMmaCtas + kPatchCols - 1;
   for (Barrier& full : shared.stage_full) full.init(1);
-  for (Barrier& empty : shared.stage_empty) empty.init(kMultipliersFed);
+  for (Barrier& empty : shared.stage_empty) empty.init(kMmaWarpsFed);
   for (Barrier& full : shared.accumulator_full) full.init(1);
-  for (Barrier& empty : shared.accumulator_empty) empty.init(kMmaCtas * kStorers);
+  for (Barrier& empty : shared.accumulator_empty) empty.init(kMmaCtas * kEpilogueWarps);
   publish_barriers();
 }
 
 __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  Shared& shared = shared_memory<Shared>();
   const Work work;
-  const int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
+  const int warp = warp_index();
 
-  if (warp == kLoader && elect_one()) {
+  if (warp == kProducerWarp && elect_one()) {
     prefetch_tensor_map(arguments.x);
     prefetch_tensor_map(arguments.y);
-    prefetch_tensor_map(arguments.x_edge);
-    prefetch_tensor_map(arguments.y_edge);
+    if (X::kHasEdge) prefetch_tensor_map(arguments.x_edge);
+    if (Y::kHasEdge) prefetch_tensor_map(arguments.y_edge);
     prefetch_tensor_map(arguments.x_scales);
     prefetch_tensor_map(arguments.y_scales);
     prefetch_tensor_map(arguments.d);
@@ -809,60 +1033,28 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   if (warp == 0 && elect_one()) init_barriers(shared);
   __syncwarp();
   cluster_sync();  // every CTA has started, and its barriers are ready
-  if (warp == kMultiplier) allocate_tensor_memory(shared.tensor_memory);
-  tensor_fence_before_sync();
+  if (warp == kMmaWarp) allocate_tmem(shared.tmem);
+  tmem_fence_before_sync();
   __syncthreads();
-  tensor_fence_after_sync();
+  tmem_fence_after_sync();
   wait_for_previous_kernel();
 
-  if (warp == kLoader) {
+  if (warp == kProducerWarp) {
     if (elect_one()) load_tiles(arguments, work, shared);
-  } else if (warp == kMultiplier) {
+  } else if (warp == kMmaWarp) {
     if (work.rank % kMmaCtas == 0 && elect_one()) multiply_tiles(arguments, work, shared);
   } else {
     store_tiles(arguments, work, shared, warp);
   }
 
   __syncwarp();
-  tensor_fence_before_sync();
+  tmem_fence_before_sync();
   cluster_sync();
-  tensor_fence_after_sync();
-  if (warp == kMultiplier) free_tensor_memory(shared.tensor_memory);
+  tmem_fence_after_sync();
+  if (warp == kMmaWarp) free_tmem(shared.tmem);
 }
 
 // ---- Launch ----
-
-// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
-// slow beside a launch, so a thread does it only when it finds itself in another context.
-template <auto kKernel, int kBytes>
-cudaError_t allow_shared_memory() {
-  static const auto context_id = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuCtxGetId)>(function);
-  }();
-  thread_local unsigned long long allowed_in = ~0ull;
-  unsigned long long id;
-  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
-  if (has_context && id == allowed_in) return cudaSuccess;
-  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
-  if (has_context) allowed_in = id;
-  return cudaSuccess;
-}
-
-// How many clusters of this launch the current device runs at once. The query is slow, hence the memo.
-template <typename Kernel>
-cudaError_t resident_clusters(Kernel kernel, const cudaLaunchConfig_t& launch, int* clusters) {
-  constexpr int kRememberedDevices = 64;
-  thread_local int remembered[kRememberedDevices];
-  int device;
-  RETURN_IF_FAILED(cudaGetDevice(&device));
-  *clusters = device < kRememberedDevices ? remembered[device] : 0;
-  if (*clusters > 0) return cudaSuccess;
-  RETURN_IF_FAILED(cudaOccupancyMaxActiveClusters(clusters, kernel, &launch));
-  if (device < kRememberedDevices) remembered[device] = *clusters;
-  return *clusters > 0 ? cudaSuccess : cudaErrorLaunchOutOfResources;
-}
 
 cudaError_t launch(const void* a, const void* b, const void* sfa, const void* sfb, void* out, int64_t m,
                    int64_t a_row_stride, int64_t b_row_stride, int64_t out_row_stride, cudaStream_t stream) {
@@ -882,18 +1074,14 @@ cudaError_t launch(const void* a, const void* b, const void* sfa, const void* sf
   RETURN_IF_FAILED(encode_tensor_map(&arguments.d, kOutputType, d, kStripRows, kPieceCols, kPieceBytes));
 
   const int patches = arguments.schedule.patches();
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {kClusterSize, 1, 1};
-  cudaLaunchConfig_t config = {patches * kClusterSize, kThreads, sizeof(Shared), stream, attributes, 2};
+  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
+  grid.cluster_size = kClusterSize;
 
   // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
   int resident;
-  RETURN_IF_FAILED(resident_clusters(gemm_kernel, config, &resident));
-  config.gridDim = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
-  return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
+  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
+  return grid.run(gemm_kernel, arguments);
 }
 
 // CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
@@ -903,6 +1091,8 @@ cudaError_t cleared(cudaError_t status) {
 }
 
 }  // namespace
+
+#pragma nv_diagnostic pop
 
 #undef asm
 #pragma pop_macro("__cluster_dims__")

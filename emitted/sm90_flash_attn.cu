@@ -1,7 +1,7 @@
 // flash_attn of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_flash_attn.cu -o libsm90_flash_attn.so
 //
-// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0x9aff9911 checksum=c9f26151
+// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0x9aff9911 checksum=6fbdb86f
 // problem: arch=sm_90a dtype=bf16 queries=8192 heads=32 kv_heads=8 head_dim=128 causal=true out=bf16 vector=8
 // call: queries=8192 keys=8192 batch=1 q_batch_stride=33554432 q_query_stride=4096 q_head_stride=128 k_batch_stride=8388608 k_key_stride=1024 k_kv_head_stride=128 v_batch_stride=8388608 v_key_stride=1024 v_kv_head_stride=128 out_batch_stride=33554432 out_query_stride=4096 out_head_stride=128 softmax_scale=0.08838834764831843
 // config: held_rows=128 key_step=176 stages=2 persistent=true
@@ -30,6 +30,10 @@
 #define __cluster_dims__(...)
 #define asm while (false) asm
 #endif
+
+// Helpers come by topic, and a kernel need not use them all.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress declared_but_not_referenced
 
 namespace {
 
@@ -74,12 +78,58 @@ __host__ __device__ constexpr Integer ceil_div(Integer value, int divisor) {
   return (value + divisor - 1) / divisor;
 }
 
-// A dependent launch starts while the previous kernel in the stream is finishing. Every thread calls this before
-// it reads or writes global memory; it then lets the next kernel start its own set-up.
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+// PTX names shared memory by 32-bit addresses of its own.
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
+
+// ---- Launching ----
+
+// A dependent launch starts while the previous kernel in the stream is finishing. Every thread waits for that one's
+// end before it reads or writes global memory. The next kernel may begin its own set-up then, or later.
+__device__ __forceinline__ void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+__device__ __forceinline__ void wait_for_previous_kernel(bool starts_next = true) {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (starts_next) start_next_kernel();
+}
+
+struct Launch {
+  int64_t blocks;
+  int threads;
+  cudaStream_t stream;
+  size_t shared_bytes = 0;
+  bool is_dependent = false;
+  int cluster_size = 0;  // 0 gives plain CTAs, which start sooner than clusters of one
+
+  cudaLaunchConfig_t config(cudaLaunchAttribute (&attributes)[2]) const {
+    unsigned count = 0;
+    if (is_dependent) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_size > 0) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
+    }
+    return {static_cast<unsigned>(blocks), static_cast<unsigned>(threads), shared_bytes, stream, attributes, count};
+  }
+
+  template <typename Kernel, typename... Parameters>
+  cudaError_t run(Kernel kernel, const Parameters&... parameters) const {
+    if (blocks > INT32_MAX) return cudaErrorInvalidValue;
+    cudaLaunchAttribute attributes[2] = {};
+    const cudaLaunchConfig_t settings = config(attributes);
+    return cudaLaunchKernelEx(&settings, kernel, parameters...);
+  }
+};
+
+template <typename Kernel, typename... Parameters>
+cudaError_t enqueue(Kernel kernel, int64_t blocks, int threads, cudaStream_t stream, Parameters... parameters) {
+  return Launch{blocks, threads, stream, 0, true}.run(kernel, parameters...);
+}
+
+// ---- Dynamic shared memory ----
 
 template <typename Shared>
 __device__ __forceinline__ Shared& shared_memory() {
@@ -88,21 +138,32 @@ __device__ __forceinline__ Shared& shared_memory() {
   return *reinterpret_cast<Shared*>(shared_bytes);
 }
 
-template <size_t kSharedBytes = 0, typename Kernel, typename... Parameters>
-cudaError_t enqueue(Kernel kernel, int64_t blocks, int threads, cudaStream_t stream, Parameters... parameters) {
-  if (blocks > INT32_MAX) return cudaErrorInvalidValue;
-  cudaLaunchConfig_t config = {};
-  RETURN_IF_FAILED(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-  config.dynamicSmemBytes = kSharedBytes;
-  config.gridDim = blocks;
-  config.blockDim = threads;
-  config.stream = stream;
-  cudaLaunchAttribute dependent = {};
-  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  dependent.val.programmaticStreamSerializationAllowed = 1;
-  config.attrs = &dependent;
-  config.numAttrs = 1;
-  return cudaLaunchKernelEx(&config, kernel, parameters...);
+// Asking the runtime for a function of the driver's spares linking -lcuda. It is null if the driver is too old.
+template <typename Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+  return reinterpret_cast<Function*>(function);
+}
+
+// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
+// slow beside a launch, so a thread does it only when it finds itself in another context.
+template <auto kKernel, size_t kBytes>
+cudaError_t allow_shared_memory() {
+  static const auto context_id = driver_function<int(void* context, unsigned long long* id)>("cuCtxGetId");
+  thread_local unsigned long long allowed_in = ~0ull;
+  unsigned long long id;
+  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == 0;
+  if (has_context && id == allowed_in) return cudaSuccess;
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
+  if (has_context) allowed_in = id;
+  return cudaSuccess;
+}
+
+template <auto kKernel, typename Shared, typename... Parameters>
+cudaError_t enqueue_with_shared(int64_t blocks, int threads, cudaStream_t stream, Parameters... parameters) {
+  RETURN_IF_FAILED((allow_shared_memory<kKernel, sizeof(Shared)>()));
+  return Launch{blocks, threads, stream, sizeof(Shared), true}.run(kKernel, parameters...);
 }
 
 // A CTA holds a tile of queries and streams keys and values past it. The scores of one step live in registers, where
@@ -113,19 +174,27 @@ cudaError_t enqueue(Kernel kernel, int64_t blocks, int threads, cudaStream_t str
 
 // ---- Strips ----
 //
-// Tensor cores leave a warp with a strip of sums. Of each 8 x 8 square of it, a lane has two neighbours in one row.
+// mma.sync, wgmma and tcgen05.ld all leave a warp with strips of 16 rows of sums. Of each 8 x 8 square of a strip, a
+// lane has two neighbours in one row.
 
-constexpr int kSlabs = 1;  // of 16 rows, in a strip
-constexpr int kStripRows = 16 * kSlabs;
-constexpr int kLaneRows = kStripRows / 8;
+constexpr int kStripRows = 16;
 
 __device__ __forceinline__ int lane() { return threadIdx.x % 32; }
-__device__ __forceinline__ int lane_row(int r) { return lane() / 4 + 8 * r; }
-__device__ __forceinline__ int lane_col() { return lane() % 4 * 2; }
+
+// Where in a strip register i of a lane lies.
+__device__ __forceinline__ int row_of(int i, int lane) { return lane / 4 + 8 * (i / 2 % 2); }
+__device__ __forceinline__ int col_of(int i, int lane) { return 8 * (i / 4) + 2 * (lane % 4) + i % 2; }
+
+constexpr int kStrips = 1;  // of a warp
+constexpr int kWarpRows = kStripRows * kStrips;
+constexpr int kLaneRows = kWarpRows / 8;
+
+__device__ __forceinline__ int lane_row(int r) { return row_of(0, lane()) + 8 * r; }
+__device__ __forceinline__ int lane_col() { return col_of(0, lane()); }
 
 template <int kCols>
-struct Strip {
-  float values[kSlabs][kCols / 2];
+struct Strips {
+  float values[kStrips][kCols / 2];
 
   // The lane's value in row lane_row(r) and column lane_col() + c.
   __device__ float& at(int r, int c) { return values[r / 2][c / 8 * 4 + r % 2 * 2 + c % 2]; }
@@ -150,17 +219,17 @@ __device__ __forceinline__ uint32_t round_pair(float low, float high) {
 // The left operand of a product, 16 columns at a time. A strip has this very layout, so no value changes lanes.
 template <int kCols>
 struct Operand {
-  uint32_t words[kCols / 16][kSlabs][4];
+  uint32_t words[kCols / 16][kStrips][4];
 };
 
 template <int kCols>
-__device__ __forceinline__ Operand<kCols> rounded(const Strip<kCols>& strip) {
+__device__ __forceinline__ Operand<kCols> rounded(const Strips<kCols>& strip) {
   Operand<kCols> operand;
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) {
+  for (int index = 0; index < kStrips; ++index) {
 #pragma unroll
     for (int i = 0; i < kCols / 4; ++i) {
-      operand.words[i / 4][slab][i % 4] = round_pair(strip.values[slab][2 * i], strip.values[slab][2 * i + 1]);
+      operand.words[i / 4][index][i % 4] = round_pair(strip.values[index][2 * i], strip.values[index][2 * i + 1]);
     }
   }
   return operand;
@@ -168,7 +237,7 @@ __device__ __forceinline__ Operand<kCols> rounded(const Strip<kCols>& strip) {
 
 // Writes factor times the strip's row lane_row(r), if it is `wanted`. The whole warp calls it.
 template <typename T, int kCols>
-__device__ __forceinline__ void store_row(T* row, bool wanted, Strip<kCols>& strip, int r, float factor) {
+__device__ __forceinline__ void store_row(T* row, bool wanted, Strips<kCols>& strip, int r, float factor) {
 #pragma unroll
   for (int c = 0; c < kCols; c += 16) {
     const float2 left = {factor * strip.at(r, c), factor * strip.at(r, c + 1)};
@@ -208,7 +277,7 @@ struct Softmax {
 
   // Turns scores into weights. `slope` is the scale times log2(e).
   template <int kCols>
-  __device__ __forceinline__ void weigh(Strip<kCols>& scores, float slope) {
+  __device__ __forceinline__ void weigh(Strips<kCols>& scores, float slope) {
     float top[kLaneRows] = {};
     scores.for_each([&](float score, int r, int c) { top[r] = c == 0 ? score : fmaxf(top[r], score); });
 #pragma unroll
@@ -225,7 +294,7 @@ struct Softmax {
   }
 
   template <int kCols>
-  __device__ __forceinline__ void rescale(Strip<kCols>& sums) const {
+  __device__ __forceinline__ void rescale(Strips<kCols>& sums) const {
     sums.for_each([&](float& sum, int r, int) { sum *= shrink[r]; });
   }
 
@@ -259,6 +328,9 @@ struct Rows {
   int batch, head, first, end;
 };
 
+template <typename T>
+__host__ __device__ const Strided<T, 3>& batched(const Strided<T, 3>& tensor) { return tensor; }
+
 struct Sequence {
   int query_batch, key_batch, queries, keys;
 
@@ -284,7 +356,7 @@ struct QueryWork {
   }
 
   // `row` is the strip's first, within the tile.
-  __device__ __forceinline__ void mask(Strip<kStep>& scores, int step, int row) const {
+  __device__ __forceinline__ void mask(Strips<kStep>& scores, int step, int row) const {
     const int query = held.first + row;
     if ((step + 1) * kStep <= sequence.keys_seen_by(query)) return;
     const int key = streamed(step).first + lane_col();
@@ -325,33 +397,231 @@ __device__ __forceinline__ void for_each_work(const Arguments& args, Body body) 
   }
 }
 
-// ---- Tiles and tensor cores ----
-//
-// A wgmma is issued by a warpgroup, and runs asynchronously. Each of the four warps gets one strip of the sums.
-
-__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+// `row` is the strip's first, within the tile.
+__device__ __forceinline__ void store_output(const Arguments& args, const Rows& tile, int row, Strips<kHeadDim>& sums,
+                                             const Softmax& softmax) {
+#pragma unroll
+  for (int r = 0; r < kLaneRows; ++r) {
+    const int query = tile.first + row + lane_row(r);
+    const Softmax::Result result = softmax.result(r);
+    store_row(batched(args.out)[tile.batch][query][tile.head], query < tile.end, sums, r, result.normaliser);
+  }
 }
 
-// TMA writes a tile as panels, each as wide as its swizzle.
-constexpr int kPanelCols = 64;
-constexpr int kPanels = kHeadDim / kPanelCols;
+// ---- Barriers ----
 
-template <int kRows>
-struct alignas(1024) Tile {
-  Value panels[kPanels][kRows][kPanelCols];
+// True in one lane of the warp. Unlike `lane == 0`, it tells the compiler that only one lane goes on.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
 
-  // For wgmma, from this row and column on. Its fields count in units of 16 bytes.
-  __device__ __forceinline__ uint64_t descriptor(int row, int col) const {
-    constexpr uint64_t kSwizzle = uint64_t{1} << 62;  // 128 bytes
-    constexpr uint64_t kEightRowStride = uint64_t{8 * sizeof panels[0][0] / 16} << 32;
-    constexpr uint32_t kPanelStride = sizeof panels[0] / 16 << 16;
-    const uint32_t offset = (col / kPanelCols * kRows + row) * kPanelCols + col % kPanelCols;
-    return kSwizzle | kEightRowStride | (kPanelStride + (shared_address(this) & 0x3FFFF) / 16 + offset / 8);
+// An mbarrier. A phase completes when all its arrivals and all its expected bytes are in; then the next begins.
+struct Barrier {
+  uint64_t state;
+
+  __device__ uint32_t address() const { return shared_address(this); }
+
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  // Waits for the phase of this parity to complete. On a fresh barrier, parity 1 counts as complete.
+  __device__ void wait(uint32_t parity) {
+    uint32_t done;
+    do {
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                   : "=r"(done)
+                   : "r"(address()), "r"(parity)
+                   : "memory");
+    } while (!done);
   }
 };
 
-// d = x * y^T over 16 columns, plus d if `accumulate`.
+// Makes initialised barriers visible to TMA and to the other CTAs of a cluster.
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// ---- Producers and consumers ----
+
+// The shuffle shows the compiler that all lanes have the same value.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
+
+// A position in a ring of slots, with the parity of the current lap.
+template <int kSlots>
+struct Ring {
+  uint32_t slot = 0;
+  uint32_t parity = 0;
+
+  __device__ void advance() {
+    if (++slot == kSlots) {
+      slot = 0;
+      parity ^= 1;
+    }
+  }
+
+  __device__ void skip(uint32_t count) {
+    parity ^= (slot + count) / kSlots % 2;
+    slot = (slot + count) % kSlots;
+  }
+};
+
+// ---- Warpgroups ----
+
+// Each leaves the threads of the calling warpgroup with kRegisters. A CTA keeps the total that it started with.
+template <int kRegisters>
+__device__ __forceinline__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Ping-pong: named barrier 1 + w says that it is warpgroup w's turn. It and the one that passes make 256 threads.
+__device__ __forceinline__ void wait_for_turn(int warpgroup) {
+  asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
+}
+
+__device__ __forceinline__ void pass_turn_to(int warpgroup) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(1 + warpgroup) : "memory");
+}
+
+// ---- TMA ----
+//
+// A tensor map describes a matrix and a box. TMA copies the box at a given corner, reading zeros and skipping writes
+// outside the matrix. A load credits its bytes, when they have landed, to the barrier at the address `arrived`.
+
+struct Corner {
+  int row, col, matrix = 0, batch = 0;
+};
+
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2];"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived),
+                 "r"(at.col), "r"(at.row), "r"(at.matrix), "r"(at.batch)
+               : "memory");
+}
+
+// L2 evicts data that is read once before anything else.
+__device__ __forceinline__ uint64_t l2_policy(bool is_read_once) {
+  uint64_t policy;
+  if (is_read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if (!is_read_once) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ void tma_stream(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%4, %5, %6, %7}], [%2], %3;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "l"(l2_policy(true)),
+                 "r"(at.col), "r"(at.row), "r"(at.matrix), "r"(at.batch)
+               : "memory");
+}
+
+// Reads the box once, and delivers it and its credit to each CTA whose rank's bit is set.
+__device__ __forceinline__ void tma_multicast(void* to, const CUtensorMap& map, Corner at, uint32_t arrived,
+                                              uint16_t ranks) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%4, %5, %6, %7}], [%2], %3;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "h"(ranks),
+                 "r"(at.col), "r"(at.row), "r"(at.matrix), "r"(at.batch)
+               : "memory");
+}
+
+// Has L2 fetch a box.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner at, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%2, %3, %4, %5}], %1;"
+               ::"l"(&map), "l"(policy), "r"(at.col), "r"(at.row), "r"(at.matrix), "r"(at.batch));
+}
+
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner at, const void* from) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];"
+               ::"l"(&map), "r"(shared_address(from)), "r"(at.col), "r"(at.row), "r"(at.matrix), "r"(at.batch)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Returns when all but this thread's latest kPending stores have finished reading shared memory.
+template <int kPending>
+__device__ __forceinline__ void wait_for_tma_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// The whole warp calls this between its own use of shared memory and TMA's. A barrier alone would not do: TMA could
+// miss the warp's stores, or overtake its loads.
+__device__ __forceinline__ void hand_over_to_tma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();
+}
+
+// A matrix in global memory. There may be a stack of them, and a batch of such stacks.
+struct Matrix {
+  const void* data;
+  int64_t rows, cols;
+  int64_t row_bytes;  // from one row to the next
+  int64_t count = 1, matrix_bytes = 0;
+  int64_t batches = 1, batch_bytes = 0;
+};
+
+// Describes `matrix` to TMA. In shared memory a box's rows are `swizzle_bytes` wide, with their 16-byte chunks
+// permuted so that a column spreads over all banks.
+cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix matrix, uint32_t box_rows,
+                              uint32_t box_cols, int swizzle_bytes) {
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  if (encode == nullptr) return cudaErrorInsufficientDriver;
+
+  constexpr int kRank = 4;
+  using Size = cuuint64_t;
+  const Size extent[] = {Size(matrix.cols), Size(matrix.rows), Size(matrix.count), Size(matrix.batches)};
+  const Size stride[] = {Size(matrix.row_bytes), Size(matrix.count > 1 ? matrix.matrix_bytes : 32),
+                         Size(matrix.batches > 1 ? matrix.batch_bytes : 32)};
+  const cuuint32_t box[] = {box_cols, box_rows, 1, 1}, every_element[] = {1, 1, 1, 1};
+  const CUtensorMapSwizzle swizzle = swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                     : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                                           : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // Promoting reads to 256 bytes costs DRAM 2 to 3 % of its speed, and undoes the gain of a prefetch.
+  const CUresult result =
+      encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+// ---- wgmma ----
+//
+// A whole warpgroup issues one, and it runs asynchronously. It multiplies a slab of 64 rows of x over 32 bytes of K,
+// and each of the four warps gets one strip of the sums.
+
+// Describes rows of kRowBytes swizzled bytes, as TMA wrote them. Its fields, and `offset`, count in units of 16 bytes.
+template <int kRowBytes>
+__device__ __forceinline__ uint64_t describe(const void* rows, uint32_t offset = 0) {
+  static_assert(kRowBytes == 128 || kRowBytes == 64);
+  constexpr uint64_t kSwizzle = uint64_t{kRowBytes == 128 ? 1 : 2} << 62;
+  constexpr uint64_t kEightRowStride = uint64_t{8 * kRowBytes / 16} << 32;
+  return kSwizzle | kEightRowStride | ((shared_address(rows) & 0x3FFFF) / 16 + offset);
+}
+
+// A further field, for an operand that is read down its columns and goes on in another panel of such rows.
+template <uint32_t kPanelBytes>
+constexpr uint32_t kPanelStride = kPanelBytes / 16 << 16;
+
+// d = x * y^T, plus d if `accumulate`.
 __device__ __forceinline__ void mma(float (&d)[88], uint64_t x, uint64_t y, bool accumulate) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %90, 0;"
@@ -379,7 +649,7 @@ __device__ __forceinline__ void mma(float (&d)[88], uint64_t x, uint64_t y, bool
       : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
 }
 
-// d += x * y over 16 rows of y, with x in registers.
+// d += x * y, with x in registers.
 __device__ __forceinline__ void mma(float (&d)[64], const uint32_t (&x)[4], uint64_t y) {
   asm volatile(
       "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
@@ -411,21 +681,62 @@ __device__ __forceinline__ void wait_for_mmas() {
 }
 
 // The compiler does not know that wgmma is asynchronous. These keep it from moving arithmetic past a fence or a wait.
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void pin(uint32_t& word) { asm volatile("" : "+r"(word)::"memory"); }
+
+template <typename T, int kCount>
+__device__ __forceinline__ void pin(T (&values)[kCount]) {
+#pragma unroll
+  for (T& value : values) pin(value);
+}
+
+// ---- Tiles ----
+
+// TMA writes a tile as panels, each as wide as its swizzle.
+constexpr int kPanelCols = 64;
+constexpr int kPanels = kHeadDim / kPanelCols;
+
+template <int kRows>
+struct alignas(1024) SharedTile {
+  Value panels[kPanels][kRows][kPanelCols];
+
+  // For wgmma, from this row and column on.
+  __device__ __forceinline__ uint64_t descriptor(int row, int col) const {
+    const uint32_t offset = (col / kPanelCols * kRows + row) * kPanelCols + col % kPanelCols;
+    return describe<sizeof panels[0][0]>(this, kPanelStride<sizeof panels[0]> + offset / 8);
+  }
+};
+
+// Describes an input to TMA, which then copies one panel of a tile at a time.
+cudaError_t encode_input(CUtensorMap* map, Input input, int64_t batches, int64_t rows, int heads, uint32_t tile_rows) {
+  const auto bytes = [&](int axis) { return input.strides[axis] * int64_t{sizeof(Value)}; };
+  const Matrix matrix = {input.data, rows, kHeadDim, bytes(1), heads, bytes(2), batches, bytes(0)};
+  return encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, matrix, tile_rows, kPanelCols, 2 * kPanelCols);
+}
+
+template <int kRows>
+__device__ __forceinline__ void load_tile(SharedTile<kRows>& tile, const CUtensorMap& map, Rows from, Barrier& full) {
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) {
+    tma_load(tile.panels[panel], map, {from.first, panel * kPanelCols, from.head, from.batch}, full.address());
+  }
+}
+
 template <int kCols>
-__device__ __forceinline__ void pin(Strip<kCols>& strip) {
-  strip.for_each([](float& value, int, int) { asm volatile("" : "+f"(value)::"memory"); });
+__device__ __forceinline__ void pin(Strips<kCols>& strip) {
+  strip.for_each([](float& value, int, int) { pin(value); });
 }
 
 template <int kCols>
 __device__ __forceinline__ void pin(Operand<kCols>& operand) {
 #pragma unroll
-  for (int i = 0; i < kCols / 4; ++i) asm volatile("" : "+r"(operand.words[i / 4][0][i % 4])::"memory");
+  for (int i = 0; i < kCols / 4; ++i) pin(operand.words[i / 4][0][i % 4]);
 }
 
 // d = the strip's rows of `held`, from `row` on, times the transpose of `streamed`.
 template <int kRows>
-__device__ __forceinline__ void start_dots(Strip<kRows>& d, const Tile<kHeldRows>& held, int row,
-                                           const Tile<kRows>& streamed) {
+__device__ __forceinline__ void start_dots(Strips<kRows>& d, const SharedTile<kHeldRows>& held, int row,
+                                           const SharedTile<kRows>& streamed) {
   begin_mmas();
 #pragma unroll
   for (int col = 0; col < kHeadDim; col += 16) {
@@ -436,7 +747,7 @@ __device__ __forceinline__ void start_dots(Strip<kRows>& d, const Tile<kHeldRows
 
 // d += weights times the tile.
 template <int kRows>
-__device__ __forceinline__ void start_mix(Strip<kHeadDim>& d, Operand<kRows>& weights, const Tile<kRows>& tile) {
+__device__ __forceinline__ void start_mix(Strips<kHeadDim>& d, Operand<kRows>& weights, const SharedTile<kRows>& tile) {
   pin(weights);
   begin_mmas();
 #pragma unroll
@@ -446,74 +757,17 @@ __device__ __forceinline__ void start_mix(Strip<kHeadDim>& d, Operand<kRows>& we
 
 // Waits for the product into `d`, after which kPending others were started.
 template <int kPending, int kCols>
-__device__ __forceinline__ void finish(Strip<kCols>& d) {
+__device__ __forceinline__ void finish(Strips<kCols>& d) {
   wait_for_mmas<kPending>();
   pin(d);
 }
 
-// ---- Barriers ----
-
-// True in one lane of the warp. Unlike `lane == 0`, it tells the compiler that only one lane goes on.
-__device__ __forceinline__ bool elect_one() {
-  uint32_t elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
-  return elected;
-}
-
-// An mbarrier. A phase completes when all its arrivals and all its expected bytes are in; then the next begins.
-struct Barrier {
-  uint64_t state;
-
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
-  }
-
-  __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                 : "memory");
-  }
-
-  // Waits for the phase of this parity to complete. On a fresh barrier, parity 1 counts as complete.
-  __device__ void wait(uint32_t parity) {
-    uint32_t done;
-    do {
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                   : "=r"(done)
-                   : "r"(shared_address(this)), "r"(parity)
-                   : "memory");
-    } while (!done);
-  }
-};
-
-// Makes initialised barriers visible to TMA and to the other CTAs of a cluster.
-__device__ __forceinline__ void publish_barriers() {
-  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
-// A position in a ring of slots, with the parity of the current lap.
-template <int kSlots>
-struct Ring {
-  uint32_t slot = 0;
-  uint32_t parity = 0;
-
-  __device__ void advance() {
-    if (++slot == kSlots) {
-      slot = 0;
-      parity ^= 1;
-    }
-  }
-};
-
-__device__ __forceinline__ void arrive(Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
-}
-
 // ---- Pipes ----
 
-constexpr int kMultipliers = kHeldRows / 64;  // warpgroups, beside the loader's
-constexpr int kThreads = 128 * (1 + kMultipliers);
+constexpr int kConsumers = kHeldRows / 64;  // warpgroups, beside the producer's
+constexpr int kThreads = 128 * (1 + kConsumers);
 
-// A ring of slots that the loader fills and every multiplier warp reads. Each of them has its own `Ring`.
+// A ring of slots that the producer fills and every consumer warp reads. Each of them has its own `Ring`.
 template <typename Slot, int kSlots>
 struct Pipe {
   Slot slots[kSlots];
@@ -521,7 +775,7 @@ struct Pipe {
 
   __device__ void init() {
     for (Barrier& barrier : full) barrier.init(1);
-    for (Barrier& barrier : empty) barrier.init(4 * kMultipliers);
+    for (Barrier& barrier : empty) barrier.init(4 * kConsumers);
   }
 
   // `start(slot, barrier)` starts copies of this many bytes.
@@ -539,108 +793,32 @@ struct Pipe {
   }
 
   __device__ void release(Ring<kSlots>& ring) {
-    if (lane() == 0) arrive(empty[ring.slot]);
+    if (lane() == 0) empty[ring.slot].arrive();
     ring.advance();
   }
 };
 
-// Describes an input to TMA, which then copies one panel of a tile at a time.
-cudaError_t encode_input(CUtensorMap* map, Input input, int64_t batches, int64_t rows, int heads, uint32_t tile_rows) {
-  // Asking the runtime for the driver's function spares linking -lcuda.
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-  if (encode == nullptr) return cudaErrorInsufficientDriver;
-
-  const cuuint64_t extent[] = {kHeadDim, cuuint64_t(rows), cuuint64_t(heads), cuuint64_t(batches)};
-  const auto bytes = [&](int axis) { return input.strides[axis] * sizeof(Value); };
-  const cuuint64_t stride[] = {bytes(1), bytes(2), bytes(0)};
-  const cuuint32_t box[] = {kPanelCols, tile_rows, 1, 1}, every_element[] = {1, 1, 1, 1};
-  const CUresult result =
-      encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<Value*>(input.data), extent, stride, box, every_element,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
-}
-
-template <int kRows>
-__device__ __forceinline__ void load_tile(Tile<kRows>& tile, const CUtensorMap& map, Rows from, Barrier& arrived) {
-#pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%3, %4, %5, %6}], [%2];"
-        ::"r"(shared_address(tile.panels[panel])), "l"(&map), "r"(shared_address(&arrived)), "r"(panel * kPanelCols),
-          "r"(from.first), "r"(from.head), "r"(from.batch)
-        : "memory");
-  }
-}
-
-// Warpgroup 0 is the loader, of which one thread works. Each warp of the others has a strip of the held rows.
-template <typename Pipes>
-__global__ void __launch_bounds__(kThreads, 1)
-    flash_attn_kernel(const Arguments args, const __grid_constant__ typename Pipes::Maps maps) {
-  Pipes& pipes = shared_memory<Pipes>();
-  const int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
-  if (warp == 0 && elect_one()) {
-    pipes.init();
-    publish_barriers();
-  }
-  __syncthreads();
-  wait_for_previous_kernel();
-
-  if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");  // it gives up registers that the sums need
-    if (warp == 0 && elect_one()) pipes.load(args, maps);
-  } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    pipes.multiply(args, (warp - 4) * kStripRows);
-  }
-}
-
-template <typename Pipes>
+template <auto kKernel, typename Pipes>
 cudaError_t enqueue_pipes(const Arguments& args, const typename Pipes::Maps& maps, cudaStream_t stream) {
   int64_t blocks = items_in<typename Pipes::Work>(args);
-  // A CTA on each SM takes items in turn, so that the loader starts on one while the previous is being finished.
+  // A CTA on each SM takes items in turn, so that the producer starts on one while the previous is being finished.
   if (blocks > INT32_MAX) return cudaErrorInvalidValue;
   int device, sms;
   RETURN_IF_FAILED(cudaGetDevice(&device));
   RETURN_IF_FAILED(cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, device));
   blocks = min(blocks, int64_t{sms});
-  return enqueue<sizeof(Pipes)>(flash_attn_kernel<Pipes>, blocks, kThreads, stream, args, maps);
+  return enqueue_with_shared<kKernel, Pipes>(blocks, kThreads, stream, args, maps);
 }
 
 // ---- Forward ----
-
-// `row` is the strip's first, within the tile.
-__device__ __forceinline__ void store_output(const Arguments& args, const Rows& tile, int row, Strip<kHeadDim>& sums,
-                                             const Softmax& softmax) {
-#pragma unroll
-  for (int r = 0; r < kLaneRows; ++r) {
-    const int query = tile.first + row + lane_row(r);
-    const Softmax::Result result = softmax.result(r);
-    store_row(args.out[tile.batch][query][tile.head], query < tile.end, sums, r, result.normaliser);
-  }
-}
-
-// Named barrier 1 + m says that it is multiplier m's turn. The one that waits and the one that passes make 256 threads.
-__device__ __forceinline__ void wait_for_turn(int multiplier) {
-  asm volatile("bar.sync %0, 256;" ::"r"(1 + multiplier) : "memory");
-}
-
-__device__ __forceinline__ void pass_turn(int multiplier) {
-  asm volatile("bar.arrive %0, 256;" ::"r"(1 + (multiplier + 1) % kMultipliers) : "memory");
-}
 
 struct Forward {
   using Work = QueryWork;
   struct Maps {
     CUtensorMap q, k, v;
   };
-  Pipe<Tile<kHeldRows>, 1> queries;
-  Pipe<Tile<kKeyStep>, kStages> keys, values;
+  Pipe<SharedTile<kHeldRows>, 1> queries;
+  Pipe<SharedTile<kKeyStep>, kStages> keys, values;
 
   __device__ void init() { queries.init(), keys.init(), values.init(); }
 
@@ -668,14 +846,14 @@ struct Forward {
     const float slope = args.softmax_scale * kLog2E;
     Ring<1> query_ring;
     Ring<kStages> key_ring, value_ring;
-    const int multiplier = row / 64;
-    if (multiplier == kMultipliers - 1) pass_turn(multiplier);
+    const int consumer = row / 64;
+    if (consumer == kConsumers - 1) pass_turn_to((consumer + 1) % kConsumers);
 
     for_each_work<Work>(args, [&](const Work& work) {
-      Strip<kHeadDim> sums = {};
+      Strips<kHeadDim> sums = {};
       Softmax softmax;
       const int steps = work.steps();
-      const auto weigh = [&](Strip<kKeyStep>& scores, int step) {
+      const auto weigh = [&](Strips<kKeyStep>& scores, int step) {
         keys.release(key_ring);
         work.mask(scores, step, row);
         softmax.weigh(scores, slope);
@@ -685,8 +863,8 @@ struct Forward {
         if (step + 1 < steps) keys.take(key_ring);
       };
       if (steps > 0) {
-        const Tile<kHeldRows>& held = queries.take(query_ring);
-        Strip<kKeyStep> first_scores;
+        const SharedTile<kHeldRows>& held = queries.take(query_ring);
+        Strips<kKeyStep> first_scores;
         start_dots(first_scores, held, row, keys.take(key_ring));
         finish<0>(first_scores);
         weigh(first_scores, 0);
@@ -694,12 +872,12 @@ struct Forward {
 
 #pragma unroll 1
         for (int step = 1; step < steps; ++step) {
-          Strip<kKeyStep> scores;
+          Strips<kKeyStep> scores;
           pin(sums), pin(weights);
-          wait_for_turn(multiplier);
+          wait_for_turn(consumer);
           start_dots(scores, held, row, keys.slots[key_ring.slot]);
           start_mix(sums, weights, values.take(value_ring));
-          pass_turn(multiplier);
+          pass_turn_to((consumer + 1) % kConsumers);
           finish<1>(scores);
           weigh(scores, step);
           finish<0>(sums);
@@ -716,21 +894,40 @@ struct Forward {
       }
       store_output(args, work.held, row, sums, softmax);
     });
-    if (multiplier == 0) wait_for_turn(multiplier);  // the last one that was passed
+    if (consumer == 0) wait_for_turn(consumer);  // the last one that was passed
   }
 };
 
-cudaError_t enqueue_all(const Arguments& args, cudaStream_t stream) {
-  // The driver needs a context, which this gives a new thread.
-  cudaFuncAttributes unused;
-  RETURN_IF_FAILED(cudaFuncGetAttributes(&unused, flash_attn_kernel<Forward>));
-  Forward::Maps maps = {};
-  RETURN_IF_FAILED(encode_input(&maps.q, args.q, args.batch, args.queries, kHeads, kHeldRows));
-  if (args.keys > 0) {
-    RETURN_IF_FAILED(encode_input(&maps.k, args.k, args.batch, args.keys, kKvHeads, kKeyStep));
-    RETURN_IF_FAILED(encode_input(&maps.v, args.v, args.batch, args.keys, kKvHeads, kKeyStep));
+// Warpgroup 0 is the producer, of which one thread works. Each warp of the others has a strip of the held rows.
+__global__ void __launch_bounds__(kThreads, 1)
+    flash_attn_kernel(const Arguments args, const __grid_constant__ Forward::Maps maps) {
+  Forward& pipes = shared_memory<Forward>();
+  const int warp = warp_index();
+  if (warp == 0 && elect_one()) {
+    pipes.init();
+    publish_barriers();
   }
-  return enqueue_pipes<Forward>(args, maps, stream);
+  __syncthreads();
+  wait_for_previous_kernel();
+
+  if (warp < 4) {
+    give_up_registers<40>();  // the sums need them
+    if (warp == 0 && elect_one()) pipes.load(args, maps);
+  } else {
+    take_registers<232>();
+    pipes.multiply(args, (warp - 4) * kWarpRows);
+  }
+}
+
+cudaError_t enqueue_all(const Arguments& args, cudaStream_t stream) {
+  RETURN_IF_FAILED((allow_shared_memory<flash_attn_kernel, sizeof(Forward)>()));  // encoding needs its context
+  Forward::Maps maps = {};
+  RETURN_IF_FAILED(encode_input(&maps.q, batched(args.q), args.batch, args.queries, kHeads, kHeldRows));
+  if (args.keys > 0) {
+    RETURN_IF_FAILED(encode_input(&maps.k, batched(args.k), args.batch, args.keys, kKvHeads, kKeyStep));
+    RETURN_IF_FAILED(encode_input(&maps.v, batched(args.v), args.batch, args.keys, kKvHeads, kKeyStep));
+  }
+  return enqueue_pipes<flash_attn_kernel, Forward>(args, maps, stream);
 }
 
 cudaError_t launch(const void* q, const void* k, const void* v, void* out, int64_t queries, int64_t keys, int64_t batch,
@@ -760,6 +957,8 @@ cudaError_t cleared(cudaError_t status) {
 }
 
 }  // namespace
+
+#pragma nv_diagnostic pop
 
 #undef asm
 #pragma pop_macro("__cluster_dims__")

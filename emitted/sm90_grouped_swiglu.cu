@@ -1,7 +1,7 @@
 // C[M, 768] = epilogue(A[M, 2048] * B[1536, 2048]^T), by groups of rows, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_grouped_swiglu.cu -o libsm90_grouped_swiglu.so
 //
-// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=30d66c81
+// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=9ae311b8
 // problem: arch=sm_90a dtype=bf16 out=f32 m=32 n=1536 k=2048 batch=128 shared_a=true grouped=true activation=swiglu
 // call: m=4096 batch=128 a_row_stride=2048 b_batch_stride=3145728 b_row_stride=2048 out_row_stride=768
 // config: block_m=64 block_n=128 stages=8 alternate=true stream_b=true
@@ -27,14 +27,18 @@
 #define asm while (false) asm
 #endif
 
+// Helpers come by topic, and a kernel need not use them all.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress declared_but_not_referenced
+
 namespace {
 
-// Warpgroup 0 is the loader: one of its threads fills a ring of stages by TMA, each with one step of K.
-// Warpgroups 1 and 2 multiply, and take tiles in turn: while one stores its tile, the other has the tensor cores.
+// Warpgroup 0 is the producer: one of its threads fills a ring of stages by TMA, each with one step of K.
+// Warpgroups 1 and 2 are consumers, and play ping-pong: while one stores its tile, the other has the tensor cores.
 //
 //   barrier              arrivals                                  waited on by
-//   stage_full[s]        the loader, plus TMA's bytes              multipliers
-//   stage_empty[s]       each warp that reads it                   the loader
+//   stage_full[s]        the producer, plus TMA's bytes            consumers
+//   stage_empty[s]       each warp of the patch that reads it      the producer
 
 // ---- Shape ----
 //
@@ -50,30 +54,19 @@ using Output = float;
 
 constexpr int kTileRows = 64;
 constexpr int kTileCols = 128;
-constexpr int kStripRows = 16;  // a warp holds sums in strips of this many rows
 
 // A cluster of CTAs computes a patch of adjacent tiles, which here is just one.
 constexpr int kPatchRows = 1;  // in tiles
 constexpr int kPatchCols = 1;
 constexpr int kPatchTiles = kPatchRows * kPatchCols;
-constexpr int kClusterSize = kPatchTiles;
+constexpr int kSplitK = 1;  // CTAs that share a tile, each taking a range of K
+constexpr int kClusterSize = kPatchTiles * kSplitK;
 constexpr int kBandPatches = 32;  // see Schedule
 
-constexpr int kStepBytes = 128;  // of each row, per stage: the width of TMA's widest swizzle
-constexpr int kInputBytes = 2;
-constexpr int kStepK = kStepBytes / kInputBytes;
+constexpr int kStepBytes = 128;  // of each row, per stage: the width of the widest swizzle
+constexpr int kStepK = 64;  // the values that they hold
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
 constexpr int kStages = 8;
-
-constexpr int kMultipliers = 2;
-constexpr int kLoaderWarps = 4;
-constexpr int kThreads = 32 * kLoaderWarps + 128 * kMultipliers;
-constexpr int kTileWarps = 4;  // warps that work on one tile
-constexpr int kSlabRows = 64;
-constexpr int kSlabs = kTileRows / (kStripRows * kTileWarps);  // per warpgroup
-static_assert(kSlabs * kStripRows * kTileWarps == kTileRows, "a warpgroup takes whole slabs");
-constexpr int kStripRegisters = kStripRows * kTileCols / 32;  // a warp has one strip of each
-using Strip = Accumulator[kStripRegisters];
 
 #define RETURN_IF_FAILED(call)                                                   \
   do {                                                                           \
@@ -85,15 +78,98 @@ __host__ __device__ constexpr Integer ceil_div(Integer value, int divisor) {
   return (value + divisor - 1) / divisor;
 }
 
-// A dependent launch starts while the previous kernel in the stream is finishing. Every thread calls this before
-// it reads or writes global memory; it then lets the next kernel start its own set-up.
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-}
-
+// PTX names shared memory by 32-bit addresses of its own.
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// ---- Launching ----
+
+// A dependent launch starts while the previous kernel in the stream is finishing. Every thread waits for that one's
+// end before it reads or writes global memory. The next kernel may begin its own set-up then, or later.
+__device__ __forceinline__ void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+__device__ __forceinline__ void wait_for_previous_kernel(bool starts_next = true) {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (starts_next) start_next_kernel();
+}
+
+struct Launch {
+  int64_t blocks;
+  int threads;
+  cudaStream_t stream;
+  size_t shared_bytes = 0;
+  bool is_dependent = false;
+  int cluster_size = 0;  // 0 gives plain CTAs, which start sooner than clusters of one
+
+  cudaLaunchConfig_t config(cudaLaunchAttribute (&attributes)[2]) const {
+    unsigned count = 0;
+    if (is_dependent) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_size > 0) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
+    }
+    return {static_cast<unsigned>(blocks), static_cast<unsigned>(threads), shared_bytes, stream, attributes, count};
+  }
+
+  template <typename Kernel, typename... Parameters>
+  cudaError_t run(Kernel kernel, const Parameters&... parameters) const {
+    if (blocks > INT32_MAX) return cudaErrorInvalidValue;
+    cudaLaunchAttribute attributes[2] = {};
+    const cudaLaunchConfig_t settings = config(attributes);
+    return cudaLaunchKernelEx(&settings, kernel, parameters...);
+  }
+};
+
+// How many clusters of this launch the current device runs at once. The query is slow, hence the memo.
+template <auto kKernel>
+cudaError_t resident_clusters(Launch launch, int* clusters) {
+  constexpr int kRememberedDevices = 64;
+  thread_local int remembered[kRememberedDevices];
+  int device;
+  RETURN_IF_FAILED(cudaGetDevice(&device));
+  *clusters = device < kRememberedDevices ? remembered[device] : 0;
+  if (*clusters > 0) return cudaSuccess;
+  launch.cluster_size = max(launch.cluster_size, 1);  // the query needs one
+  cudaLaunchAttribute attributes[2] = {};
+  const cudaLaunchConfig_t config = launch.config(attributes);
+  RETURN_IF_FAILED(cudaOccupancyMaxActiveClusters(clusters, kKernel, &config));
+  if (device < kRememberedDevices) remembered[device] = *clusters;
+  return *clusters > 0 ? cudaSuccess : cudaErrorLaunchOutOfResources;
+}
+
+// ---- Dynamic shared memory ----
+
+template <typename Shared>
+__device__ __forceinline__ Shared& shared_memory() {
+  static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a CTA can have");
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  return *reinterpret_cast<Shared*>(shared_bytes);
+}
+
+// Asking the runtime for a function of the driver's spares linking -lcuda. It is null if the driver is too old.
+template <typename Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+  return reinterpret_cast<Function*>(function);
+}
+
+// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
+// slow beside a launch, so a thread does it only when it finds itself in another context.
+template <auto kKernel, size_t kBytes>
+cudaError_t allow_shared_memory() {
+  static const auto context_id = driver_function<int(void* context, unsigned long long* id)>("cuCtxGetId");
+  thread_local unsigned long long allowed_in = ~0ull;
+  unsigned long long id;
+  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == 0;
+  if (has_context && id == allowed_in) return cudaSuccess;
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
+  if (has_context) allowed_in = id;
+  return cudaSuccess;
 }
 
 // ---- Barriers ----
@@ -109,13 +185,16 @@ __device__ __forceinline__ bool elect_one() {
 struct Barrier {
   uint64_t state;
 
+  __device__ uint32_t address() const { return shared_address(this); }
+
   __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
   __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                 : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
   // Waits for the phase of this parity to complete. On a fresh barrier, parity 1 counts as complete.
@@ -124,7 +203,7 @@ struct Barrier {
     do {
       asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                    : "=r"(done)
-                   : "r"(shared_address(this)), "r"(parity)
+                   : "r"(address()), "r"(parity)
                    : "memory");
     } while (!done);
   }
@@ -134,6 +213,11 @@ struct Barrier {
 __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
+
+// ---- Producers and consumers ----
+
+// The shuffle shows the compiler that all lanes have the same value.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
 
 // A position in a ring of slots, with the parity of the current lap.
 template <int kSlots>
@@ -147,51 +231,91 @@ struct Ring {
       parity ^= 1;
     }
   }
+
+  __device__ void skip(uint32_t count) {
+    parity ^= (slot + count) / kSlots % 2;
+    slot = (slot + count) % kSlots;
+  }
 };
 
-template <int kSlots>
-__device__ __forceinline__ void skip(Ring<kSlots>& ring, uint32_t count) {
-  ring.parity ^= (ring.slot + count) / kSlots % 2;
-  ring.slot = (ring.slot + count) % kSlots;
+// ---- Warpgroups ----
+
+// Each leaves the threads of the calling warpgroup with kRegisters. A CTA keeps the total that it started with.
+template <int kRegisters>
+__device__ __forceinline__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-__device__ __forceinline__ void arrive(Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+template <int kRegisters>
+__device__ __forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Ping-pong: named barrier 1 + w says that it is warpgroup w's turn. It and the one that passes make 256 threads.
+__device__ __forceinline__ void wait_for_turn(int warpgroup) {
+  asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
+}
+
+__device__ __forceinline__ void pass_turn_to(int warpgroup) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(1 + warpgroup) : "memory");
 }
 
 // ---- TMA ----
 //
-// A tensor map describes a matrix and a box. TMA copies the box at given coordinates, reading zeros and skipping
-// writes outside the matrix.
+// A tensor map describes a matrix and a box. TMA copies the box at a given corner, reading zeros and skipping writes
+// outside the matrix. A load credits its bytes, when they have landed, to the barrier at the address `arrived`.
+
+struct Corner {
+  int row, col, matrix = 0;
+};
 
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Credits the box's bytes to `arrived` when they have landed.
-__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, int matrix, int row, int col,
-                                         Barrier& arrived) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
-      ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&arrived)), "r"(col), "r"(row), "r"(matrix)
-      : "memory");
+__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5}], [%2];"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived),
+                 "r"(at.col), "r"(at.row), "r"(at.matrix)
+               : "memory");
 }
 
-// For data that is read once: L2 evicts it before anything else.
-__device__ __forceinline__ void tma_stream(void* to, const CUtensorMap& map, int matrix, int row, int col,
-                                           Barrier& arrived) {
+// L2 evicts data that is read once before anything else.
+__device__ __forceinline__ uint64_t l2_policy(bool is_read_once) {
   uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%4, %5, %6}], [%2], %3;"
-      ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&arrived)), "l"(policy), "r"(col), "r"(row), "r"(matrix)
-      : "memory");
+  if (is_read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if (!is_read_once) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
 }
 
-__device__ __forceinline__ void tma_store(const CUtensorMap& map, int matrix, int row, int col, const void* from) {
+__device__ __forceinline__ void tma_stream(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%4, %5, %6}], [%2], %3;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "l"(l2_policy(true)),
+                 "r"(at.col), "r"(at.row), "r"(at.matrix)
+               : "memory");
+}
+
+// Reads the box once, and delivers it and its credit to each CTA whose rank's bit is set.
+__device__ __forceinline__ void tma_multicast(void* to, const CUtensorMap& map, Corner at, uint32_t arrived,
+                                              uint16_t ranks) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%4, %5, %6}], [%2], %3;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "h"(ranks),
+                 "r"(at.col), "r"(at.row), "r"(at.matrix)
+               : "memory");
+}
+
+// Has L2 fetch a box.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner at, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%2, %3, %4}], %1;"
+               ::"l"(&map), "l"(policy), "r"(at.col), "r"(at.row), "r"(at.matrix));
+}
+
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner at, const void* from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
-               ::"l"(&map), "r"(shared_address(from)), "r"(col), "r"(row), "r"(matrix)
+               ::"l"(&map), "r"(shared_address(from)), "r"(at.col), "r"(at.row), "r"(at.matrix)
                : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
@@ -202,34 +326,35 @@ __device__ __forceinline__ void wait_for_tma_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-// Each thread that wrote shared memory runs this before TMA may read what it wrote.
-__device__ __forceinline__ void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// The whole warp calls this between its own use of shared memory and TMA's. A barrier alone would not do: TMA could
+// miss the warp's stores, or overtake its loads.
+__device__ __forceinline__ void hand_over_to_tma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();
+}
 
-// One matrix, or a stack of them.
+// A matrix in global memory. There may be a stack of them, and a batch of such stacks.
 struct Matrix {
   const void* data;
   int64_t rows, cols;
   int64_t row_bytes;  // from one row to the next
-  int64_t count, matrix_bytes;
+  int64_t count = 1, matrix_bytes = 0;
+  int64_t batches = 1, batch_bytes = 0;
 };
 
 // Describes `matrix` to TMA. In shared memory a box's rows are `swizzle_bytes` wide, with their 16-byte chunks
 // permuted so that a column spreads over all banks.
 cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix matrix, uint32_t box_rows,
                               uint32_t box_cols, int swizzle_bytes) {
-  // Asking the runtime for the driver's function spares linking -lcuda.
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   if (encode == nullptr) return cudaErrorInsufficientDriver;
 
   constexpr int kRank = 3;
-  const cuuint64_t extent[] = {cuuint64_t(matrix.cols), cuuint64_t(matrix.rows), cuuint64_t(matrix.count)};
-  const cuuint64_t stride[] = {cuuint64_t(matrix.row_bytes), cuuint64_t(matrix.count > 1 ? matrix.matrix_bytes : 32)};
-  const cuuint32_t box[] = {box_cols, box_rows, 1};
-  const cuuint32_t every_element[] = {1, 1, 1};
+  using Size = cuuint64_t;
+  const Size extent[] = {Size(matrix.cols), Size(matrix.rows), Size(matrix.count), Size(matrix.batches)};
+  const Size stride[] = {Size(matrix.row_bytes), Size(matrix.count > 1 ? matrix.matrix_bytes : 32),
+                         Size(matrix.batches > 1 ? matrix.batch_bytes : 32)};
+  const cuuint32_t box[] = {box_cols, box_rows, 1, 1}, every_element[] = {1, 1, 1, 1};
   const CUtensorMapSwizzle swizzle = swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
@@ -242,22 +367,39 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-// ---- Tensor cores ----
+// ---- Strips ----
 //
-// One wgmma, issued by a whole warpgroup, multiplies a slab of 64 rows of X by all of the tile's Y, over 32 bytes
-// of K. Each of its four warps gets one strip of the sums.
+// mma.sync, wgmma and tcgen05.ld all leave a warp with strips of 16 rows of sums. Of each 8 x 8 square of a strip, a
+// lane has two neighbours in one row.
 
-constexpr int kMmaBytes = 32;
+constexpr int kStripRows = 16;
 
-// Describes rows of 128 swizzled bytes, as TMA wrote them. Fields count in units of 16 bytes.
-__device__ __forceinline__ uint64_t describe(const void* rows) {
-  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  constexpr uint64_t kEightRowStride = uint64_t{8 * kStepBytes / 16} << 32;
-  return kSwizzle128 | kEightRowStride | (shared_address(rows) & 0x3FFFF) / 16;
+__device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+
+// Where in a strip register i of a lane lies.
+__device__ __forceinline__ int row_of(int i, int lane) { return lane / 4 + 8 * (i / 2 % 2); }
+__device__ __forceinline__ int col_of(int i, int lane) { return 8 * (i / 4) + 2 * (lane % 4) + i % 2; }
+
+// ---- wgmma ----
+//
+// A whole warpgroup issues one, and it runs asynchronously. It multiplies a slab of 64 rows of x over 32 bytes of K,
+// and each of the four warps gets one strip of the sums.
+
+// Describes rows of kRowBytes swizzled bytes, as TMA wrote them. Its fields, and `offset`, count in units of 16 bytes.
+template <int kRowBytes>
+__device__ __forceinline__ uint64_t describe(const void* rows, uint32_t offset = 0) {
+  static_assert(kRowBytes == 128 || kRowBytes == 64);
+  constexpr uint64_t kSwizzle = uint64_t{kRowBytes == 128 ? 1 : 2} << 62;
+  constexpr uint64_t kEightRowStride = uint64_t{8 * kRowBytes / 16} << 32;
+  return kSwizzle | kEightRowStride | ((shared_address(rows) & 0x3FFFF) / 16 + offset);
 }
 
-// d = x * y^T, plus d if `accumulate`. It runs asynchronously.
-__device__ __forceinline__ void mma(Strip& d, uint64_t x, uint64_t y, bool accumulate) {
+// A further field, for an operand that is read down its columns and goes on in another panel of such rows.
+template <uint32_t kPanelBytes>
+constexpr uint32_t kPanelStride = kPanelBytes / 16 << 16;
+
+// d = x * y^T, plus d if `accumulate`.
+__device__ __forceinline__ void mma(float (&d)[64], uint64_t x, uint64_t y, bool accumulate) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %66, 0;"
       "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
@@ -288,11 +430,27 @@ __device__ __forceinline__ void wait_for_mmas() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// The compiler does not know that wgmma is asynchronous. This keeps it from moving a read of `d` above a wait.
-__device__ __forceinline__ void pin(Strip& d) {
+// The compiler does not know that wgmma is asynchronous. These keep it from moving arithmetic past a fence or a wait.
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void pin(uint32_t& word) { asm volatile("" : "+r"(word)::"memory"); }
+
+template <typename T, int kCount>
+__device__ __forceinline__ void pin(T (&values)[kCount]) {
 #pragma unroll
-  for (Accumulator& value : d) asm volatile("" : "+f"(value)::"memory");
+  for (T& value : values) pin(value);
 }
+
+// ---- Warps ----
+
+constexpr int kConsumers = 2;  // warpgroups
+constexpr int kProducerWarps = 4;
+constexpr int kThreads = 32 * kProducerWarps + 128 * kConsumers;
+constexpr int kTileWarps = 4;  // warps that work on one tile
+constexpr int kSlabRows = 64;
+constexpr int kSlabs = kTileRows / (kStripRows * kTileWarps);  // per warpgroup
+static_assert(kSlabs * kStripRows * kTileWarps == kTileRows, "a warpgroup takes whole slabs");
+constexpr int kStripRegisters = kStripRows * kTileCols / 32;  // a warp has one strip of each
+using Strip = Accumulator[kStripRegisters];
 
 // ---- Tile order ----
 
@@ -301,7 +459,11 @@ struct Tile {
   int matrix = 0;
   int rows = 0, cols = 0;  // where its group ends
 
-  __device__ Tile moved(int down, int across) const { return {row + down, col + across, matrix, rows, cols}; }
+  __device__ Tile moved(int down, int across) const {
+    Tile part = *this;
+    part.row += down, part.col += across;
+    return part;
+  }
 };
 
 // Numbers the patches so that those in flight together cover a squarish part of D, whose operands fit in L2.
@@ -413,15 +575,11 @@ plan_kernel(Group* groups, const int* offsets, int count, Rows rows, bool zeroes
 cudaError_t plan_groups(Group* groups, const void* offsets, int count, Rows rows, bool zeroes_gaps,
                         cudaStream_t stream) {
   constexpr int kRowsPerWarp = 32, kMostWarps = 512;  // enough to fill rows at the speed of DRAM
-  const cudaLaunchConfig_t launch = {min(ceil_div(rows.count, kRowsPerWarp), kMostWarps), 32, 0, stream, nullptr, 0};
-  return cudaLaunchKernelEx(&launch, plan_kernel, groups, static_cast<const int*>(offsets), count, rows, zeroes_gaps);
+  const Launch launch = {min(ceil_div(rows.count, kRowsPerWarp), kMostWarps), 32, stream};
+  return launch.run(plan_kernel, groups, static_cast<const int*>(offsets), count, rows, zeroes_gaps);
 }
 
-// ---- Output ----
-
-__device__ __forceinline__ Output to_output(float value) {
-  return static_cast<Output>(value);
-}
+// ---- Arguments ----
 
 // D in global memory, for threads that store their own elements.
 struct StridedOutput {
@@ -431,6 +589,57 @@ struct StridedOutput {
 
   __device__ int64_t offset(int row, int col) const { return row * row_stride + col * col_stride; }
 };
+
+// What the kernel is told of one call.
+struct Arguments {
+  CUtensorMap x, y, x_edge, y_edge;
+  CUtensorMap d;
+  StridedOutput output;
+  Schedule schedule;
+};
+
+// ---- Epilogue ----
+//
+// out = silu(even columns of z) * (odd columns of z), where z = a * b^T
+
+constexpr float kLog2E = 1.44269504f;
+
+__device__ __forceinline__ float two_to_the(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ __forceinline__ float silu(float x) {
+  float sigmoid = 1 + two_to_the(-kLog2E * x);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+  return x * sigmoid;
+}
+
+// Finishes a strip's sums from register `first` on. The intrinsics keep the compiler from fusing operations in one
+// config and not in another.
+template <int kCount>
+__device__ __forceinline__ void finish(float (&values)[kCount], const Strip& sums, int first,
+                                       const Arguments& arguments, Tile strip, int lane) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    float value = sums[first + i];
+    values[i] = value;
+  }
+
+  // A result takes the place of its gate.
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) values[i] = silu(values[i]) * values[i + 1];
+}
+
+// ---- Storing ----
+
+using Result = float;  // before it is rounded
+
+__device__ __forceinline__ Output to_output(Result value) { return static_cast<Output>(value); }
+
+__device__ __forceinline__ void write_pair(void* place, Result first, Result second) {
+  *static_cast<float2*>(place) = {to_output(first), to_output(second)};
+}
 
 // Each warp sends its rows out in pieces, through a ring of buffers of its own. So warps never wait for each other,
 // and the last pieces of a tile are still on their way while the next tile is multiplied.
@@ -460,10 +669,9 @@ struct PieceWriter {
     return buffers[ring.slot];
   }
 
-  __device__ void send(int lane, const CUtensorMap& map, int matrix, int row, int col) {
-    publish_to_tma();
-    __syncwarp();
-    if (lane == 0) tma_store(map, matrix, row, col, &buffers[ring.slot]);
+  __device__ void send(int lane, const CUtensorMap& map, Corner at) {
+    hand_over_to_tma();
+    if (lane == 0) tma_store(map, at, &buffers[ring.slot]);
     ring.advance();
   }
 
@@ -472,52 +680,6 @@ struct PieceWriter {
     if (lane == 0) wait_for_tma_stores<0>();
   }
 };
-
-// What the kernel is told of one call.
-struct Arguments {
-  CUtensorMap x;
-  CUtensorMap y;
-  CUtensorMap y_edge;
-  CUtensorMap d;
-  StridedOutput output;
-  Schedule schedule;
-};
-
-// Where in a strip register i of a lane lies.
-__device__ __forceinline__ int row_of(int i, int lane) { return lane / 4 + 8 * (i / 2 % 2); }
-__device__ __forceinline__ int col_of(int i, int lane) { return 8 * (i / 4) + 2 * (lane % 4) + i % 2; }
-
-// ---- Epilogue ----
-//
-// out = silu(even columns of z) * (odd columns of z), where z = a * b^T
-
-__device__ __forceinline__ float two_to_the(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-__device__ __forceinline__ float silu(float x) {
-  constexpr float kLog2E = 1.44269504f;
-  float sigmoid = 1 + two_to_the(-kLog2E * x);
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
-  return x * sigmoid;
-}
-
-// Finishes a strip's sums from register `first` on. The intrinsics keep the compiler from fusing operations in one
-// config and not in another.
-template <int kCount>
-__device__ __forceinline__ void finish(float (&values)[kCount], const Strip& sums, int first,
-                                       const Arguments& arguments, Tile strip, int lane) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    float value = sums[first + i];
-    values[i] = value;
-  }
-
-  // A result takes the place of its gate.
-#pragma unroll
-  for (int i = 0; i < kCount; i += 2) values[i] = silu(values[i]) * values[i + 1];
-}
 
 __device__ __forceinline__ void store_by_tma(const Strip& d, const Arguments& arguments, PieceWriter& writer,
                                              const Tile& strip, int lane) {
@@ -531,7 +693,7 @@ __device__ __forceinline__ void store_by_tma(const Strip& d, const Arguments& ar
     for (int i = 0; i < kPieceRegisters; i += 2) {
       *piece.at(row_of(i, lane), col_of(i, lane) / 2) = to_output(values[i]);
     }
-    writer.send(lane, arguments.d, 0, strip.row, strip.col / 2 + first);
+    writer.send(lane, arguments.d, {strip.row, strip.col / 2 + first});
   }
 }
 
@@ -575,11 +737,10 @@ struct alignas(1024) Stage {
 
 struct Shared {
   Stage stages[kStages];
-  Piece pieces[4 * kMultipliers][kPieceBuffers];
+  Piece pieces[4 * kConsumers][kPieceBuffers];
   Barrier stage_full[kStages];
   Barrier stage_empty[kStages];
 };
-static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a CTA can have");
 
 // This CTA's share of the work.
 struct Work {
@@ -590,76 +751,127 @@ struct Work {
   static constexpr int first_step = 0, end_step = kSteps;
 };
 
-// ---- Loader ----
+// ---- Producer ----
 
-// Each CTA loads one slice of an operand that several share, and TMA delivers it to them all.
-constexpr int kBoxRowsX = kTileRows / kPatchCols;
-constexpr int kBoxRowsY = kTileCols / kPatchRows;
+// What TMA has to know of each operand.
+//
+//   kRows, kSharers  a stage holds kRows rows, which kSharers CTAs need. Each loads a slice and multicasts it
+//   kIsTransposed    it lies in squares: a row for each value of K, with kStepK values along M or N
+//   kHasEdge         the box that would cross its last row has a map of its own, cut to fit
+//   kIsStack         each product has its own matrix
+//   kIsReadOnce      L2 may evict it first
+struct X {
+  static constexpr int kRows = kTileRows, kSharers = kPatchCols;
+  static constexpr bool kIsTransposed = false, kHasEdge = false, kIsStack = false, kIsReadOnce = false;
+};
 
-// TMA can fill the rows beyond a matrix with zeros, but that is slower than loading real ones. So the box that would
-// cross the last row has a map of its own, cut to fit. The rest of its stage keeps whatever it held, which reaches
-// only elements of D that are never stored.
-cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDataType type, Matrix matrix, int box_rows,
-                           int box_cols) {
-  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, box_rows, box_cols, kStepBytes));
-  const int edge_rows = matrix.rows % box_rows;
-  return edge_rows == 0 ? cudaSuccess : encode_tensor_map(edge, type, matrix, edge_rows, box_cols, kStepBytes);
+struct Y {
+  static constexpr int kRows = kTileCols, kSharers = kPatchRows;
+  static constexpr bool kIsTransposed = false, kHasEdge = true, kIsStack = true, kIsReadOnce = true;
+};
+
+template <typename Operand>
+constexpr int kBoxRows = (Operand::kIsTransposed ? kStepK : Operand::kRows) / Operand::kSharers;
+
+template <typename Operand>
+constexpr int kSquareBytes = Operand::kIsTransposed ? kStepK * kStepBytes : 0;
+
+// Starts to load one step of the slice that lies `slice` rows into the stage. The stage starts at row `first`.
+template <typename Operand>
+__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int matrix, int first,
+                                           int slice, int col, uint32_t arrived, uint16_t sharers) {
+  const auto load = [&](void* to, int row, int col) {
+    const Corner at = {row, col, Operand::kIsStack ? matrix : 0};
+    if constexpr (Operand::kSharers > 1) tma_multicast(to, map, at, arrived, sharers);
+    else if constexpr (Operand::kIsReadOnce) tma_stream(to, map, at, arrived);
+    else tma_load(to, map, at, arrived);
+  };
+  if constexpr (Operand::kIsTransposed) {
+    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], col + slice, first + i);
+  } else {
+    load(stage[slice], first + slice, col);
+  }
+}
+
+constexpr int kBoxCols = kStepK;
+
+// TMA can fill the rows beyond a matrix with zeros, but that is slower than loading real ones. Hence the edge's map.
+// The rest of its stage keeps whatever it held, which reaches only elements of D that are never stored.
+template <typename Operand>
+cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix) {
+  constexpr CUtensorMapDataType kType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  RETURN_IF_FAILED(encode_tensor_map(whole, kType, matrix, kBoxRows<Operand>, kBoxCols, kStepBytes));
+  const int edge_rows = Operand::kHasEdge ? matrix.rows % kBoxRows<Operand> : 0;
+  return edge_rows == 0 ? cudaSuccess : encode_tensor_map(edge, kType, matrix, edge_rows, kBoxCols, kStepBytes);
 }
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
-  constexpr CUtensorMapDataType kType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  RETURN_IF_FAILED(encode_tensor_map(&arguments->x, kType, x, kBoxRowsX, kStepK, kStepBytes));
-  RETURN_IF_FAILED(encode_operand(&arguments->y, &arguments->y_edge, kType, y, kBoxRowsY, kStepK));
-  return cudaSuccess;
+  RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, x));
+  return encode_operand<Y>(&arguments->y, &arguments->y_edge, y);
 }
+
+// An operand's part in one tile, which starts at row `first` of its `end`.
+template <typename Operand>
+struct Source {
+  const CUtensorMap &whole, &edge;
+  int matrix, first, end, slice;
+  uint16_t sharers;
+  const CUtensorMap& map = !Operand::kHasEdge || first + slice + kBoxRows<Operand> <= end ? whole : edge;
+  int rows = Operand::kHasEdge ? max(0, min(end - first, Operand::kRows)) : Operand::kRows;  // that the stage gets
+
+  __device__ __forceinline__ void load(uint8_t (*stage)[kStepBytes], int step, Barrier& full) const {
+    if (Operand::kHasEdge && first + slice >= end) return;
+    load_slice<Operand>(stage, map, matrix, first, slice, step * kBoxCols, full.address(), sharers);
+  }
+};
 
 __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
   const Schedule& d = arguments.schedule;
-  const int x_slice = work.place % kPatchCols * kBoxRowsX;
-  const int y_slice = work.place / kPatchCols * kBoxRowsY;
+  const int x_slice = work.place % kPatchCols * kBoxRows<X>;
+  const int y_slice = work.place / kPatchCols * kBoxRows<Y>;
+  // Sets of CTAs, one bit for each rank.
+  constexpr int kFirstColumn = ((1 << kPatchTiles) - 1) / ((1 << kPatchCols) - 1);  // every kPatchCols-th bit
+  const uint16_t same_row = ((1 << kPatchCols) - 1) << (work.rank - work.place % kPatchCols);
+  const uint16_t same_col = kFirstColumn << (work.rank - work.place / kPatchCols * kPatchCols);
   Ring<kStages> ring;
   for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
     const Tile tile = d.tile(patch, work.place);
-    constexpr int x_rows = kTileRows;
-    const int y_row = tile.col + y_slice;
-    const CUtensorMap& y_map = y_row + kBoxRowsY <= d.cols ? arguments.y : arguments.y_edge;
-    const int y_rows = max(0, min(d.cols - tile.col, kTileCols));
+    const Source<X> x = {arguments.x, arguments.x_edge, tile.matrix, tile.row, d.rows, x_slice, same_row};
+    const Source<Y> y = {arguments.y, arguments.y_edge, tile.matrix, tile.col, d.cols, y_slice, same_col};
 
     for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
       Stage& stage = shared.stages[ring.slot];
       Barrier& full = shared.stage_full[ring.slot];
       shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
-      full.arrive_expecting((x_rows + y_rows) * kStepBytes);
-      tma_load(stage.x[x_slice], arguments.x, 0, tile.row + x_slice, step * kStepK, full);
-      if (y_row < d.cols) tma_stream(stage.y[y_slice], y_map, tile.matrix, y_row, step * kStepK, full);
+      full.arrive_expecting((x.rows + y.rows) * kStepBytes);
+      x.load(stage.x, step, full);
+      y.load(stage.y, step, full);
     }
   }
 }
 
-// ---- Multipliers ----
+// ---- Consumers ----
 
-// Tells each loader that writes to this stage that this warp has finished with it.
-__device__ __forceinline__ void release_stage(Barrier& empty, int lane) {
-  if (lane == 0) arrive(empty);
+// Tells each producer that writes to this stage that this warp has finished with it.
+__device__ __forceinline__ void release_stage(Barrier& empty, const Work&, int lane) {
+  if (lane == 0) empty.arrive();
 }
 
+// Adds one stage's product to a slab, 32 bytes of K at a time. In a transposed operand each value of K has a row.
 __device__ __forceinline__ void multiply_step(Strip& d, uint64_t x, uint64_t y, bool accumulate) {
 #pragma unroll
-  for (int byte = 0; byte < kStepBytes; byte += kMmaBytes) {
-    mma(d, x + byte / 16, y + byte / 16, accumulate || byte > 0);
+  for (int byte = 0; byte < kStepBytes; byte += 32) {
+    const int x_offset = X::kIsTransposed ? byte * kStepK : byte, y_offset = Y::kIsTransposed ? byte * kStepK : byte;
+    mma(d, x + x_offset / 16, y + y_offset / 16, accumulate || byte > 0);
   }
 }
 
-// Named barrier 1 + m says that it is multiplier m's turn. The one that waits and the one that passes make 256 threads.
-__device__ __forceinline__ void wait_for_turn(int multiplier) {
-  asm volatile("bar.sync %0, 256;" ::"r"(1 + multiplier) : "memory");
+template <typename Operand>
+__device__ __forceinline__ uint64_t descriptor_of(const void* rows) {
+  return describe<kStepBytes>(rows) | kPanelStride<kSquareBytes<Operand>>;
 }
 
-__device__ __forceinline__ void pass_turn(int multiplier) {
-  asm volatile("bar.arrive %0, 256;" ::"r"(1 + (multiplier + 1) % kMultipliers) : "memory");
-}
-
-// `warp` counts from the first multiplier warp.
+// `warp` counts from the first consumer warp.
 __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const Work& work, Shared& shared, int warp) {
   const int lane = threadIdx.x % 32;
   const int patches = arguments.schedule.patches();
@@ -667,16 +879,16 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   Ring<kStages> ring;
   Strip d[kSlabs] = {};
   constexpr int first_row = 0;
-  const int multiplier = warp / 4;
-  const int first_patch = work.first_patch + multiplier * work.patch_stride;
-  if (multiplier == 1) skip(ring, kSteps);
+  const int consumer = warp / 4;
+  const int first_patch = work.first_patch + consumer * work.patch_stride;
+  if (consumer == 1) ring.skip(kSteps);
 
   for (int patch = first_patch; patch < patches; patch += 2 * work.patch_stride) {
-    // Taking turns also keeps us within one lap of the loader, beyond which a parity would be ambiguous.
-    if (patch != work.first_patch) wait_for_turn(multiplier);
+    // Taking turns also keeps us within one lap of the producer, beyond which a parity would be ambiguous.
+    if (patch != work.first_patch) wait_for_turn(consumer);
     const Tile tile = arguments.schedule.tile(patch, work.place);
 
-    // One step stays in flight while the stage of the step before it is released, so the tensor cores never idle.
+    // The main loop. One step stays in flight while the stage before it is released, so the tensor cores never idle.
     uint32_t previous_slot = 0;
     for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
@@ -684,20 +896,19 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
       begin_mmas();
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        const uint64_t x = describe(stage.x[first_row + slab * kSlabRows]);
-        multiply_step(d[slab], x, describe(stage.y), step > work.first_step);
+        const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
+        multiply_step(d[slab], x, descriptor_of<Y>(stage.y), step > work.first_step);
       }
       commit_mmas();
       wait_for_mmas<1>();
-      if (step > work.first_step) release_stage(shared.stage_empty[previous_slot], lane);
+      if (step > work.first_step) release_stage(shared.stage_empty[previous_slot], work, lane);
       previous_slot = ring.slot;
     }
-    if (patch + work.patch_stride < patches) pass_turn(multiplier);
-    skip(ring, kSteps);
+    if (patch + work.patch_stride < patches) pass_turn_to((consumer + 1) % kConsumers);
+    ring.skip(kSteps);
     wait_for_mmas<0>();
-    release_stage(shared.stage_empty[previous_slot], lane);
-#pragma unroll
-    for (Strip& strip : d) pin(strip);
+    release_stage(shared.stage_empty[previous_slot], work, lane);
+    pin(d);
 
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -711,15 +922,15 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
 // ---- Kernel ----
 
 __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  Shared& shared = shared_memory<Shared>();
   const Work work;
-  const int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
+  const int warp = warp_index();
 
   if (warp == 0 && elect_one()) {
     prefetch_tensor_map(arguments.x);
     prefetch_tensor_map(arguments.y);
-    if (arguments.schedule.cols % kBoxRowsY != 0) prefetch_tensor_map(arguments.y_edge);
+    if (X::kHasEdge && arguments.schedule.rows % kBoxRows<X> != 0) prefetch_tensor_map(arguments.x_edge);
+    if (Y::kHasEdge && arguments.schedule.cols % kBoxRows<Y> != 0) prefetch_tensor_map(arguments.y_edge);
     prefetch_tensor_map(arguments.d);
   }
   if (warp == 1 && elect_one()) {
@@ -730,53 +941,27 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   __syncthreads();
   wait_for_previous_kernel();
 
-  if (warp < kLoaderWarps) {
-    // The loader gives up registers that the accumulators need: 40 + 2 * 232 = 3 * 168, what we were launched with.
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+  if (warp < kProducerWarps) {
+    give_up_registers<40>();  // the accumulators need them
     if (warp == 0 && elect_one()) load_tiles(arguments, work, shared);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    multiply_tiles(arguments, work, shared, warp - kLoaderWarps);
+    take_registers<232>();  // every thread started with 168
+    multiply_tiles(arguments, work, shared, warp - kProducerWarps);
   }
-}
-
-size_t workspace_bytes(int64_t /* m */, int64_t batch) {
-  return (batch + 1) * sizeof(Group);
 }
 
 // ---- Launch ----
 
-// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
-// slow beside a launch, so a thread does it only when it finds itself in another context.
-template <auto kKernel, int kBytes>
-cudaError_t allow_shared_memory() {
-  static const auto context_id = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuCtxGetId)>(function);
-  }();
-  thread_local unsigned long long allowed_in = ~0ull;
-  unsigned long long id;
-  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
-  if (has_context && id == allowed_in) return cudaSuccess;
-  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
-  if (has_context) allowed_in = id;
-  return cudaSuccess;
-}
+// Where its parts start, in bytes.
+struct Workspace {
+  int64_t m, batch;
+  size_t end = 0;
+  size_t groups = take((batch + 1) * sizeof(Group));
 
-// How many clusters of this launch the current device runs at once. The query is slow, hence the memo.
-template <typename Kernel>
-cudaError_t resident_clusters(Kernel kernel, const cudaLaunchConfig_t& launch, int* clusters) {
-  constexpr int kRememberedDevices = 64;
-  thread_local int remembered[kRememberedDevices];
-  int device;
-  RETURN_IF_FAILED(cudaGetDevice(&device));
-  *clusters = device < kRememberedDevices ? remembered[device] : 0;
-  if (*clusters > 0) return cudaSuccess;
-  RETURN_IF_FAILED(cudaOccupancyMaxActiveClusters(clusters, kernel, &launch));
-  if (device < kRememberedDevices) remembered[device] = *clusters;
-  return *clusters > 0 ? cudaSuccess : cudaErrorLaunchOutOfResources;
-}
+  size_t take(size_t bytes) { return (end += bytes) - bytes; }
+};
+
+size_t workspace_bytes(int64_t m, int64_t batch) { return Workspace{m, batch}.end; }
 
 cudaError_t launch(const void* a, const void* b, const void* offsets, void* out, int64_t m, int64_t batch,
                    int64_t a_row_stride, int64_t b_batch_stride, int64_t b_row_stride, int64_t out_row_stride,
@@ -785,37 +970,33 @@ cudaError_t launch(const void* a, const void* b, const void* offsets, void* out,
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
-  Group* const groups = reinterpret_cast<Group*>(static_cast<uint8_t*>(workspace));
+  uint8_t* const scratch = static_cast<uint8_t*>(workspace);
+  const Workspace parts = {m, batch};
+  Group* const groups = reinterpret_cast<Group*>(scratch + parts.groups);
   const Rows rows = {static_cast<Output*>(out), static_cast<int>(m), out_row_stride};
   RETURN_IF_FAILED(plan_groups(groups, offsets, batch, rows, zeroes_gaps, stream));
   if (batch == 0) return cudaSuccess;
 
-  const Matrix a_matrix = {a, m, kK, a_row_stride * 2, 1, 0};
+  const Matrix a_matrix = {a, m, kK, a_row_stride * 2};
   const Matrix b_matrix = {b, kN, kK, b_row_stride * 2, batch, b_batch_stride * 2};
 
   Arguments arguments;
   arguments.schedule = {{static_cast<int>(m), kN}, static_cast<int>(batch), groups};
-  arguments.output = {static_cast<Output*>(out), out_row_stride};
   RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix));
+  arguments.output = {static_cast<Output*>(out), out_row_stride};
   constexpr int64_t kOutputBytes = sizeof(Output);
-  const Matrix d = {out, m, kN / 2, out_row_stride * kOutputBytes, 1, 0};
+  const Matrix d = {out, m, kN / 2, out_row_stride * kOutputBytes};
   constexpr CUtensorMapDataType kOutputType = CU_TENSOR_MAP_DATA_TYPE_UINT32;
   RETURN_IF_FAILED(encode_tensor_map(&arguments.d, kOutputType, d, kStripRows, kPieceCols, kPieceBytes));
 
   const int patches = arguments.schedule.most_patches();
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {kClusterSize, 1, 1};
-  cudaLaunchConfig_t config = {patches * kClusterSize, kThreads, sizeof(Shared), stream, attributes, 2};
+  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
 
   // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
   int resident;
-  RETURN_IF_FAILED(resident_clusters(gemm_kernel, config, &resident));
-  config.gridDim = min(patches, resident) * kClusterSize;  // `patches` is only a bound
-  config.numAttrs = 1;  // plain CTAs start sooner than clusters of one
-  return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
+  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  grid.blocks = min(patches, resident) * kClusterSize;  // `patches` is only a bound
+  return grid.run(gemm_kernel, arguments);
 }
 
 // CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
@@ -825,6 +1006,8 @@ cudaError_t cleared(cudaError_t status) {
 }
 
 }  // namespace
+
+#pragma nv_diagnostic pop
 
 #undef asm
 #pragma pop_macro("__cluster_dims__")

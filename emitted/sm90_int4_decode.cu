@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 14336] * B[4096, 14336]^T), bf16xint4_g128 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_int4_decode.cu -o libsm90_int4_decode.so
 //
-// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=3deb0386
+// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=fdab3f91
 // problem: arch=sm_90a dtype=bf16xint4_g128 out=bf16 m=16 n=4096 k=14336 scale_b=row
 // call: m=16 a_row_stride=14336 b_row_stride=7168 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 prefetch=2 alternate=true stream_b=true fused_decode=true
@@ -27,16 +27,20 @@
 #define asm while (false) asm
 #endif
 
+// Helpers come by topic, and a kernel need not use them all.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress declared_but_not_referenced
+
 namespace {
 
-// Warp 0 is the loader: one of its threads fills a ring of stages by TMA, each with one step of K.
-// The other warps, in groups of four, decode rows of B into registers, multiply them, and then store their sums.
-// They use mma.sync: a wgmma that reads registers keeps its scheduler from decoding meanwhile.
+// Warp 0 is the producer: one of its threads fills a ring of stages by TMA, each with one step of K.
+// The other warps are consumers. In groups of four, they decode rows of B into registers, multiply them, and then
+// store their sums. They use mma.sync: a wgmma that reads registers keeps its scheduler from decoding meanwhile.
 // The groups take steps in turn, which gives each scheduler several warps although the tile has few rows.
 //
 //   barrier              arrivals                                  waited on by
-//   stage_full[s]        the loader, plus TMA's bytes              multipliers
-//   stage_empty[s]       each warp that reads it                   the loader
+//   stage_full[s]        the producer, plus TMA's bytes            consumers
+//   stage_empty[s]       each warp that reads it                   the producer
 //   partials_arrived[w]  warp w, plus the other parts' bytes       warp w, in the CTA that sums its rows
 
 // ---- Shape ----
@@ -53,7 +57,6 @@ using Output = uint16_t;  // the bits of a bf16
 
 constexpr int kTileRows = 64;
 constexpr int kTileCols = 16;
-constexpr int kStripRows = 16;  // a warp holds sums in strips of this many rows
 
 // A cluster of CTAs computes a patch of adjacent tiles, which here is just one.
 constexpr int kPatchRows = 1;  // in tiles
@@ -63,21 +66,11 @@ constexpr int kSplitK = 2;  // CTAs that share a tile, each taking a range of K
 constexpr int kClusterSize = kPatchTiles * kSplitK;
 constexpr int kBandPatches = 32;  // see Schedule
 
-constexpr int kStepBytes = 128;  // of each row, per stage: the width of TMA's widest swizzle
-constexpr int kInputBytes = 2;
-constexpr int kStepK = 256;  // the codes of X that they hold
+constexpr int kStepBytes = 128;  // of each row, per stage: the width of the widest swizzle
+constexpr int kStepK = 256;  // the values that they hold in X
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
 constexpr int kStages = 12;
-
-constexpr int kMultipliers = 2;
-constexpr int kLoaderWarps = 1;
-constexpr int kThreads = 32 * kLoaderWarps + 128 * kMultipliers;
-constexpr int kTileWarps = 4;  // warps that work on one tile
-constexpr int kSlabRows = 64;
-constexpr int kSlabs = kTileRows / (kStripRows * kTileWarps);  // per warpgroup
-static_assert(kSlabs * kStripRows * kTileWarps == kTileRows, "a warpgroup takes whole slabs");
-constexpr int kStripRegisters = kStripRows * kTileCols / 32;  // a warp has one strip of each
-using Strip = Accumulator[kStripRegisters];
+constexpr int kInputBytes = 2;  // of a value of Y
 
 #define RETURN_IF_FAILED(call)                                                   \
   do {                                                                           \
@@ -89,13 +82,81 @@ __host__ __device__ constexpr Integer ceil_div(Integer value, int divisor) {
   return (value + divisor - 1) / divisor;
 }
 
-// A dependent launch starts while the previous kernel in the stream is finishing. Every thread waits for that one's
-// end before it reads or writes global memory. One thread of each CTA later lets the next kernel start.
-__device__ __forceinline__ void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-__device__ __forceinline__ void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-
+// PTX names shared memory by 32-bit addresses of its own.
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// ---- Launching ----
+
+// A dependent launch starts while the previous kernel in the stream is finishing. Every thread waits for that one's
+// end before it reads or writes global memory. The next kernel may begin its own set-up then, or later.
+__device__ __forceinline__ void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+__device__ __forceinline__ void wait_for_previous_kernel(bool starts_next = true) {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (starts_next) start_next_kernel();
+}
+
+struct Launch {
+  int64_t blocks;
+  int threads;
+  cudaStream_t stream;
+  size_t shared_bytes = 0;
+  bool is_dependent = false;
+  int cluster_size = 0;  // 0 gives plain CTAs, which start sooner than clusters of one
+
+  cudaLaunchConfig_t config(cudaLaunchAttribute (&attributes)[2]) const {
+    unsigned count = 0;
+    if (is_dependent) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_size > 0) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
+    }
+    return {static_cast<unsigned>(blocks), static_cast<unsigned>(threads), shared_bytes, stream, attributes, count};
+  }
+
+  template <typename Kernel, typename... Parameters>
+  cudaError_t run(Kernel kernel, const Parameters&... parameters) const {
+    if (blocks > INT32_MAX) return cudaErrorInvalidValue;
+    cudaLaunchAttribute attributes[2] = {};
+    const cudaLaunchConfig_t settings = config(attributes);
+    return cudaLaunchKernelEx(&settings, kernel, parameters...);
+  }
+};
+
+// ---- Dynamic shared memory ----
+
+template <typename Shared>
+__device__ __forceinline__ Shared& shared_memory() {
+  static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a CTA can have");
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  return *reinterpret_cast<Shared*>(shared_bytes);
+}
+
+// Asking the runtime for a function of the driver's spares linking -lcuda. It is null if the driver is too old.
+template <typename Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+  return reinterpret_cast<Function*>(function);
+}
+
+// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
+// slow beside a launch, so a thread does it only when it finds itself in another context.
+template <auto kKernel, size_t kBytes>
+cudaError_t allow_shared_memory() {
+  static const auto context_id = driver_function<int(void* context, unsigned long long* id)>("cuCtxGetId");
+  thread_local unsigned long long allowed_in = ~0ull;
+  unsigned long long id;
+  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == 0;
+  if (has_context && id == allowed_in) return cudaSuccess;
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
+  if (has_context) allowed_in = id;
+  return cudaSuccess;
 }
 
 // ---- Barriers ----
@@ -111,13 +172,16 @@ __device__ __forceinline__ bool elect_one() {
 struct Barrier {
   uint64_t state;
 
+  __device__ uint32_t address() const { return shared_address(this); }
+
   __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
   __device__ void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
-                 : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
   }
 
   // Waits for the phase of this parity to complete. On a fresh barrier, parity 1 counts as complete.
@@ -126,7 +190,7 @@ struct Barrier {
     do {
       asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                    : "=r"(done)
-                   : "r"(shared_address(this)), "r"(parity)
+                   : "r"(address()), "r"(parity)
                    : "memory");
     } while (!done);
   }
@@ -136,6 +200,11 @@ struct Barrier {
 __device__ __forceinline__ void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
+
+// ---- Producers and consumers ----
+
+// The shuffle shows the compiler that all lanes have the same value.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
 
 // A position in a ring of slots, with the parity of the current lap.
 template <int kSlots>
@@ -149,13 +218,14 @@ struct Ring {
       parity ^= 1;
     }
   }
+
+  __device__ void skip(uint32_t count) {
+    parity ^= (slot + count) / kSlots % 2;
+    slot = (slot + count) % kSlots;
+  }
 };
 
-template <int kSlots>
-__device__ __forceinline__ void skip(Ring<kSlots>& ring, uint32_t count) {
-  ring.parity ^= (ring.slot + count) / kSlots % 2;
-  ring.slot = (ring.slot + count) % kSlots;
-}
+// ---- Clusters ----
 
 // The address of the same place in the shared memory of another CTA of this cluster.
 __device__ __forceinline__ uint32_t address_in_cta(const void* pointer, uint32_t rank) {
@@ -169,63 +239,123 @@ __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void arrive(Barrier& barrier) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+__device__ __forceinline__ void arrive_in_cta(Barrier& barrier, uint32_t rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(&barrier, rank)) : "memory");
+}
+
+// ---- st.async ----
+
+// Writes four words to a CTA of the cluster, and credits their bytes to a barrier there. As with TMA's multicast, a
+// plain wait on that barrier shows them: they lie in the waiter's own shared memory.
+template <typename Word>
+__device__ __forceinline__ void send_to_cta(uint32_t to, const Word* words, uint32_t arrived) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(to), "r"(arrived), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// Floats go in their own kind of register: a cast to bits would make ptxas wait after each wgmma that sums them.
+__device__ __forceinline__ void send_to_cta(uint32_t to, const float* words, uint32_t arrived) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(to), "r"(arrived), "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3])
+               : "memory");
 }
 
 // ---- TMA ----
 //
-// A tensor map describes a matrix and a box. TMA copies the box at given coordinates, reading zeros and skipping
-// writes outside the matrix.
+// A tensor map describes a matrix and a box. TMA copies the box at a given corner, reading zeros and skipping writes
+// outside the matrix. A load credits its bytes, when they have landed, to the barrier at the address `arrived`.
+
+struct Corner {
+  int row, col, matrix = 0;
+};
 
 __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Credits the box's bytes to `arrived` when they have landed.
-__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, int row, int col,
-                                         Barrier& arrived) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], [%2];"
-      ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&arrived)), "r"(col), "r"(row)
-      : "memory");
+__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4}], [%2];"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived),
+                 "r"(at.col), "r"(at.row)
+               : "memory");
 }
 
-// For data that is read once: L2 evicts it before anything else.
-__device__ __forceinline__ void tma_stream(void* to, const CUtensorMap& map, int row, int col,
-                                           Barrier& arrived) {
+// L2 evicts data that is read once before anything else.
+__device__ __forceinline__ uint64_t l2_policy(bool is_read_once) {
   uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%4, %5}], [%2], %3;"
-      ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(&arrived)), "l"(policy), "r"(col), "r"(row)
-      : "memory");
+  if (is_read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if (!is_read_once) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
 }
 
+__device__ __forceinline__ void tma_stream(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%4, %5}], [%2], %3;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "l"(l2_policy(true)),
+                 "r"(at.col), "r"(at.row)
+               : "memory");
+}
+
+// Reads the box once, and delivers it and its credit to each CTA whose rank's bit is set.
+__device__ __forceinline__ void tma_multicast(void* to, const CUtensorMap& map, Corner at, uint32_t arrived,
+                                              uint16_t ranks) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%4, %5}], [%2], %3;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "h"(ranks),
+                 "r"(at.col), "r"(at.row)
+               : "memory");
+}
+
+// Has L2 fetch a box.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner at, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%2, %3}], %1;"
+               ::"l"(&map), "l"(policy), "r"(at.col), "r"(at.row));
+}
+
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner at, const void* from) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
+               ::"l"(&map), "r"(shared_address(from)), "r"(at.col), "r"(at.row)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Returns when all but this thread's latest kPending stores have finished reading shared memory.
+template <int kPending>
+__device__ __forceinline__ void wait_for_tma_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// The whole warp calls this between its own use of shared memory and TMA's. A barrier alone would not do: TMA could
+// miss the warp's stores, or overtake its loads.
+__device__ __forceinline__ void hand_over_to_tma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();
+}
+
+// A matrix in global memory. There may be a stack of them, and a batch of such stacks.
 struct Matrix {
   const void* data;
   int64_t rows, cols;
   int64_t row_bytes;  // from one row to the next
+  int64_t count = 1, matrix_bytes = 0;
+  int64_t batches = 1, batch_bytes = 0;
 };
 
 // Describes `matrix` to TMA. In shared memory a box's rows are `swizzle_bytes` wide, with their 16-byte chunks
 // permuted so that a column spreads over all banks.
 cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix matrix, uint32_t box_rows,
                               uint32_t box_cols, int swizzle_bytes) {
-  // Asking the runtime for the driver's function spares linking -lcuda.
-  static const auto encode = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   if (encode == nullptr) return cudaErrorInsufficientDriver;
 
   constexpr int kRank = 2;
-  const cuuint64_t extent[] = {cuuint64_t(matrix.cols), cuuint64_t(matrix.rows)};
-  const cuuint64_t stride[] = {cuuint64_t(matrix.row_bytes)};
-  const cuuint32_t box[] = {box_cols, box_rows};
-  const cuuint32_t every_element[] = {1, 1};
+  using Size = cuuint64_t;
+  const Size extent[] = {Size(matrix.cols), Size(matrix.rows), Size(matrix.count), Size(matrix.batches)};
+  const Size stride[] = {Size(matrix.row_bytes), Size(matrix.count > 1 ? matrix.matrix_bytes : 32),
+                         Size(matrix.batches > 1 ? matrix.batch_bytes : 32)};
+  const cuuint32_t box[] = {box_cols, box_rows, 1, 1}, every_element[] = {1, 1, 1, 1};
   const CUtensorMapSwizzle swizzle = swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
@@ -237,6 +367,79 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
+
+// ---- Bulk copies ----
+//
+// TMA also moves plain runs of bytes, with no tensor map. Their ends are aligned to 16.
+
+__device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes, Barrier& arrived) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(arrived.address())
+               : "memory");
+}
+
+__device__ __forceinline__ void bulk_prefetch(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// ---- Strips ----
+//
+// mma.sync, wgmma and tcgen05.ld all leave a warp with strips of 16 rows of sums. Of each 8 x 8 square of a strip, a
+// lane has two neighbours in one row.
+
+constexpr int kStripRows = 16;
+
+__device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+
+// Where in a strip register i of a lane lies.
+__device__ __forceinline__ int row_of(int i, int lane) { return lane / 4 + 8 * (i / 2 % 2); }
+__device__ __forceinline__ int col_of(int i, int lane) { return 8 * (i / 4) + 2 * (lane % 4) + i % 2; }
+
+// ---- mma.sync ----
+
+// Loads four 8x8 matrices of 16-bit values. Each eight lanes name the rows of one; lane l gets word l % 4 of row l / 4.
+__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// The same, with each matrix transposed.
+__device__ __forceinline__ void load_transposed(uint32_t (&to)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// d += x * y^T, for 16 rows of x and 8 of y, over 32 bytes of K.
+__device__ __forceinline__ void mma(float* d, const uint32_t* x, const uint32_t* y) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(y[0]), "r"(y[1]));
+}
+
+// ---- Warps ----
+
+constexpr int kConsumers = 2;  // groups of four warps
+constexpr int kProducerWarps = 1;
+constexpr int kThreads = 32 * kProducerWarps + 128 * kConsumers;
+constexpr int kTileWarps = 4;  // warps that work on one step
+constexpr int kSlabRows = 64;
+constexpr int kSlabs = kTileRows / (kStripRows * kTileWarps);  // per group
+static_assert(kSlabs * kStripRows * kTileWarps == kTileRows, "a group takes whole slabs");
+constexpr int kStripRegisters = kStripRows * kTileCols / 32;
+using Strip = Accumulator[kStripRegisters];
+
+// A warp's rows of the tile: one strip of each of its group's slabs.
+constexpr int kStrips = kSlabs, kStripStride = kSlabRows;
+
+struct Share {
+  int lane, row;
+  static constexpr int col = 0;
+};
 
 // ---- Decoding ----
 //
@@ -310,8 +513,13 @@ __device__ __forceinline__ uint32_t decode_pair(Octet octet, int i, uint32_t cel
 
 struct Tile {
   int row, col;  // of its first element in D
+  int matrix = 0;
 
-  __device__ Tile moved(int down, int across) const { return {row + down, col + across}; }
+  __device__ Tile moved(int down, int across) const {
+    Tile part = *this;
+    part.row += down, part.col += across;
+    return part;
+  }
 };
 
 // Numbers the patches so that those in flight together cover a squarish part of D, whose operands fit in L2.
@@ -334,49 +542,38 @@ struct Schedule {
   }
 };
 
-// ---- Output ----
-
-__device__ __forceinline__ Output to_output(float value) {
-  Output bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(static_cast<float>(value)));
-  return bits;
-}
+// ---- Arguments ----
 
 // D in global memory, for threads that store their own elements.
 struct StridedOutput {
   Output* data;
-  int64_t col_stride;
   static constexpr int64_t row_stride = 1;
+  int64_t col_stride;
 
   __device__ int64_t offset(int row, int col) const { return row * row_stride + col * col_stride; }
 };
 
 // An input that threads read for themselves. Strides that the kernel does not take are 0 here.
 template <typename Element>
-struct Strided {
+struct StridedInput {
   const Element* data;
   int64_t matrix_stride, row_stride, col_stride;
 
   __device__ const Element* at(int matrix, int row, int col) const {
     return data + matrix * matrix_stride + row * row_stride + col * col_stride;
   }
+
+  __device__ const Element& of_result(int matrix, int m, int n) const { return at(matrix, m, 0)[n]; }
 };
 
 // What the kernel is told of one call.
 struct Arguments {
-  CUtensorMap x;
-  CUtensorMap y;
-  CUtensorMap x_edge;
-  CUtensorMap y_edge;
+  CUtensorMap x, y, x_edge, y_edge;
   const Atom* x_scales;
   StridedOutput output;
-  Strided<float> scale_b;
+  StridedInput<float> scale_b;
   Schedule schedule;
 };
-
-// Where in a strip register i of a lane lies.
-__device__ __forceinline__ int row_of(int i, int lane) { return lane / 4 + 8 * (i / 2 % 2); }
-__device__ __forceinline__ int col_of(int i, int lane) { return 8 * (i / 4) + 2 * (lane % 4) + i % 2; }
 
 // ---- Epilogue ----
 //
@@ -386,7 +583,7 @@ __device__ __forceinline__ int col_of(int i, int lane) { return 8 * (i / 4) + 2 
 __device__ __forceinline__ void prefetch_inputs(const Arguments& arguments, const Tile& strip, int lane) {
   const auto prefetch = [](const auto& value) { asm volatile("prefetch.global.L1 [%0];" ::"l"(&value)); };
   const int n = min(strip.row + lane * ceil_div(kTileRows, 32), kN - 1);
-  prefetch(arguments.scale_b.at(0, 0, 0)[n]);
+  prefetch(arguments.scale_b.of_result(strip.matrix, 0, n));
 }
 
 // Finishes a strip's sums from register `first` on. The intrinsics keep the compiler from fusing operations in one
@@ -400,9 +597,25 @@ __device__ __forceinline__ void finish(float (&values)[kCount], const Strip& sum
   for (int i = 0; i < kCount; ++i) {
     const int n = min(strip.row + row_of(first + i, lane), kN - 1);
     float value = sums[first + i];
-    value = __fmul_rn(value, arguments.scale_b.at(0, 0, 0)[n]);
+    value = __fmul_rn(value, arguments.scale_b.of_result(strip.matrix, 0, n));
     values[i] = value;
   }
+}
+
+// ---- Storing ----
+
+using Result = float;  // before it is rounded
+
+__device__ __forceinline__ Output to_output(Result value) {
+  Output bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(static_cast<float>(value)));
+  return bits;
+}
+
+__device__ __forceinline__ void write_pair(void* place, Result first, Result second) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(static_cast<float>(second)), "f"(static_cast<float>(first)));
+  *static_cast<uint32_t*>(place) = pair;
 }
 
 __device__ __forceinline__ void store_directly(const Strip& d, const Arguments& arguments, const Tile& strip,
@@ -426,11 +639,16 @@ __device__ __forceinline__ void store_directly(const Strip& d, const Arguments& 
   }
 }
 
-// ---- Shared memory ----
+// ---- Multiplying codes ----
+//
+// X is decoded into registers, and multiplied from there. A part of a step is one panel: two chunks, or four MMAs.
 
 constexpr int kStepCodeBytes = kStepK * CodeB::kBits / 8;
 constexpr int kPanelK = kStepBytes / kInputBytes;  // Y's values are wider than X's codes, so a step has several rows
 constexpr int kPanels = kStepK / kPanelK;
+constexpr int kStepParts = kPanels;
+static_assert(kPanelK == 2 * kChunk, "a panel is two chunks");
+
 constexpr int kStepAtoms = kStepK / kCellK;
 
 struct alignas(1024) Stage {
@@ -438,150 +656,6 @@ struct alignas(1024) Stage {
   uint8_t y[kPanels][kTileCols][kStepBytes];
   Atom scales[ceil_div(kTileRows, kAtomRows)][kStepAtoms];
 };
-
-struct Shared {
-  Stage stages[kStages];
-  Barrier stage_full[kStages];
-  Barrier stage_empty[kStages];
-  Barrier partials_arrived[kTileWarps];
-};
-static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a CTA can have");
-
-// This CTA's share of the work.
-struct Work {
-  int rank = blockIdx.x % kClusterSize;
-  int place = rank % kPatchTiles;  // which tile of each patch
-  int first_patch = blockIdx.x / kClusterSize;
-  int patch_stride = gridDim.x / kClusterSize;
-  int split = rank / kPatchTiles;
-  int first_step = kSteps * split / kSplitK;
-  int end_step = kSteps * (split + 1) / kSplitK;
-};
-
-// ---- Loader ----
-
-constexpr int kBoxRowsX = kTileRows, kBoxRowsY = kTileCols;
-
-// TMA can fill the rows beyond a matrix with zeros, but that is slower than loading real ones. So the box that would
-// cross the last row has a map of its own, cut to fit. The rest of its stage keeps whatever it held, which reaches
-// only elements of D that are never stored.
-cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDataType type, Matrix matrix, int box_rows,
-                           int box_cols) {
-  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, box_rows, box_cols, kStepBytes));
-  const int edge_rows = matrix.rows % box_rows;
-  return edge_rows == 0 ? cudaSuccess : encode_tensor_map(edge, type, matrix, edge_rows, box_cols, kStepBytes);
-}
-
-cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y, const void* x_scales) {
-  arguments->x_scales = static_cast<const Atom*>(x_scales);
-  constexpr CUtensorMapDataType kBytes = CU_TENSOR_MAP_DATA_TYPE_UINT8, kValues = CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  RETURN_IF_FAILED(encode_operand(&arguments->x, &arguments->x_edge, kBytes, x, kBoxRowsX, kStepBytes));
-  return encode_operand(&arguments->y, &arguments->y_edge, kValues, y, kBoxRowsY, kPanelK);
-}
-
-__device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes, Barrier& arrived) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(&arrived))
-               : "memory");
-}
-
-// DRAM would idle from one kernel's last load to the next one's first. So the next may start as soon as all our loads
-// are issued, and a kernel has L2 fetch its first steps of B while it waits for the one before. That is safe even if
-// the one before is still writing B: its writes go through L2 too.
-constexpr int kPrefetchSteps = 2;
-
-__device__ __forceinline__ void prefetch_b(const Arguments& arguments, const Work& work) {
-  const Tile tile = arguments.schedule.tile(work.first_patch, work.place);
-  const int row = tile.row + work.place % kPatchCols * kBoxRowsX;
-  const int end_step = min(work.first_step + kPrefetchSteps, work.end_step);
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  for (int step = work.first_step; step < end_step; ++step) {
-    const int col = step * kStepCodeBytes;
-    asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%2, %3}], %1;"
-                 ::"l"(&arguments.x), "l"(policy), "r"(col), "r"(row));
-  }
-  const int first_atom = work.first_step * kStepAtoms, atoms = min(end_step * kStepAtoms, kAtomsAlongK) - first_atom;
-  for (int band = row / kAtomRows; band * kAtomRows < min(row + kTileRows, kN); ++band) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
-                 ::"l"(arguments.x_scales + band * int64_t{kAtomsAlongK} + first_atom), "r"(atoms * int{sizeof(Atom)}));
-  }
-}
-
-__device__ __forceinline__ void load_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
-  const Schedule& d = arguments.schedule;
-  Ring<kStages> ring;
-  for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
-    const Tile tile = d.tile(patch, work.place);
-    const int x_rows = min(d.rows - tile.row, kTileRows), y_rows = min(d.cols - tile.col, kTileCols);
-    const CUtensorMap& x_map = x_rows == kTileRows ? arguments.x : arguments.x_edge;
-    const CUtensorMap& y_map = y_rows == kTileCols ? arguments.y : arguments.y_edge;
-    const int bytes = (x_rows + kPanels * y_rows) * kStepBytes;
-
-    for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
-      Stage& stage = shared.stages[ring.slot];
-      Barrier& full = shared.stage_full[ring.slot];
-      shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
-      const int bands = ceil_div(x_rows, kAtomRows);
-      const int scale_bytes = min(kAtomsAlongK - step * kStepAtoms, kStepAtoms) * sizeof(Atom);
-      full.arrive_expecting(bytes + bands * scale_bytes);
-      tma_stream(stage.x, x_map, tile.row, step * kStepCodeBytes, full);
-      for (int band = 0; band < bands; ++band) {
-        const Atom* atoms = arguments.x_scales + (tile.row / kAtomRows + band) * int64_t{kAtomsAlongK};
-        bulk_load(stage.scales[band], atoms + step * kStepAtoms, scale_bytes, full);
-      }
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        tma_load(stage.y[panel], y_map, tile.col, step * kStepK + panel * kPanelK, full);
-      }
-    }
-  }
-  start_next_kernel();
-}
-
-// ---- Multipliers ----
-
-// Tells each loader that writes to this stage that this warp has finished with it.
-__device__ __forceinline__ void release_stage(Barrier& empty, int lane) {
-  if (lane == 0) arrive(empty);
-}
-
-// This warp's rows of the tile: one strip of each of its group's slabs.
-constexpr int kStrips = kSlabs, kStripStride = kSlabRows;
-
-struct Share {
-  int lane, row;
-  static constexpr int col = 0;
-};
-
-// ---- Tensor cores ----
-//
-// X is decoded into registers, and multiplied from there. A part of a step is one panel: two chunks, or four MMAs.
-
-constexpr int kStepParts = kPanels;
-static_assert(kPanelK == 2 * kChunk, "a panel is two chunks");
-
-// Loads four 8x8 matrices of 16-bit values. Each eight lanes name the rows of one; lane l gets word l % 4 of row l / 4.
-__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(shared_address(row))
-               : "memory");
-}
-
-// An arrival does not wait for the warp's loads from shared memory, and TMA could overtake them. This fence does wait.
-__device__ __forceinline__ void finish_reading_stage() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  __syncwarp();
-}
-
-// One mma.sync adds 16 rows of X times 8 rows of Y, over 32 bytes of K, to `d`.
-__device__ __forceinline__ void mma(Accumulator* d, const uint32_t* x, const uint32_t* y) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]), "r"(y[0]), "r"(y[1]));
-}
 
 // For each strip, quarter q is the upper or lower eight rows (q % 2) of a chunk (q / 2).
 struct Operands {
@@ -634,13 +708,96 @@ __device__ __forceinline__ void multiply(Strip (&d)[kStrips], const Operands& op
   }
 }
 
-// Writes four words to a CTA of the cluster, and credits their bytes to a barrier there. As with TMA's multicast, a
-// plain wait on that barrier shows them: they lie in the waiter's own shared memory.
-__device__ __forceinline__ void send_to_cta(uint32_t to, const float* words, uint32_t arrived) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
-               ::"r"(to), "r"(arrived), "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3])
-               : "memory");
+// ---- Shared memory ----
+
+struct Shared {
+  Stage stages[kStages];
+  Barrier stage_full[kStages];
+  Barrier stage_empty[kStages];
+  Barrier partials_arrived[kTileWarps];
+};
+
+// This CTA's share of the work.
+struct Work {
+  static constexpr int place = 0;
+  int first_patch = blockIdx.x / kClusterSize;
+  int patch_stride = gridDim.x / kClusterSize;
+  int rank = blockIdx.x % kClusterSize, split = rank;
+  int first_step = kSteps * split / kSplitK;
+  int end_step = kSteps * (split + 1) / kSplitK;
+};
+
+// ---- Producer ----
+
+constexpr int kBoxCols = kStepCodeBytes;  // from one box of X to the next
+
+// TMA can fill the rows beyond a matrix with zeros, but that is slower than loading real ones. So the box that would
+// cross the last row has a map of its own, cut to fit. The rest of its stage keeps whatever it held, which reaches
+// only elements of D that are never stored.
+cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDataType type, Matrix matrix, int box_rows,
+                           int box_cols) {
+  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, box_rows, box_cols, kStepBytes));
+  const int edge_rows = matrix.rows % box_rows;
+  return edge_rows == 0 ? cudaSuccess : encode_tensor_map(edge, type, matrix, edge_rows, box_cols, kStepBytes);
 }
+
+cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
+  constexpr CUtensorMapDataType kBytes = CU_TENSOR_MAP_DATA_TYPE_UINT8, kValues = CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  RETURN_IF_FAILED(encode_operand(&arguments->x, &arguments->x_edge, kBytes, x, kTileRows, kStepBytes));
+  return encode_operand(&arguments->y, &arguments->y_edge, kValues, y, kTileCols, kPanelK);
+}
+
+// DRAM would idle from one kernel's last load to the next one's first. So the next may start as soon as all our loads
+// are issued, and a kernel has L2 fetch its first steps of B while it waits for the one before. That is safe even if
+// the one before is still writing B: its writes go through L2 too.
+constexpr int kPrefetchSteps = 2;
+
+__device__ __forceinline__ void prefetch_b(const Arguments& arguments, const Work& work) {
+  const Tile tile = arguments.schedule.tile(work.first_patch, work.place);
+  const int row = tile.row;
+  const int end_step = min(work.first_step + kPrefetchSteps, work.end_step);
+  const uint64_t policy = l2_policy(/* is_read_once */ true);
+  for (int step = work.first_step; step < end_step; ++step) {
+    tma_prefetch(arguments.x, {row, step * kBoxCols}, policy);
+  }
+  const int first_atom = work.first_step * kStepAtoms, atoms = min(end_step * kStepAtoms, kAtomsAlongK) - first_atom;
+  for (int band = row / kAtomRows; band * kAtomRows < min(row + kTileRows, kN); ++band) {
+    bulk_prefetch(arguments.x_scales + band * int64_t{kAtomsAlongK} + first_atom, atoms * int{sizeof(Atom)});
+  }
+}
+
+__device__ __forceinline__ void load_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
+  const Schedule& d = arguments.schedule;
+  Ring<kStages> ring;
+  for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
+    const Tile tile = d.tile(patch, work.place);
+    const int x_rows = min(d.rows - tile.row, kTileRows), y_rows = min(d.cols - tile.col, kTileCols);
+    const CUtensorMap& x_map = x_rows == kTileRows ? arguments.x : arguments.x_edge;
+    const CUtensorMap& y_map = y_rows == kTileCols ? arguments.y : arguments.y_edge;
+    const int bytes = (x_rows + kPanels * y_rows) * kStepBytes;
+
+    for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+      Stage& stage = shared.stages[ring.slot];
+      Barrier& full = shared.stage_full[ring.slot];
+      shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
+      const int bands = ceil_div(x_rows, kAtomRows);
+      const int scale_bytes = min(kAtomsAlongK - step * kStepAtoms, kStepAtoms) * sizeof(Atom);
+      full.arrive_expecting(bytes + bands * scale_bytes);
+      tma_stream(stage.x, x_map, {tile.row, step * kBoxCols}, full.address());
+      for (int band = 0; band < bands; ++band) {
+        const Atom* atoms = arguments.x_scales + (tile.row / kAtomRows + band) * int64_t{kAtomsAlongK};
+        bulk_load(stage.scales[band], atoms + step * kStepAtoms, scale_bytes, full);
+      }
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        tma_load(stage.y[panel], y_map, {tile.col, step * kStepK + panel * kPanelK}, full.address());
+      }
+    }
+  }
+  start_next_kernel();
+}
+
+// ---- Consumers ----
 
 // Adds up the K ranges of a tile through the cluster's shared memory, in a fixed order. Each warp's rows are summed
 // by one of the CTAs; returns whether that is this one. A cluster has only one patch to do, so the stages are free
@@ -650,7 +807,7 @@ __device__ __forceinline__ bool sum_across_cluster(Strip (&d)[kSlabs], const Wor
   using Quad = float4;
   constexpr int kStripQuads = kStripRegisters / 4;
   using Partial = Quad[kSlabs * kStripQuads][32];  // one warp's accumulators
-  constexpr int kTeams = 4 * kMultipliers / kTileWarps;  // of warps that each have the whole tile
+  constexpr int kTeams = 4 * kConsumers / kTileWarps;  // of warps that each have the whole tile
   constexpr int kParts = kSplitK * kTeams;
   static_assert(ceil_div(kTileWarps, kSplitK) * kParts * sizeof(Partial) <= sizeof(shared.stages), "too few stages");
   const int team = kTeams == 1 ? 0 : warp / kTileWarps, in_team = warp - team * kTileWarps;
@@ -689,32 +846,31 @@ __device__ __forceinline__ bool sum_across_cluster(Strip (&d)[kSlabs], const Wor
   return true;
 }
 
-// `warp` counts from the first multiplier warp.
+// `warp` counts from the first consumer warp.
 __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const Work& work, Shared& shared, int warp) {
   const int lane = threadIdx.x % 32;
   const int patches = arguments.schedule.patches();
   Ring<kStages> ring;
-  Strip d[kSlabs] = {};
   constexpr int first_row = 0;
 
   for (int patch = work.first_patch; patch < patches; patch += work.patch_stride) {
     const Tile tile = arguments.schedule.tile(patch, work.place);
     prefetch_inputs(arguments, tile, lane);
 
+    // The main loop.
     const Share share = {lane, first_row + warp % 4 * kStripRows};
-#pragma unroll
-    for (int i = 0; i < kSlabs * kStripRegisters; ++i) d[i / kStripRegisters][i % kStripRegisters] = 0;
-    static_assert(kStages % kMultipliers == 0, "a group has stages of its own, so no parity is ambiguous");
-    skip(ring, warp / 4);
+    Strip d[kSlabs] = {};
+    static_assert(kStages % kConsumers == 0, "a group has stages of its own, so no parity is ambiguous");
+    ring.skip(warp / 4);
 #pragma unroll 1
-    for (int step = work.first_step + warp / 4; step < work.end_step; step += kMultipliers, skip(ring, kMultipliers)) {
+    for (int step = work.first_step + warp / 4; step < work.end_step; step += kConsumers, ring.skip(kConsumers)) {
       shared.stage_full[ring.slot].wait(ring.parity);
 #pragma unroll
       for (int part = 0; part < kStepParts; ++part) {
         multiply(d, load_operands(shared.stages[ring.slot], share, part, tile, step));
       }
-      finish_reading_stage();
-      release_stage(shared.stage_empty[ring.slot], lane);
+      hand_over_to_tma();
+      if (lane == 0) shared.stage_empty[ring.slot].arrive();
     }
 
     if (!sum_across_cluster(d, work, shared, warp, lane)) continue;
@@ -730,56 +886,37 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
 // ---- Kernel ----
 
 __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ Arguments arguments) {
-  extern __shared__ __align__(1024) uint8_t shared_bytes[];
-  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  Shared& shared = shared_memory<Shared>();
   const Work work;
-  const int warp = __shfl_sync(0xffffffff, threadIdx.x / 32, 0);  // the shuffle shows the compiler that it is uniform
+  const int warp = warp_index();
 
   if (warp == 0 && elect_one()) {
     prefetch_tensor_map(arguments.x);
     prefetch_tensor_map(arguments.y);
-    if (arguments.schedule.rows % kBoxRowsX != 0) prefetch_tensor_map(arguments.x_edge);
-    if (arguments.schedule.cols % kBoxRowsY != 0) prefetch_tensor_map(arguments.y_edge);
+    if (arguments.schedule.rows % kTileRows != 0) prefetch_tensor_map(arguments.x_edge);
+    if (arguments.schedule.cols % kTileCols != 0) prefetch_tensor_map(arguments.y_edge);
   }
   if (warp == 1 && elect_one()) {
     for (Barrier& full : shared.stage_full) full.init(1);
-    for (Barrier& empty : shared.stage_empty) empty.init(kTileWarps * kPatchTiles);
+    for (Barrier& empty : shared.stage_empty) empty.init(kTileWarps);
     for (Barrier& arrived : shared.partials_arrived) arrived.init(1);
     publish_barriers();
   }
   __syncthreads();
   if (warp == 0 && elect_one()) prefetch_b(arguments, work);
   __syncwarp();
-  wait_for_previous_kernel();
+  wait_for_previous_kernel(/* starts_next */ false);
 
-  if (warp < kLoaderWarps) {
+  if (warp < kProducerWarps) {
     if (warp == 0 && elect_one()) load_tiles(arguments, work, shared);
     __syncwarp();
     cluster_sync();  // the one in sum_across_cluster
   } else {
-    multiply_tiles(arguments, work, shared, warp - kLoaderWarps);
+    multiply_tiles(arguments, work, shared, warp - kProducerWarps);
   }
 }
 
 // ---- Launch ----
-
-// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
-// slow beside a launch, so a thread does it only when it finds itself in another context.
-template <auto kKernel, int kBytes>
-cudaError_t allow_shared_memory() {
-  static const auto context_id = [] {
-    void* function = nullptr;
-    cudaGetDriverEntryPointByVersion("cuCtxGetId", &function, 12000, cudaEnableDefault);
-    return reinterpret_cast<decltype(&cuCtxGetId)>(function);
-  }();
-  thread_local unsigned long long allowed_in = ~0ull;
-  unsigned long long id;
-  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == CUDA_SUCCESS;
-  if (has_context && id == allowed_in) return cudaSuccess;
-  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
-  if (has_context) allowed_in = id;
-  return cudaSuccess;
-}
 
 cudaError_t launch(const void* a, const void* b, const void* sfb, const void* scale_b, void* out, int64_t m,
                    int64_t a_row_stride, int64_t b_row_stride, int64_t out_row_stride, cudaStream_t stream) {
@@ -792,18 +929,15 @@ cudaError_t launch(const void* a, const void* b, const void* sfb, const void* sc
 
   Arguments arguments;
   arguments.schedule = {kN, static_cast<int>(m)};
-  arguments.output = {static_cast<Output*>(out), out_row_stride};
+  RETURN_IF_FAILED(encode_inputs(&arguments, b_matrix, a_matrix));
+  arguments.x_scales = static_cast<const Atom*>(sfb);
   arguments.scale_b = {static_cast<const float*>(scale_b), 0, 0, 0};
-  RETURN_IF_FAILED(encode_inputs(&arguments, b_matrix, a_matrix, sfb));
+  arguments.output = {static_cast<Output*>(out), out_row_stride};
 
   const int patches = arguments.schedule.patches();
-  cudaLaunchAttribute attributes[2] = {};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {kClusterSize, 1, 1};
-  cudaLaunchConfig_t config = {patches * kClusterSize, kThreads, sizeof(Shared), stream, attributes, 2};
-  return cudaLaunchKernelEx(&config, gemm_kernel, arguments);
+  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
+  grid.cluster_size = kClusterSize;
+  return grid.run(gemm_kernel, arguments);
 }
 
 // CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
@@ -813,6 +947,8 @@ cudaError_t cleared(cudaError_t status) {
 }
 
 }  // namespace
+
+#pragma nv_diagnostic pop
 
 #undef asm
 #pragma pop_macro("__cluster_dims__")

@@ -1,7 +1,7 @@
 // rope of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_rope.cu -o libsm90_rope.so
 //
-// opengemm: version=1 op=rope entry=rope_bf16_4096_32_8_128_1_k_positions_s32 pair=0x6ccde01b checksum=4a57fec3
+// opengemm: version=1 op=rope entry=rope_bf16_4096_32_8_128_1_k_positions_s32 pair=0x6ccde01b checksum=ccdc6bb7
 // problem: arch=sm_90a dtype=bf16 tokens=4096 heads=32 kv_heads=8 head_dim=128 k=bf16 positions=s32 k_out=bf16 vector=8
 // call: tokens=4096 batch=1 q_batch_stride=16777216 q_token_stride=4096 q_head_stride=128 k_batch_stride=4194304 k_token_stride=1024 k_kv_head_stride=128 positions_batch_stride=4096 positions_token_stride=1 q_out_batch_stride=16777216 q_out_token_stride=4096 q_out_head_stride=128 k_out_batch_stride=4194304 k_out_token_stride=1024 k_out_kv_head_stride=128 theta=500000.0 offset=0
 // config: threads=128 slots=2
@@ -29,6 +29,10 @@
 #define __cluster_dims__(...)
 #define asm while (false) asm
 #endif
+
+// Helpers come by topic, and a kernel need not use them all.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress declared_but_not_referenced
 
 namespace {
 
@@ -75,26 +79,55 @@ __host__ __device__ constexpr Integer ceil_div(Integer value, int divisor) {
   return (value + divisor - 1) / divisor;
 }
 
-// A dependent launch starts while the previous kernel in the stream is finishing. Every thread calls this before
-// it reads or writes global memory; it then lets the next kernel start its own set-up.
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+// PTX names shared memory by 32-bit addresses of its own.
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
+
+// ---- Launching ----
+
+// A dependent launch starts while the previous kernel in the stream is finishing. Every thread waits for that one's
+// end before it reads or writes global memory. The next kernel may begin its own set-up then, or later.
+__device__ __forceinline__ void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+__device__ __forceinline__ void wait_for_previous_kernel(bool starts_next = true) {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (starts_next) start_next_kernel();
+}
+
+struct Launch {
+  int64_t blocks;
+  int threads;
+  cudaStream_t stream;
+  size_t shared_bytes = 0;
+  bool is_dependent = false;
+  int cluster_size = 0;  // 0 gives plain CTAs, which start sooner than clusters of one
+
+  cudaLaunchConfig_t config(cudaLaunchAttribute (&attributes)[2]) const {
+    unsigned count = 0;
+    if (is_dependent) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_size > 0) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
+    }
+    return {static_cast<unsigned>(blocks), static_cast<unsigned>(threads), shared_bytes, stream, attributes, count};
+  }
+
+  template <typename Kernel, typename... Parameters>
+  cudaError_t run(Kernel kernel, const Parameters&... parameters) const {
+    if (blocks > INT32_MAX) return cudaErrorInvalidValue;
+    cudaLaunchAttribute attributes[2] = {};
+    const cudaLaunchConfig_t settings = config(attributes);
+    return cudaLaunchKernelEx(&settings, kernel, parameters...);
+  }
+};
 
 template <typename Kernel, typename... Parameters>
 cudaError_t enqueue(Kernel kernel, int64_t blocks, int threads, cudaStream_t stream, Parameters... parameters) {
-  if (blocks > INT32_MAX) return cudaErrorInvalidValue;
-  cudaLaunchConfig_t config = {};
-  config.gridDim = blocks;
-  config.blockDim = threads;
-  config.stream = stream;
-  cudaLaunchAttribute dependent = {};
-  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  dependent.val.programmaticStreamSerializationAllowed = 1;
-  config.attrs = &dependent;
-  config.numAttrs = 1;
-  return cudaLaunchKernelEx(&config, kernel, parameters...);
+  return Launch{blocks, threads, stream, 0, true}.run(kernel, parameters...);
 }
 
 template <typename T, int kWidth = kVector>
@@ -299,6 +332,8 @@ cudaError_t cleared(cudaError_t status) {
 }
 
 }  // namespace
+
+#pragma nv_diagnostic pop
 
 #undef asm
 #pragma pop_macro("__cluster_dims__")

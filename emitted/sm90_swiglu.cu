@@ -1,7 +1,7 @@
 // swiglu of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_swiglu.cu -o libsm90_swiglu.so
 //
-// opengemm: version=1 op=swiglu entry=swiglu_bf16_58720256 pair=0xf83949e0 checksum=1539255c
+// opengemm: version=1 op=swiglu entry=swiglu_bf16_58720256 pair=0xf83949e0 checksum=63afd9c1
 // problem: arch=sm_90a dtype=bf16 count=33554432 vector=8
 // call: count=58720256
 // config: threads=256
@@ -30,6 +30,10 @@
 #define asm while (false) asm
 #endif
 
+// Helpers come by topic, and a kernel need not use them all.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress declared_but_not_referenced
+
 namespace {
 
 using Value = __nv_bfloat16;
@@ -52,26 +56,55 @@ __host__ __device__ constexpr Integer ceil_div(Integer value, int divisor) {
   return (value + divisor - 1) / divisor;
 }
 
-// A dependent launch starts while the previous kernel in the stream is finishing. Every thread calls this before
-// it reads or writes global memory; it then lets the next kernel start its own set-up.
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+// PTX names shared memory by 32-bit addresses of its own.
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
+
+// ---- Launching ----
+
+// A dependent launch starts while the previous kernel in the stream is finishing. Every thread waits for that one's
+// end before it reads or writes global memory. The next kernel may begin its own set-up then, or later.
+__device__ __forceinline__ void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+__device__ __forceinline__ void wait_for_previous_kernel(bool starts_next = true) {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (starts_next) start_next_kernel();
+}
+
+struct Launch {
+  int64_t blocks;
+  int threads;
+  cudaStream_t stream;
+  size_t shared_bytes = 0;
+  bool is_dependent = false;
+  int cluster_size = 0;  // 0 gives plain CTAs, which start sooner than clusters of one
+
+  cudaLaunchConfig_t config(cudaLaunchAttribute (&attributes)[2]) const {
+    unsigned count = 0;
+    if (is_dependent) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_size > 0) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
+    }
+    return {static_cast<unsigned>(blocks), static_cast<unsigned>(threads), shared_bytes, stream, attributes, count};
+  }
+
+  template <typename Kernel, typename... Parameters>
+  cudaError_t run(Kernel kernel, const Parameters&... parameters) const {
+    if (blocks > INT32_MAX) return cudaErrorInvalidValue;
+    cudaLaunchAttribute attributes[2] = {};
+    const cudaLaunchConfig_t settings = config(attributes);
+    return cudaLaunchKernelEx(&settings, kernel, parameters...);
+  }
+};
 
 template <typename Kernel, typename... Parameters>
 cudaError_t enqueue(Kernel kernel, int64_t blocks, int threads, cudaStream_t stream, Parameters... parameters) {
-  if (blocks > INT32_MAX) return cudaErrorInvalidValue;
-  cudaLaunchConfig_t config = {};
-  config.gridDim = blocks;
-  config.blockDim = threads;
-  config.stream = stream;
-  cudaLaunchAttribute dependent = {};
-  dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  dependent.val.programmaticStreamSerializationAllowed = 1;
-  config.attrs = &dependent;
-  config.numAttrs = 1;
-  return cudaLaunchKernelEx(&config, kernel, parameters...);
+  return Launch{blocks, threads, stream, 0, true}.run(kernel, parameters...);
 }
 
 template <typename T, int kWidth = kVector>
@@ -166,13 +199,14 @@ __device__ __forceinline__ void store(T* to, Vector<From, kWidth> vector) {
   store(to, pack<T>(vector));
 }
 
+constexpr float kLog2E = 1.44269504f;
+
 __device__ __forceinline__ float two_to_the(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
 __device__ __forceinline__ float silu(float x) {
-  constexpr float kLog2E = 1.44269504f;
   float sigmoid = 1 + two_to_the(-kLog2E * x);
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
   return x * sigmoid;
@@ -245,6 +279,8 @@ cudaError_t cleared(cudaError_t status) {
 }
 
 }  // namespace
+
+#pragma nv_diagnostic pop
 
 #undef asm
 #pragma pop_macro("__cluster_dims__")

@@ -3,8 +3,8 @@
 Between them the rows hold every format, and every legal pair of knob values: see blackwell/test_coverage.py.
 """
 
-from opengemm.ops.gemm.sm100_config import step_k
-from opengemm.ops.gemm.sm100_search import Shape
+from opengemm.ops.gemm.sm100.knobs import step_k
+from opengemm.ops.gemm.sm100.search import Shape
 from tests.blackwell.space import config_of, problem_of
 from tests.cases import gemm
 

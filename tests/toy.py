@@ -24,7 +24,6 @@ class AddConfig(Config):
 
 class AddKernel(Kernel):
     name = "add"
-    template = str(Path(__file__).with_name("toy.cu.j2"))
     archs = ("sm_90a",)
     revision = 1
     config_type = AddConfig
@@ -38,6 +37,9 @@ class AddKernel(Kernel):
     def config_refusal(self, problem, config):
         return None
 
+    def template(self, problem, config):
+        return "toy.cu.j2"
+
     def context(self, problem, config):
         return {"purpose": "total += x", "includes": ["cuda_runtime.h", "stdint.h"]}
 
@@ -49,6 +51,8 @@ class Add(Op):
     option_names = ()
     outputs = ("total",)
     size_names = ("count",)
+
+    templates = Path(__file__).parent
 
     def __init__(self, *flaws):
         self.kernels = (AddKernel(flaws or ("none",)),)

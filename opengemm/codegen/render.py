@@ -1,20 +1,18 @@
 """Specialises a kernel's template and wraps it in C entry points.
 
-Jinja's own delimiters collide with PTX and C++, so templates write `${value}` and `//% statement`.
+Jinja's own delimiters collide with PTX and C++, so templates write `${value}`, `//% statement` and `//# comment`.
 """
 
 import functools
 import re
 import shlex
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import jinja2
 
-from opengemm.codegen.pruning import pruned
 from opengemm.codegen.source import Source, compile_flags
 from opengemm.spec.gpu import arch_number
 from opengemm.spec.kernel import Config
@@ -29,7 +27,7 @@ WIDTH = 120
 def jit_source(op: Op[Any], call: Call[Any], config: Config) -> Source:
     """What `render_pair` gives, less its head and fixed-shape entry. It is the same for every run-time size."""
     values = _values(op, call, config)
-    return Source(_render("entry.cu.j2", values, general=JIT_ENTRY, fixed=None), call.problem.arch)
+    return Source(_render(op, "entry.cu.j2", values, general=JIT_ENTRY, fixed=None), call.problem.arch)
 
 
 def render_pair(
@@ -54,7 +52,7 @@ def render_pair(
         fixed_scalars=call.scalars,
         **_targets(op, call.problem),
     )
-    return _render("entry.cu.j2", values), _render("entry.cuh.j2", values)
+    return _render(op, "entry.cu.j2", values), _render(op, "entry.cuh.j2", values)
 
 
 def _values(op: Op[Any], call: Call[Any], config: Config) -> dict[str, Any]:
@@ -67,7 +65,7 @@ def _values(op: Op[Any], call: Call[Any], config: Config) -> dict[str, Any]:
         **kernel.context(call.problem, config),
         "problem": call.problem,
         "config": config,
-        "kernel_template": kernel.template,
+        "kernel_template": kernel.template(call.problem, config),
         "has_workspace": has_workspace,
         "leaves_gaps": op.leaves_gaps(call),
         "pointers": pointers,
@@ -89,34 +87,25 @@ def _targets(op: Op[Any], problem: Problem) -> dict[str, Any]:
     }
 
 
-def _render(template: str, values: Mapping[str, Any], **more: Any) -> str:
-    values = {**values, **more}
-    environment = _environment().overlay(loader=_Loader(values))
-    return re.sub(r"\n{3,}", "\n\n", environment.get_template(template).render(values))
+def _render(op: Op[Any], template: str, values: Mapping[str, Any], **more: Any) -> str:
+    environment, pasted = _environment(op.templates), set()
+
+    def paste(name: str, **parameters: Any) -> str:
+        """A file of helpers, the first time that it is asked for. It sees these parameters, and no other values."""
+        if name in pasted:
+            return ""
+        pasted.add(name)
+        return environment.get_template(name).render(parameters, paste=paste)
+
+    return re.sub(r"\n{3,}", "\n\n", environment.get_template(template).render(values, paste=paste, **more))
 
 
-class _Loader(jinja2.BaseLoader):
-    """Gives each template as it is for one set of values."""
-
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = values
-
-    def load(
-        self, environment: jinja2.Environment, name: str, globals: MutableMapping[str, Any] | None = None
-    ) -> jinja2.Template:
-        text = pruned((TEMPLATES / name).read_text(encoding="utf-8"), self._values)
-        return jinja2.Template.from_code(environment, _compiled(name, text), environment.make_globals(globals))
-
-
-@functools.lru_cache(maxsize=1024)
-def _compiled(name: str, text: str) -> CodeType:
-    # Jinja's own line statements would swallow the blank lines that follow them.
-    return _environment().compile(re.sub(r"^//%(.*\n)", r"<%\1%>", text, flags=re.MULTILINE), name)
-
-
-def _paste(name: str) -> str:
-    """Plain C++ goes in as it is, which spares Jinja from parsing it."""
-    return (TEMPLATES / name).read_text(encoding="utf-8").rstrip()
+class _Loader(jinja2.FileSystemLoader):
+    def get_source(self, environment: jinja2.Environment, template: str) -> tuple[str, str, Callable[[], bool]]:
+        text, path, is_current = super().get_source(environment, template)
+        # Jinja's own line statements would swallow the blank lines that follow them.
+        text = re.sub(r"^//%(.*\n)", r"<%\1%>", text, flags=re.MULTILINE)
+        return re.sub(r"^//#.*\n", "<#\n#>", text, flags=re.MULTILINE), path, is_current
 
 
 def _wrapped(opening: str, items: list[str], closing: str) -> str:
@@ -141,8 +130,9 @@ def _spell(value: Any) -> Any:
 
 
 @functools.cache
-def _environment() -> jinja2.Environment:
+def _environment(own_folder: Path | None) -> jinja2.Environment:
     environment = jinja2.Environment(
+        loader=_Loader([own_folder, TEMPLATES] if own_folder else TEMPLATES),
         undefined=jinja2.StrictUndefined,
         variable_start_string="${",
         variable_end_string="}",
@@ -154,5 +144,5 @@ def _environment() -> jinja2.Environment:
         optimized=False,  # folding constants takes longer than one rendering saves
         finalize=_spell,
     )
-    environment.globals.update(paste=_paste, declare=_declare, wrapped=_wrapped)
+    environment.globals.update(declare=_declare, wrapped=_wrapped)
     return environment

@@ -18,7 +18,9 @@ _aten = torch.ops.aten
 
 def _kernel(curve: str, gated: bool = False, backward: bool = False, **more: Any) -> MapKernel:
     constants = {"curve": curve, "gated": gated, "backward": backward}
-    return MapKernel("pointwise/activation.cuh.j2", function="activate", constants=constants, **more)
+    return MapKernel(
+        "pointwise/activation.cuh.j2", name="pointwise/activation", function="activate", constants=constants, **more
+    )
 
 
 def _form(v: Values) -> str:

@@ -84,7 +84,6 @@ class ListedKernel(Skeleton):
     configs: Callable[[Any, int], Sequence[Config]]
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         self.config_type = self.knobs
 
     def candidates(self, problem: Any, gpu: Gpu) -> list[Config]:

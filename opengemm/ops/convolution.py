@@ -23,6 +23,7 @@ from opengemm.ops.declared import (
 )
 
 _TEMPLATE = "convolution/conv2d.cuh.j2"
+_NAME = "convolution/conv2d"
 _LARGEST_TILED = 7  # beyond it, the weights and a tile no longer fit in registers
 _IMAGES = "*batch rows cols"
 
@@ -49,12 +50,13 @@ _convolution = functools.partial(
     kernels=[
         PlainKernel(
             _TEMPLATE,
+            name=_NAME,
             serves=_is_tiled,
             configs=((128, 4), (256, 2), (128, 8), (128, 1)),
             threads=(32, 64, 128, 256),
             slots=(1, 2, 4, 8),
         ),
-        PlainKernel(_TEMPLATE, configs=((256, 1), (128, 1)), slots=(1,), constants={"scalar_access": True}),
+        PlainKernel(_TEMPLATE, name=_NAME, configs=((256, 1), (128, 1)), slots=(1,), constants={"scalar_access": True}),
     ],
 )
 
@@ -161,7 +163,14 @@ BN_FOLDING = Operator(
     ],
     options={"eps": Real(smallest=0)},
     positive=("cols",),
-    kernels=[MapKernel("convolution/bn_folding.cuh.j2", takes="position", configs=((256, 1), (256, 2)))],
+    kernels=[
+        MapKernel(
+            "convolution/bn_folding.cuh.j2",
+            name="convolution/bn_folding",
+            takes="position",
+            configs=((256, 1), (256, 2)),
+        )
+    ],
     formula=_folded,
     samples=lambda v, draw: {"variance": 0.5 + draw.uniform(v.rows)},
     atol=lambda v: {"weight_out": 0, "bias_out": 4e-6},

@@ -27,6 +27,7 @@ from opengemm.ops.declared.signature import ELEMENTWISE
 from opengemm.ops.declared.types import TYPES
 
 _TEMPLATE = "pointwise/arithmetic.cuh.j2"
+_NAME = "pointwise/arithmetic"
 
 
 def pointwise(function: Any, inputs: str, kernel: MapKernel, outputs: str = "out", **more: Any) -> Operator:
@@ -41,7 +42,7 @@ def add(a: Tensor, b: Tensor, *, out: Tensor | None = None, config: Knobs = None
     return run(ADD, (a, b, out), (), config)
 
 
-ADD = pointwise(add, "a b", MapKernel(_TEMPLATE), formula=lambda v: v.a + v.b)
+ADD = pointwise(add, "a b", MapKernel(_TEMPLATE, name=_NAME), formula=lambda v: v.a + v.b)
 
 
 def add_residual_(residual: Tensor, x: Tensor, *, config: Knobs = None) -> Tensor:
@@ -53,7 +54,7 @@ ADD_RESIDUAL = Operator(
     add_residual_,
     tensors=[Updated("residual", ELEMENTWISE, may_be="x"), Input("x", ELEMENTWISE)],
     flattens=True,
-    kernels=[MapKernel(_TEMPLATE)],
+    kernels=[MapKernel(_TEMPLATE, name=_NAME)],
     formula=lambda v: v.residual + v.x,
     rival=lambda v: v.residual.add_(v.x),
 )
@@ -64,7 +65,7 @@ def mul(a: Tensor, b: Tensor, *, out: Tensor | None = None, config: Knobs = None
     return run(MUL, (a, b, out), (), config)
 
 
-MUL = pointwise(mul, "a b", MapKernel(_TEMPLATE), formula=lambda v: v.a * v.b)
+MUL = pointwise(mul, "a b", MapKernel(_TEMPLATE, name=_NAME), formula=lambda v: v.a * v.b)
 
 
 def scale(x: Tensor, factor: float, *, out: Tensor | None = None, config: Knobs = None) -> Tensor:
@@ -75,7 +76,7 @@ def scale(x: Tensor, factor: float, *, out: Tensor | None = None, config: Knobs 
 SCALE = pointwise(
     scale,
     "x",
-    MapKernel(_TEMPLATE, takes="arguments"),
+    MapKernel(_TEMPLATE, name=_NAME, takes="arguments"),
     options={"factor": Real(example=0.3)},
     formula=lambda v: v.factor * v.x,
 )
@@ -91,7 +92,7 @@ def axpby(
 AXPBY = pointwise(
     axpby,
     "a b",
-    MapKernel(_TEMPLATE, takes="arguments"),
+    MapKernel(_TEMPLATE, name=_NAME, takes="arguments"),
     options={"alpha": Real(example=0.3), "beta": Real(example=-1.7)},
     formula=lambda v: torch.add(v.alpha * v.a, v.b, alpha=v.beta),
     atol=lambda v: {"out": 7e-7 * math.hypot(v.alpha, v.beta)},
@@ -103,7 +104,9 @@ def abs(x: Tensor, *, out: Tensor | None = None, config: Knobs = None) -> Tensor
     return run(ABS, (x, out), (), config)
 
 
-ABS = pointwise(abs, "x", MapKernel(_TEMPLATE, function="magnitude"), formula=lambda v: v.x.abs(), atol=None)
+ABS = pointwise(
+    abs, "x", MapKernel(_TEMPLATE, name=_NAME, function="magnitude"), formula=lambda v: v.x.abs(), atol=None
+)
 
 
 def cast(
@@ -148,10 +151,11 @@ CAST = Operator(
     kernels=[
         MapKernel(
             _TEMPLATE,
+            name=_NAME,
             serves=lambda problem: problem.out in FP8 and not problem.clamp_non_finite,
             constants={"keeps_infinity": True},
         ),
-        MapKernel(_TEMPLATE),
+        MapKernel(_TEMPLATE, name=_NAME),
     ],
     formula=_converted,
     rival=lambda v: v.x.to(TYPES[v.types["out"]].dtype, copy=True),
@@ -188,7 +192,7 @@ CSR_GATHER = Operator(
     run_time={"rows": BUCKETED, "length": lambda v: 2**16},
     may_be_zero=("length",),
     flattens=True,
-    kernels=[MapKernel(_TEMPLATE, takes="arguments")],
+    kernels=[MapKernel(_TEMPLATE, name=_NAME, takes="arguments")],
     formula=lambda v: v.values * gathered(v.x, v.indices),
     samples=lambda v, draw: {"indices": draw.indices(v.length, v.count or v.rows * v.cols)},
 )

@@ -68,7 +68,12 @@ EMBEDDING_BACKWARD = Operator(
     run_time={"rows": BUCKETED, "vocab": lambda v: v.rows},
     may_be_zero=("vocab",),
     kernels=[
-        PlainKernel("training/embedding_backward.cuh.j2", configs=((256, 2), (128, 4), (128, 1)), slots=(1, 2, 4))
+        PlainKernel(
+            "training/embedding_backward.cuh.j2",
+            name="training/embedding_backward",
+            configs=((256, 2), (128, 4), (128, 1)),
+            slots=(1, 2, 4),
+        )
     ],
     formula=_table_gradient,
     samples=_indices,

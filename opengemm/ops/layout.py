@@ -23,7 +23,10 @@ from opengemm.ops.declared import (
 )
 
 moving = functools.partial(
-    Operator, dtypes=STORED, kernels=[PlainKernel("layout/moves.cuh.j2", slots=(1, 2, 4, 8))], atol=None
+    Operator,
+    dtypes=STORED,
+    kernels=[PlainKernel("layout/moves.cuh.j2", name="layout/moves", slots=(1, 2, 4, 8))],
+    atol=None,
 )
 
 
@@ -38,7 +41,15 @@ TRANSPOSE = moving(
     sizes={"rows": 72, "cols": 136, "batch": 2},
     run_time={"rows": BUCKETED, "cols": BUCKETED, "batch": lambda v: 1},
     vector_along=("rows", "cols"),
-    kernels=[PlainKernel("layout/transpose.cuh.j2", configs=((256, 1), (128, 1)), threads=(128, 256), slots=(1,))],
+    kernels=[
+        PlainKernel(
+            "layout/transpose.cuh.j2",
+            name="layout/transpose",
+            configs=((256, 1), (128, 1)),
+            threads=(128, 256),
+            slots=(1,),
+        )
+    ],
     formula=lambda v: v.x.mT.contiguous(),
 )
 

@@ -84,7 +84,7 @@ CROSS_ENTROPY = Operator(
         "skip_invalid": FLAG,
     },
     positive=("cols",),
-    kernels=[RowKernel("training/cross_entropy.cuh.j2")],
+    kernels=[RowKernel("training/cross_entropy.cuh.j2", name="training/cross_entropy")],
     formula=_losses,
     rival=_torch_losses,
     samples=_labelled,

@@ -38,6 +38,7 @@ _PAIRS = {"pairs": lambda v: v.rows * v.top_k}
 def _gate(function: Callable[..., object], grouped: bool) -> Callable[..., Operator]:
     kernel = PlainKernel(
         "moe/gate.cuh.j2",
+        name="moe/gate",
         configs=((128, 1), (32, 1)),
         threads=(32, 64, 128),
         slots=(1,),
@@ -189,7 +190,7 @@ COMPUTE_PERMUTATION = Operator(
     positive=("experts",),
     vector_along=(),
     check=_check_pairs,
-    kernels=[PlainKernel("moe/permutation.cuh.j2", configs=((1024, 8), (512, 4), (128, 2)))],
+    kernels=[PlainKernel("moe/permutation.cuh.j2", name="moe/permutation", configs=((1024, 8), (512, 4), (128, 2)))],
     formula=_by_expert,
     samples=lambda v, draw: {"indices": draw.indices(v.experts, v.rows, v.top_k, past_end=True)},
 )
@@ -267,7 +268,11 @@ UNPERMUTE = Operator(
     sizes=_SIZES,
     derived=_PAIRS,
     check=_check_pairs,
-    kernels=[PlainKernel("moe/unpermute.cuh.j2", configs=((256, 4), (128, 8), (128, 2)), workspace=True)],
+    kernels=[
+        PlainKernel(
+            "moe/unpermute.cuh.j2", name="moe/unpermute", configs=((256, 4), (128, 8), (128, 2)), workspace=True
+        )
+    ],
     formula=_combined,
     samples=_shuffled,
     atol=lambda v: {"out": 1e-6 * v.top_k},

@@ -40,7 +40,7 @@ def rms_norm(
 RMS_NORM = _forward(
     rms_norm,
     tensors=[_X, _WEIGHT, Output("out", _ROWS, may_be="x")],
-    kernels=[RowKernel("norm/forward.cuh.j2")],
+    kernels=[RowKernel("norm/forward.cuh.j2", name="norm/forward")],
     formula=lambda v: v.x * _inverse_rms(v.x, v.eps) * v.weight,
     rival=lambda v: functional.rms_norm(v.x, (v.cols,), v.weight, v.eps),
 )
@@ -80,7 +80,7 @@ RMS_NORM_RESIDUAL = _forward(
         Output("out", _ROWS, may_be="x residual"),
         Output("residual_out", _ROWS, may_be="x residual"),
     ],
-    kernels=[RowKernel("norm/forward.cuh.j2", registers=2)],
+    kernels=[RowKernel("norm/forward.cuh.j2", name="norm/forward", registers=2)],
     formula=_norm_of_sum,
     rival=_torch_norm_of_sum,
 )
@@ -102,7 +102,7 @@ def layer_norm(
 LAYER_NORM = _forward(
     layer_norm,
     tensors=[_X, _WEIGHT, Input("bias", "cols", FLOATS, optional=True), Output("out", _ROWS, may_be="x")],
-    kernels=[RowKernel("norm/forward.cuh.j2")],
+    kernels=[RowKernel("norm/forward.cuh.j2", name="norm/forward")],
     formula=lambda v: functional.layer_norm(v.x, (v.cols,), v.weight, v.bias, v.eps),
     # Narrow rows may have a variance near 0, which magnifies the error of their mean.
     atol=lambda v: {"out": 2e-6 if v.cols > 8 else 1e-3},
@@ -121,7 +121,12 @@ def _gradients(v: Values, centred: bool) -> tuple[Tensor, ...]:
 def _backward(function: Callable[..., object], centred: bool) -> Operator:
     parameters = ["grad_weight", "grad_bias"][: 1 + centred]
     kernel = RowKernel(
-        "norm/backward.cuh.j2", workspace=True, sums_rows=True, registers=4 + centred, constants={"centred": centred}
+        "norm/backward.cuh.j2",
+        name="norm/backward",
+        workspace=True,
+        sums_rows=True,
+        registers=4 + centred,
+        constants={"centred": centred},
     )
     return Operator(
         function,

@@ -27,8 +27,9 @@ from opengemm.ops.declared import (
 )
 from opengemm.ops.declared.signature import ELEMENTWISE
 
-_TEMPLATE = "training/optimizer.cuh.j2"
-_stepping = functools.partial(MapKernel, _TEMPLATE, configs=((256, 1), (128, 1), (256, 2), (128, 4)))
+_stepping = functools.partial(
+    MapKernel, "training/optimizer.cuh.j2", name="training/optimizer", configs=((256, 1), (128, 1), (256, 2), (128, 4))
+)
 
 
 def _tensors(*states: str) -> list[Input]:
@@ -174,7 +175,9 @@ L2_NORM = Operator(
     l2_norm,
     tensors=[Input("x", ELEMENTWISE), Output("out", "", ("f32",))],
     flattens=True,
-    kernels=[PlainKernel("training/l2_norm.cuh.j2", steps=("enqueue_reduction",), workspace=True)],
+    kernels=[
+        PlainKernel("training/l2_norm.cuh.j2", name="training/l2_norm", steps=("enqueue_reduction",), workspace=True)
+    ],
     formula=lambda v: torch.linalg.vector_norm(v.x, dtype=torch.promote_types(v.x.dtype, torch.float32)),
 )
 

@@ -80,7 +80,9 @@ def _non_finite_in(place: str) -> dict[str, bool]:
 def _tiled(body: str, serves: Callable[[Any], bool] = lambda problem: True, **constants: Any) -> PlainKernel:
     knobs: dict[str, Any] = {"configs": ((256, 1), (512, 1), (1024, 1)), "threads": (256, 512, 1024), "slots": (1,)}
     constants = {"tile_body": f"quantization/{body}", "checks_range": False, **_non_finite_in("scale"), **constants}
-    return PlainKernel("quantization/tiles.cuh.j2", serves=serves, constants=constants, **knobs)
+    return PlainKernel(
+        "quantization/tiles.cuh.j2", name="quantization/tiles", serves=serves, constants=constants, **knobs
+    )
 
 
 def _unlike_rows(v: Values, draw: Draw) -> dict[str, Tensor]:
@@ -92,6 +94,7 @@ def _quantizer(function: Callable[..., object], codes: tuple[str, ...]) -> Opera
     shared_by_rows = _non_finite_in("codes" if codes == FP8 else "scale")
     per_tensor = MapKernel(
         "quantization/per_tensor.cuh.j2",
+        name="quantization/per_tensor",
         serves=lambda problem: problem.per == "tensor",
         steps=("enqueue_reduction", "enqueue_map"),
         workspace=True,
@@ -112,6 +115,7 @@ def _quantizer(function: Callable[..., object], codes: tuple[str, ...]) -> Opera
             per_tensor,
             RowKernel(
                 "quantization/per_row.cuh.j2",
+                name="quantization/per_row",
                 serves=lambda problem: problem.per == "row",
                 constants=_non_finite_in("scale"),
             ),
@@ -179,7 +183,11 @@ _dequantizer = functools.partial(
     ],
     options={"per": _PER, "out_dtype": TYPE},
     derived=_BLOCKS,
-    kernels=[MapKernel("quantization/dequantize.cuh.j2", takes="position", function="dequantize")],
+    kernels=[
+        MapKernel(
+            "quantization/dequantize.cuh.j2", name="quantization/dequantize", takes="position", function="dequantize"
+        )
+    ],
     formula=lambda v: v.x * _spread(v, v.scale.double()),
     rival=lambda v: (v.x.float() * _spread(v, v.scale)).to(TYPES[v.types["out"]].dtype),
 )
@@ -257,7 +265,13 @@ DEQUANTIZE_INT4 = Operator(
     },
     positive=("group_size",),
     kernels=[
-        MapKernel("quantization/dequantize.cuh.j2", takes="position", function="dequantize", operands=_INT4_OPERANDS)
+        MapKernel(
+            "quantization/dequantize.cuh.j2",
+            name="quantization/dequantize",
+            takes="position",
+            function="dequantize",
+            operands=_INT4_OPERANDS,
+        )
     ],
     formula=_from_int4,
 )
@@ -279,6 +293,7 @@ QUANTIZATION_SCALE = Operator(
     kernels=[
         PlainKernel(
             "quantization/per_tensor.cuh.j2",
+            name="quantization/per_tensor",
             steps=("enqueue_reduction",),
             workspace=True,
             constants={"ignores_non_finite": True},

@@ -10,7 +10,7 @@ from opengemm.dispatch.emit import Destination, emit_pair, target_gpu
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.declared import DECLARED, Operator
 from opengemm.ops.gemm.api import c_if_read
-from opengemm.ops.gemm.epilogue import check_gate_layout
+from opengemm.ops.gemm.epilogue_arguments import check_gate_layout
 from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
 from opengemm.spec.op import Op
 

@@ -121,7 +121,11 @@ def _declare(function: Callable[..., object], direction: int) -> Operator:
         positive=("heads", "kv_heads", "table_rows"),
         vector_along=("head_dim", "half"),
         check=_check,
-        kernels=[PlainKernel("rope/rope.cuh.j2", configs=((128, 2), (128, 4), (256, 4), (128, 1)), slots=(1, 2, 4))],
+        kernels=[
+            PlainKernel(
+                "rope/rope.cuh.j2", name="rope/rope", configs=((128, 2), (128, 4), (256, 4), (128, 1)), slots=(1, 2, 4)
+            )
+        ],
         formula=lambda v: _turned(v, direction),
         samples=_samples,
         atol=2e-6,

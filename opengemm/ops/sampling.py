@@ -34,7 +34,7 @@ def spread_logits(v: Values, draw: Draw) -> Tensor:
 _normalising = functools.partial(
     Operator,
     tensors=[Input("x", _ROWS), Output("out", _ROWS, may_be="x")],
-    kernels=[RowKernel("sampling/softmax.cuh.j2")],
+    kernels=[RowKernel("sampling/softmax.cuh.j2", name="sampling/softmax")],
     samples=lambda v, draw: {"x": spread_logits(v, draw)},
 )
 
@@ -71,7 +71,7 @@ ARGMAX = Operator(
     tensors=[Input("x", _ROWS), Output("out", "*rows", INDICES)],
     options={"skip_nan": FLAG},
     positive=("cols",),
-    kernels=[RowKernel("sampling/argmax.cuh.j2")],
+    kernels=[RowKernel("sampling/argmax.cuh.j2", name="sampling/argmax")],
     formula=lambda v: v.x.argmax(1),
 )
 
@@ -228,8 +228,15 @@ SAMPLE = Operator(
     positive=("cols",),
     check=lambda v: require(v.cols <= _LARGEST_VOCABULARY, f"logits may have up to 2^24 columns, got {v.cols}"),
     kernels=[
-        RowKernel("sampling/sample.cuh.j2", registers=2.5, serves=lambda problem: problem.state == "none"),
-        RowKernel("sampling/sample.cuh.j2", registers=2.5, steps=("enqueue_rows", "enqueue_advance")),
+        RowKernel(
+            "sampling/sample.cuh.j2",
+            name="sampling/sample",
+            registers=2.5,
+            serves=lambda problem: problem.state == "none",
+        ),
+        RowKernel(
+            "sampling/sample.cuh.j2", name="sampling/sample", registers=2.5, steps=("enqueue_rows", "enqueue_advance")
+        ),
     ],
     formula=_sampled,
     rival=_sampled_by_sorting,

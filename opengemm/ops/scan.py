@@ -24,6 +24,7 @@ PREFIX_SUM = Operator(
     kernels=[
         PlainKernel(
             "scan/prefix_sum.cuh.j2",
+            name="scan/prefix_sum",
             configs=((512, 8), (256, 8), (512, 16), (256, 4), (128, 1)),
             slots=(1, 2, 4, 8, 16),
             workspace=True,

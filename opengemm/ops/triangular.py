@@ -95,7 +95,9 @@ TRI_INV = Operator(
     run_time={"batch": BUCKETED, "tokens": lambda v: 16 * v.n, "heads": lambda v: 4, "bounds": typical_bounds},
     vector_along=(),
     check=_check,
-    kernels=[ListedKernel("triangular/inverse.cuh.j2", knobs=InverseConfig, configs=_configs)],
+    kernels=[
+        ListedKernel("triangular/inverse.cuh.j2", name="triangular/inverse", knobs=InverseConfig, configs=_configs)
+    ],
     formula=_formula,
     samples=_samples,
     atol=2e-6,  # an element is a sum of terms whose magnitudes add up to a few units, each rounded to 6e-8

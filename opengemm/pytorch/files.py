@@ -13,7 +13,7 @@ from opengemm.dispatch.arguments import named_tensors
 from opengemm.dispatch.emitted import EmittedKernel
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.gemm.api import unwrap_weight
-from opengemm.ops.gemm.epilogue import check_gate_layout
+from opengemm.ops.gemm.epilogue_arguments import check_gate_layout
 from opengemm.ops.registry import OPS
 from opengemm.pytorch.library import define, no_results
 from opengemm.pytorch.public import PUBLIC

@@ -8,7 +8,7 @@ from opengemm.formats.table import Format, resolve_format
 from opengemm.ops.declared import Values
 from opengemm.ops.declared.types import FLOAT_DTYPES
 from opengemm.ops.f16_range import factor_for, largest_row
-from opengemm.ops.gemm import api, epilogue
+from opengemm.ops.gemm import api, epilogue_arguments
 from opengemm.ops.gemm.problem import GATED
 from opengemm.pytorch.autograd import Gradient, differentiate
 from opengemm.pytorch.library import define
@@ -72,7 +72,7 @@ def _summed_to(grad: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _before_activation(v: Values) -> Tensor:
     """The gradient of what the activation was applied to. The kernel never stored that, so it is computed again."""
-    name, grad = epilogue.activation_name(v.activation, 0), v.grad_out
+    name, grad = epilogue_arguments.activation_name(v.activation, 0), v.grad_out
     if name == "none":
         return grad
     grad = grad.to(_with_f32_range(grad.dtype))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from opengemm.ops.declared import FLAG, SIZE, TYPE, Choice, Input, Operator, Option, Output, Real, Updated, Whole
-from opengemm.ops.gemm import epilogue
+from opengemm.ops.gemm import epilogue_arguments
 from opengemm.ops.registry import OPS
 from opengemm.spec.fields import whole_number
 from opengemm.spec.op import Op
@@ -97,7 +97,7 @@ def _setting(name: str, kind: Option) -> Setting:
 
 def _gemm_setting(name: str) -> Setting:
     if name in ("alpha", "beta"):
-        return Setting(name, "float", epilogue.factor)
+        return Setting(name, "float", epilogue_arguments.factor)
     return _setting(name, TYPE if name.endswith("type") or name == "activation" else FLAG)
 
 

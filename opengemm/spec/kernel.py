@@ -27,8 +27,7 @@ class Kernel(ABC, Generic[P, C]):
     The template defines `cudaError_t launch(...)` and, if it needs a workspace, `size_t workspace_bytes(...)`.
     """
 
-    name: str
-    template: str
+    name: str  # stores know it by this, so it never changes
     archs: ClassVar[tuple[str, ...]]
     revision: ClassVar[int]  # raise it when stored configs stop being the fast ones
     config_type: type[C]
@@ -40,6 +39,10 @@ class Kernel(ABC, Generic[P, C]):
     @abstractmethod
     def config_refusal(self, problem: P, config: C) -> str | None:
         """Why this config cannot run this problem."""
+
+    @abstractmethod
+    def template(self, problem: P, config: C) -> str:
+        """Its path, from the operator's own template folder or else from the package's."""
 
     @abstractmethod
     def context(self, problem: P, config: C) -> dict[str, Any]:

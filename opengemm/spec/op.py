@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Generic
 
 import torch
@@ -32,6 +33,7 @@ class Op(ABC, Generic[P]):
     doubles: tuple[str, ...] = ()  # the scalars for which a float would be too coarse
     dtypes: tuple[str, ...]  # what `--dtype all` stands for
     size_names: tuple[str, ...]  # what `--shape` lists
+    templates: Path | None = None  # a folder of its own, which is searched before the package's
 
     @abstractmethod
     def bind(self, arch: str, tensors: Mapping[str, Layout], *options: Any, **named_options: Any) -> Call[P]:

@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 
 from opengemm.ops.gemm.op import GEMM
-from opengemm.ops.gemm.sm100_config import BlackwellConfig, config_refusal
-from opengemm.ops.gemm.sm100_search import SHAPES, Shape, most_stages
+from opengemm.ops.gemm.sm100.knobs import BlackwellConfig, config_refusal
+from opengemm.ops.gemm.sm100.search import SHAPES, Shape, most_stages
 from opengemm.ops.gemm.tiling import Tiling
 
 

@@ -15,9 +15,9 @@ import pytest
 from opengemm.codegen.render import jit_source
 from opengemm.formats.table import DTYPES
 from opengemm.ops.gemm.op import GEMM
-from opengemm.ops.gemm.sm100 import BlackwellGemm
-from opengemm.ops.gemm.sm100_config import config_refusal
-from opengemm.ops.gemm.sm100_search import SHAPES
+from opengemm.ops.gemm.sm100.kernel import BlackwellGemm
+from opengemm.ops.gemm.sm100.knobs import config_refusal
+from opengemm.ops.gemm.sm100.search import SHAPES
 from opengemm.ops.gemm.tiling import Tiling
 from opengemm.sim.host.build import build
 from opengemm.spec.gpu import typical_gpu

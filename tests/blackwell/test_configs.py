@@ -6,8 +6,8 @@ import re
 import pytest
 
 from opengemm.formats.table import DTYPES
-from opengemm.ops.gemm.sm100 import BlackwellGemm
-from opengemm.ops.gemm.sm100_config import accumulators
+from opengemm.ops.gemm.sm100.kernel import BlackwellGemm
+from opengemm.ops.gemm.sm100.knobs import accumulators
 from opengemm.spec.fields import parse_fields
 from opengemm.spec.gpu import Gpu, typical_gpu
 from tests.blackwell.space import problem_of

@@ -2,8 +2,8 @@
 
 from opengemm.formats.table import DTYPES
 from opengemm.ops.gemm.problem import OUT_ORDERS, OUT_TYPES
-from opengemm.ops.gemm.sm100 import BlackwellGemm
-from opengemm.ops.gemm.sm100_search import SHAPES
+from opengemm.ops.gemm.sm100.kernel import BlackwellGemm
+from opengemm.ops.gemm.sm100.search import SHAPES
 from opengemm.spec.gpu import typical_gpu
 from tests.blackwell.space import knob_pairs, knob_values, legal_configs, problem_of, shape_of
 from tests.blackwell_cases import BLACKWELL_CASES

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from opengemm.ops.gemm.op import GEMM
-from opengemm.ops.gemm.sm90_config import HopperConfig
+from opengemm.ops.gemm.sm90.knobs import HopperConfig
 from opengemm.ops.registry import OPS
 from opengemm.spec.gpu import Gpu
 from opengemm.tuning.merge import flaw_of, merge_stores

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from opengemm.ops.gemm.op import GEMM
-from opengemm.ops.gemm.sm90_config import HopperConfig
+from opengemm.ops.gemm.sm90.knobs import HopperConfig
 from opengemm.ops.registry import OPS
 from opengemm.spec.fields import from_fields
 from opengemm.spec.gpu import Gpu, typical_gpu

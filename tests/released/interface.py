@@ -110,6 +110,7 @@ def kernel_facts():
     for op in OPS.values():
         yield from ((f"problem of {op.name}", with_default(field)) for field in dataclasses.fields(op.problem_type))
         for kernel in op.kernels:
+            yield f"kernels of {op.name}", kernel.name  # a store's entries name them
             yield from (
                 (f"knobs of {kernel.name}", with_default(field)) for field in dataclasses.fields(kernel.config_type)
             )

@@ -100,7 +100,7 @@ PAGED_ATTN_DECODE = _decoding(
     derived={"softmax_scale": lambda v: scale_for(v, v.head_dim)},
     positive=("heads", "kv_heads", "block_size"),
     check=_check_paged,
-    kernels=[DecodeKernel("attention/decode.cuh.j2", latent=False)],
+    kernels=[DecodeKernel("attention/decode.cuh.j2", name="attention/decode", latent=False)],
     multiplications=lambda v: 2 * v.seqs * v.pages * v.block_size * v.heads * v.head_dim,
     formula=lambda v: _attended(v, v.q, v.k_cache, v.v_cache),
     samples=lambda v, draw: {
@@ -155,7 +155,7 @@ MLA_DECODE = _decoding(
     vector_along=("rank", "rope_dim", "width"),
     positive=("heads", "block_size"),
     check=_check_latent,
-    kernels=[DecodeKernel("attention/decode.cuh.j2", latent=True)],
+    kernels=[DecodeKernel("attention/decode.cuh.j2", name="attention/decode", latent=True)],
     multiplications=lambda v: v.seqs * v.pages * v.block_size * v.heads * (v.width + v.rank),
     formula=lambda v: _attended(
         v, torch.cat([v.q_nope, v.q_pe], 2), v.kv_cache[:, None], v.kv_cache[:, None, :, : v.rank]

@@ -57,7 +57,7 @@ class DecodeKernel(Skeleton):
         return None
 
     def context(self, problem: Any, config: DecodeConfig) -> dict[str, Any]:
-        own = {"latent": self.latent, "cut": self._cut(problem), "slabs": 1}
+        own = {"latent": self.latent, "cut": self._cut(problem), "strips": 1}
         return {**super().context(problem, config), **tensor_core_values(problem), **own}
 
     def _cut(self, problem: Any) -> Cut:

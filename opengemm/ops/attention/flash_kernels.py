@@ -12,7 +12,7 @@ from opengemm.spec.kernel import Config
 _WIDEST_IN_ONE_PASS = 128  # a head size; beyond it, the gradients of keys and values are made one after the other
 _STEPS = tuple(range(16, 193, 16))
 _POWERS = (16, 32, 64, 128)  # the backward pass pads its statistics to the last
-_HOPPER_REGISTERS = {128: (40, 232), 192: (32, 160)}  # of a loader's thread and a multiplier's, by held rows
+_HOPPER_REGISTERS = {128: (40, 232), 192: (32, 160)}  # of a producer's thread and a consumer's, by held rows
 _OTHER_REGISTERS = 34  # of a thread, beside its strips
 
 
@@ -64,9 +64,8 @@ class FlashKernel(Skeleton):
             "includes": ["cuda.h"] * self.hopper + context["includes"],
             "backward": self.backward,
             "varlen": self.varlen,
-            "tensor": lambda name: f"batched(args.{name})" if self.varlen else f"args.{name}",
-            "slabs": config.strip_rows // 16,
-            "passes": f"attention/passes.{'sm90' if self.hopper else 'portable'}.cuh.j2",
+            "hopper": self.hopper,
+            "strips": config.strip_rows // 16,
             "splits_key_pass": problem.head_dim > _WIDEST_IN_ONE_PASS,
             "panel_cols": 32 if problem.head_dim % 64 else 64,
             "steps_of_dots": sorted({config.key_step, config.query_step} - {0}),
@@ -130,8 +129,6 @@ def tensor_core_values(problem: Any) -> dict[str, Any]:
     return {
         "scalar_access": True,  # it has no use for the skeletons' vectors
         "dynamic_shared": True,
-        "accumulator_type": "float",
-        "mma_shape_and_types": f"m16n8k16.row.col.f32.{problem.dtype}.{problem.dtype}.f32",
     }
 
 
@@ -139,7 +136,13 @@ def flash_kernels(backward: bool, varlen: bool) -> list[FlashKernel]:
     def kernel(hopper: bool, **more: Any) -> FlashKernel:
         body = "backward" if backward else "forward.sm90" if hopper else "forward.portable"
         return FlashKernel(
-            f"attention/{body}.cuh.j2", workspace=backward, hopper=hopper, backward=backward, varlen=varlen, **more
+            f"attention/{body}.cuh.j2",
+            name="attention/backward" if backward else "attention/forward",
+            workspace=backward,
+            hopper=hopper,
+            backward=backward,
+            varlen=varlen,
+            **more,
         )
 
     return [kernel(True, serves=lambda problem: problem.arch == "sm_90a" and not problem.portable), kernel(False)]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from opengemm.formats.elements import ELEMENTS
 from opengemm.ops.declared.parameters import Values
 from opengemm.ops.declared.types import TYPES
 from opengemm.spec.gpu import SHARED_KIB, Gpu
@@ -14,34 +15,30 @@ _BEFORE_HOPPER = ("sm_80", "sm_86", "sm_87", "sm_88", "sm_89")
 _WITH_CLUSTERS = ("sm_90a", "sm_100a", "sm_103a")
 _POWERS_OF_TWO = tuple(2**exponent for exponent in range(11))
 _SM_REGISTERS = 65536
-_LINE_WIDTH = 120
 
 
-class Member(NamedTuple):
-    """Of the struct that every kernel is passed."""
+class Pointer(NamedTuple):
+    """A tensor in the struct that every kernel is passed."""
 
     name: str
-    type: str
-    value: str  # from the C entry's parameters
+    is_output: bool
+    strides: list[str]  # the C entry's parameters
 
 
 @dataclass(eq=False)
 class Skeleton(Kernel[Any, Any]):
     """`body` defines the host functions that `steps` names. Each enqueues a kernel, and they are called in order."""
 
-    template = "skeletons/declared.cu.j2"
     archs = (*_BEFORE_HOPPER, *_WITH_CLUSTERS, "sm_110", "sm_120", "sm_121")
     revision = 1
 
     body: str
     _: KW_ONLY
+    name: str = "main"
     steps: tuple[str, ...] = ("enqueue_all",)
     workspace: bool = False  # then `body` defines `workspace_bytes` too
     serves: Callable[[Any], bool] = lambda problem: True
     constants: Mapping[str, Any] = field(default_factory=dict)  # further values for the template
-
-    def __post_init__(self) -> None:
-        self.name = self.body.split(".")[0]
 
     def refusal(self, problem: Any) -> str | None:
         return None if self.serves(problem) else f"{self.name} is for other options"
@@ -49,28 +46,16 @@ class Skeleton(Kernel[Any, Any]):
     def needs_workspace(self, problem: Any, config: Any) -> bool:
         return self.workspace
 
+    def template(self, problem: Any, config: Any) -> str:
+        return "skeletons/declared.cu.j2"
+
     def context(self, problem: Any, config: Any) -> dict[str, Any]:
         op, call = problem.op, problem.op.typical_call(problem)
         values = op.values_of(call)
         c_types = {
             name: "Value" if kind == problem.dtype else TYPES[kind].c_name for name, kind in values.types.items()
         }
-        members = []
-        for tensor in op.present(values):
-            element = c_types[tensor.name] if tensor.name in op.outputs else f"const {c_types[tensor.name]}"
-            pointer, strides = f"static_cast<{element}*>({tensor.name})", op.stride_names(tensor, values)
-            if strides:
-                kind = f"Strided<{element}{f', {len(strides)}' if len(strides) > 1 else ''}>"
-                value = f"{{{pointer}, {{{', '.join(strides)}}}}}"
-                too_wide = len(tensor.name) + len(value) + 11 > _LINE_WIDTH
-                members.append(
-                    Member(tensor.name, kind, value.replace("), {", "),\n          {") if too_wide else value)
-                )
-            else:
-                members.append(Member(tensor.name, f"{element}*", pointer))
-        scalar_types = op.scalar_types(call)
-        members += [Member(name, scalar_types[name], name) for name in (*call.sizes, *op.numbers)]
-        members += [Member("workspace", "void*", "workspace")] * self.workspace
+        tensors = [Pointer(x.name, x.name in op.outputs, op.stride_names(x, values)) for x in op.present(values)]
         headers = sorted(
             {
                 "cuda_runtime.h",
@@ -89,6 +74,7 @@ class Skeleton(Kernel[Any, Any]):
             "steps": self.steps,
             "op": op.name,
             "value_type": TYPES[problem.dtype].c_name,
+            "element": ELEMENTS.get(problem.dtype),
             "types": values.types,
             "c_types": c_types,
             "has": {name: name in values.types for name in op.tensor_names},
@@ -101,13 +87,13 @@ class Skeleton(Kernel[Any, Any]):
             "pairs": [(each.c_name, each.from_floats) for each in map(TYPES.__getitem__, written) if each.from_floats],
             "keeps_infinity": False,  # in fp8 results
             "has_bf16": "bf16" in values.types.values(),
-            "members": members,
+            "tensors": tensors,
+            "numbers": [*call.sizes, *op.numbers],
             "sequence_bounds": {each.name: each.bounds_of for each in op.present(values) if each.bounds_of},
             "gapped": op.gapped_outputs if op.leaves_gaps(call) else (),
             "output_dims": {
                 each.name: op.dims_of(each, values) for each in op.present(values) if each.name in op.outputs
             },
-            "has_strides": any(member.type.startswith("Strided") for member in members),
             "dependent_launch": problem.arch not in _BEFORE_HOPPER,
             "dynamic_shared": False,
             "shared_kib": SHARED_KIB[problem.arch],
@@ -173,7 +159,6 @@ class MapKernel(PlainKernel):
             "formula": self.function or op.name,
             "takes": self.takes,
             "operands": operands,
-            "elements": [f"{each.name}[i]" for each in operands],
             "read": [each for each in operands if each.tensor not in op.outputs or op.updates(call, each.tensor)],
             "written": [each for each in operands if each.tensor in op.outputs],
         }
@@ -244,15 +229,15 @@ class RowKernel(Skeleton):
         is_narrow = TYPES[problem.dtype].dtype.itemsize == 2 and problem.vector > 1
         cluster_keeps_narrow_row = keeps_row and is_narrow and config.ctas > 1
         stays_packed = cluster_keeps_narrow_row and not self.sums_rows
-        bounds = "kBlockThreads"
+        resident_blocks = None
         if stays_packed and config.row_threads == 256:
-            bounds += ", 3"
+            resident_blocks = 3
         elif self.sums_rows and keeps_row and self._row_registers(problem, config) > 64:
             # Left to itself, ptxas spills a word of such a row to fit one more CTA than the teams are counted for.
-            bounds += ", ceil_div(512, kBlockThreads)"
+            resident_blocks = math.ceil(512 / (128 if config.row_threads <= 32 else config.row_threads))
         return {
             **super().context(problem, config),
-            "bounds": bounds,
+            "resident_blocks": resident_blocks,
             "stays_packed": stays_packed,
             "loads_ahead": cluster_keeps_narrow_row and config.row_threads == 512,
             "keeps_row": keeps_row,

@@ -94,9 +94,10 @@ def _model(function: Callable[..., Any], per_channel: bool) -> Operator:
     inputs = [Input("q", KEYS), Input("k", KEYS), Input("v", VALUES), gates, BETA, INITIAL_STATE, CU_SEQLENS]
     kernel = ListedKernel(
         "delta_rule/model.cuh.j2",
+        name="delta_rule/model",
         steps=("enqueue_preparation", "enqueue_recurrence"),
         workspace=True,
-        constants={"per_channel": per_channel, "has_records": True},
+        constants={"per_channel": per_channel},
         knobs=configs.ModelConfig,
         configs=functools.partial(configs.model_configs, per_channel=per_channel),
     )

@@ -45,7 +45,7 @@ _SIZES_WITH_STATES = {**SIZES, "chunks": 2}
 
 
 def _kernels(name: str, knobs: type[Config], listed: Callable[[Any, int], Sequence[Config]]) -> list[ListedKernel]:
-    return [ListedKernel(f"delta_rule/{name}.cuh.j2", constants={"has_records": False}, knobs=knobs, configs=listed)]
+    return [ListedKernel(f"delta_rule/{name}.cuh.j2", name=f"delta_rule/{name}", knobs=knobs, configs=listed)]
 
 
 def delta_cumsum(
@@ -76,7 +76,9 @@ DELTA_CUMSUM = Operator(
     run_time=RUN_TIME,  # type: ignore[arg-type]
     vector_along=(),
     check=check_sequences,
-    kernels=[PlainKernel("delta_rule/cumsum.cuh.j2", configs=((128, 16), (32, 16), (256, 8)))],
+    kernels=[
+        PlainKernel("delta_rule/cumsum.cuh.j2", name="delta_rule/cumsum", configs=((128, 16), (32, 16), (256, 8)))
+    ],
     formula=lambda v: formulas.running_sums(v.g, v.chunk_size, v.cu_seqlens),
     rival=None,
     samples=lambda v, draw: {"g": samples.random_gates(v, draw, v.per_channel), **random_bounds(v, draw)},

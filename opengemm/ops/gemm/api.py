@@ -9,7 +9,7 @@ import torch
 from opengemm.dispatch import eager
 from opengemm.dispatch.arguments import require_memory
 from opengemm.formats.weights import QuantizedWeight
-from opengemm.ops.gemm.epilogue import check_gate_layout
+from opengemm.ops.gemm.epilogue_arguments import check_gate_layout
 from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
 from opengemm.runtime.torch_cuda import f32_format
 

@@ -11,7 +11,7 @@ from opengemm.formats.elements import ELEMENTS, Element, canonical_name, parse_e
 from opengemm.formats.packing import values_per_group
 from opengemm.formats.scales import blocked_size
 from opengemm.formats.table import Format, resolve_format
-from opengemm.ops.gemm import epilogue, placement
+from opengemm.ops.gemm import epilogue_arguments, placement
 from opengemm.ops.gemm.problem import GATED, LARGEST_BATCH, LARGEST_SIZE, OUT_TYPES, GemmProblem
 from opengemm.ops.gemm.tensors import GemmCall, make_call
 from opengemm.spec.layout import Layout
@@ -39,7 +39,7 @@ def bind(
     for name, flag in (("fast_accum", fast_accum), ("batch_invariant", batch_invariant), ("portable", portable)):
         if isinstance(flag, torch.Tensor) or flag not in (False, True):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
-    alpha, beta = epilogue.factor("alpha", alpha), epilogue.factor("beta", beta)
+    alpha, beta = epilogue_arguments.factor("alpha", alpha), epilogue_arguments.factor("beta", beta)
     if beta and "c" not in tensors:
         raise ValueError(f"beta={beta} multiplies c, and c is None; to add to out, pass it as c too")
     tensors = {name: layout for name, layout in tensors.items() if beta or name != "c"}
@@ -53,8 +53,8 @@ def bind(
         raise ValueError(f"grouped_gemm takes no block-scaled format such as {entry.name}; use fp8 with factors")
     _check_block_scales(tensors, entry, m, n, k)
 
-    fields, stacks = epilogue.bind_tensors(tensors, entry, batch, m, n, k, grouped)
-    fields.update(alpha=alpha != 1, activation=epilogue.activation_name(activation, n))
+    fields, stacks = epilogue_arguments.bind_tensors(tensors, entry, batch, m, n, k, grouped)
+    fields.update(alpha=alpha != 1, activation=epilogue_arguments.activation_name(activation, n))
     in_floats = bool(stacks) or alpha != 1 or fields["activation"] != "none"
     result = _result_type(entry, tensors.get("out"), out_dtype, in_floats)
     if entry.a.is_integer and not (result.is_integer and (out_dtype is not None or "out" in tensors)):
@@ -99,7 +99,7 @@ def infer_outputs(given: Mapping[str, Layout], options: Mapping[str, Any]) -> di
     a, b = given["a"], given["b"]
     scales = given["sfa"].dtype if "sfa" in given else None
     entry = resolve_format(a.dtype, b.dtype, scales, options["atype"], options["btype"])
-    activation = epilogue.activation_name(options["activation"], 0)
+    activation = epilogue_arguments.activation_name(options["activation"], 0)
     in_floats = bool(given.keys() & {"c", "bias", "scale_a", "scale_b"}) or options.get("alpha", 1) != 1
     result = _result_type(entry, given.get("out"), options["out_dtype"], in_floats or activation != "none")
     batch = a.shape[:-2]

@@ -1,7 +1,8 @@
 """Formats that a GPU's tensor cores do not take: how kernels turn them into 16-bit floats."""
 
-from typing import Any
+from typing import NamedTuple
 
+from opengemm.formats.elements import Element
 from opengemm.formats.weights import has_spread_bits, prescaled_bits
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.tiling import ATOM_BYTES, ATOM_ROWS, STEP_BYTES, TiledConfig
@@ -52,19 +53,34 @@ def fusion_refusal(problem: GemmProblem, config: TiledConfig) -> str | None:
     return None
 
 
-def decode_values(problem: GemmProblem) -> dict[str, Any]:
+class Decoding(NamedTuple):
     """What decode.cuh.j2 reads."""
-    entry = problem.format
-    elements = [entry.element(name) for name in problem.decoded]
-    return {
-        "wide": problem.mma_format.name,
-        "codes": {name.upper(): entry.element(name) for name in problem.decoded},
-        "widths": sorted({element.bits for element in elements}),
-        "integers": entry.b.name.startswith("int4"),
-        "has_nan": any(element.bits == 8 for element in elements) or (entry.scale and entry.scale.name == "ue4m3"),
-        "scale": entry.scale and entry.scale.name,
-        "prescaled_bits": prescaled_bits(entry),
-        "block": entry.block,
-        "shuffled": entry.is_weight_only,
-        "spread": has_spread_bits(entry),
-    }
+
+    wide: str  # the type that codes become
+    codes: dict[str, Element]  # of "A", "B" or both
+    widths: list[int]
+    integers: bool
+    has_nan: bool
+    scale: str | None
+    prescaled_bits: tuple[int, int]
+    block: int
+    shuffled: bool
+    spread: bool
+
+    @classmethod
+    def of(cls, problem: GemmProblem) -> "Decoding":
+        entry, scale = problem.format, problem.format.scale.name if problem.format.scale else None
+        codes = {name.upper(): entry.element(name) for name in problem.decoded}
+        widths = sorted({element.bits for element in codes.values()})
+        return cls(
+            wide=problem.mma_format.name,
+            codes=codes,
+            widths=widths,
+            integers=entry.b.name.startswith("int4"),
+            has_nan=8 in widths or scale == "ue4m3",
+            scale=scale,
+            prescaled_bits=prescaled_bits(entry),
+            block=entry.block,
+            shuffled=entry.is_weight_only,
+            spread=has_spread_bits(entry),
+        )

@@ -1,121 +1,55 @@
-"""Validates what a GEMM applies to its sums: factors, alpha, beta and c, a bias and an activation."""
+"""What a GEMM does to each finished sum. Templates know only this value, and not the options that gave it."""
 
-import numbers
-from collections.abc import Mapping
-from typing import Any
-
-import torch
-
-from opengemm.formats.elements import canonical_name
-from opengemm.formats.table import Format
-from opengemm.ops.gemm.placement import stacked
-from opengemm.ops.gemm.problem import ACTIVATIONS, FLOAT_TYPES, GATED
-from opengemm.ops.gemm.tensors import factor_shapes
-from opengemm.spec.layout import Layout
-
-_FROM_HALVES = (
-    "Convert such a weight once, with og.interleave(*weight.chunk(2, -2), dim=-2), and likewise its bias and factors; "
-    'then pass gate_layout="interleaved"'
-)
+from dataclasses import dataclass
+from typing import NamedTuple
 
 
-def factor(name: str, value: object) -> float:
-    if not isinstance(value, numbers.Real):
-        cure = "; pass a factor that is on the GPU as scale_a" if isinstance(value, torch.Tensor) else ""
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}{cure}")
-    if not abs(float(value)) <= torch.finfo(torch.float32).max:
-        raise ValueError(f"{name} must be finite in f32, got {value!r}")
-    return float(value)
+class Input(NamedTuple):
+    """A tensor that threads read for themselves."""
+
+    name: str
+    dtype: str = "f32"
+    by_row: bool = False  # whether it has a value for each row of C
+    by_col: bool = False
+    strides: tuple[str | None, ...] = ()  # the C entry's parameter, if any, for a matrix, a row and a column
 
 
-def activation_name(activation: object, n: int) -> str:
-    name = "none" if activation is None else activation.strip().lower() if isinstance(activation, str) else None
-    if name is None or (name != "none" and name not in ACTIVATIONS):
-        raise ValueError(f"activation must be None or one of {', '.join(ACTIVATIONS)}; got {activation!r}")
-    if name in GATED and n % 2:
-        raise ValueError(f"{name} takes b's rows as pairs of gate and up (see og.interleave), but b has {n} rows")
-    return name
+class Step(NamedTuple):
+    """Multiplies the value by an input or a scalar; or adds an input, times the scalar if there is one."""
+
+    adds: bool
+    input: Input | None = None
+    scalar: str | None = None
 
 
-def check_gate_layout(activation: object, gate_layout: object) -> None:
-    """Both layouts fit any weight, and the wrong one gives plausible numbers, so the caller has to say which."""
-    name = activation_name(activation, 0)
-    if name not in GATED:
-        if gate_layout is not None:
-            raise ValueError(f"gate_layout is for {', '.join(GATED)}, and the activation is {activation!r}")
-    elif gate_layout == "halves":
-        raise NotImplementedError(f'no kernel takes gate_layout="halves". {_FROM_HALVES}')
-    elif gate_layout != "interleaved":
-        raise ValueError(
-            f"{name} needs to know how the weight's rows are ordered, and gate_layout is {gate_layout!r}. "
-            'With gate_layout="interleaved" they alternate: gate, up, gate, up. '
-            f'With gate_layout="halves" all gates come first and then all ups, as in checkpoints. {_FROM_HALVES}'
-        )
+@dataclass(frozen=True)
+class Epilogue:
+    """The steps in order, and then the function. It is false if it leaves the sums as they are."""
 
+    steps: tuple[Step, ...] = ()
+    function: str | None = None
+    is_gated: bool = False  # each even column goes through the function, and is multiplied by the next
 
-def bind_tensors(
-    tensors: Mapping[str, Layout], entry: Format, batch: int | None, m: int, n: int, k: int, grouped: bool
-) -> tuple[dict[str, Any], dict[str, Layout]]:
-    """The problem's fields for c, bias, scale_a and scale_b, and each of them as a stack of matrices."""
-    fields: dict[str, Any] = {}
-    stacks = {}
-    for name in ("c", "bias"):
-        if name in tensors:
-            fields[name] = canonical_name(name, tensors[name].dtype)
-            if fields[name] not in FLOAT_TYPES:
-                raise TypeError(f"{name} is {tensors[name].dtype}; it must be one of {', '.join(FLOAT_TYPES)}")
-    if "c" in tensors:
-        stacks["c"] = _c(tensors["c"], (m, n) if batch is None else (batch, m, n))
-    if "bias" in tensors:
-        stacks["bias"] = _bias(tensors["bias"], batch, n)
-    for name, count, rows in (("scale_a", None if grouped else batch, m), ("scale_b", batch, n)):
-        if name in tensors:
-            fields[name], stacks[name] = _factors(name, tensors[name], entry, count, rows, k)
-    axes_of_n = {"c": 2, "bias": 2, **({"scale_b": 1} if fields.get("scale_b") == "row" else {})}
-    strides = [stacks[name].strides[axis] for name, axis in axes_of_n.items() if name in stacks]
-    return {**fields, "strided_along_n": n > 1 and any(stride != 1 for stride in strides)}, stacks
+    def __bool__(self) -> bool:
+        return bool(self.steps or self.function)
 
+    @property
+    def inputs(self) -> list[Input]:
+        return [step.input for step in self.steps if step.input]
 
-def _c(c: Layout, shape: tuple[int, ...]) -> Layout:
-    sizes = zip(reversed(c.shape), reversed(shape), strict=False)
-    if len(c.shape) > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
-        raise ValueError(f"c has shape {list(c.shape)}, which does not broadcast to the product's {list(shape)}")
-    return _broadcasting(c)
+    @property
+    def scalars(self) -> list[str]:
+        return [step.scalar for step in self.steps if step.scalar]
 
+    @property
+    def vectors(self) -> list[Input]:
+        """The inputs that are small enough to prefetch."""
+        return sorted(each for each in self.inputs if not (each.by_row and each.by_col))
 
-def _bias(bias: Layout, batch: int | None, n: int) -> Layout:
-    shapes = [(n,), (1, n), *([(batch, n), (batch, 1, n)] if batch is not None else [])]
-    if bias.shape not in shapes:
-        expected = f"[{n}]" if batch is None else f"[{n}] or [{batch}, {n}]"
-        raise ValueError(f"bias has shape {list(bias.shape)}, and must be {expected}: a value for each row of b")
-    if len(bias.shape) == 2:
-        bias = bias._replace(shape=(bias.shape[0], 1, n), strides=(bias.strides[0], 0, bias.strides[1]))
-    return _broadcasting(bias)
+    @property
+    def by_row(self) -> bool:
+        return any(each.by_row for each in self.inputs)
 
-
-def _factors(name: str, given: Layout, entry: Format, batch: int | None, rows: int, k: int) -> tuple[str, Layout]:
-    if given.dtype != torch.float32:
-        cure = "block scales go in sfa and sfb" if given.dtype.itemsize == 1 else f"use {name}.float()"
-        raise TypeError(f"{name} is {given.dtype}, and must be float32; {cure}")
-    if given.shape in ((), (1,)):
-        return "tensor", _broadcasting(given)
-    shapes = factor_shapes(name, rows, k)
-    stackings = [(), *([(1,), (batch,)] if batch is not None else [])]
-    kind = next((kind for kind, shape in shapes.items() if given.shape[-2:] == shape), None)
-    if kind is None or given.shape[:-2] not in stackings:
-        leading = "" if batch is None else f"; each shape may have {batch} in front"
-        raise ValueError(
-            f"{name} has shape {list(given.shape)}. It must be one value, {list(shapes['row'])} for a factor per row, "
-            f"or {list(shapes['block'])} for blocks of {1 if name == 'scale_a' else 128}x128{leading}"
-        )
-    if kind == "block" and not entry.is_fp8:
-        raise ValueError(
-            f"{name} has shape {list(given.shape)}, a factor per block, which is for e4m3 and e5m2; "
-            f"{entry.name} takes one value or {list(shapes['row'])}"
-        )
-    return kind, _broadcasting(given)
-
-
-def _broadcasting(layout: Layout) -> Layout:
-    stack = stacked(layout)
-    return stack._replace(strides=tuple(s * (size > 1) for size, s in zip(stack.shape, stack.strides, strict=True)))
+    @property
+    def by_col(self) -> bool:
+        return any(each.by_col for each in self.inputs)

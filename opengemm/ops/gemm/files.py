@@ -10,7 +10,7 @@ from opengemm.dispatch.emit import Destination, emit_pair, target_gpu
 from opengemm.formats.table import resolve_format
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.gemm.api import c_if_read, unwrap_weight
-from opengemm.ops.gemm.epilogue import check_gate_layout
+from opengemm.ops.gemm.epilogue_arguments import check_gate_layout
 from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.gemm.samples import sample_layouts
 from opengemm.spec.fields import whole_number

@@ -48,6 +48,11 @@ class Tiling(NamedTuple):
         return cls(config.block_m, config.block_n, down, across)
 
     @property
+    def shares(self) -> bool:
+        """Whether several CTAs need the same loads."""
+        return self.patch_rows * self.patch_cols > 1
+
+    @property
     def band(self) -> int:
         return max(1, BAND_ROWS // (self.rows * self.patch_rows))
 

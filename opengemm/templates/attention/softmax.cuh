@@ -12,7 +12,7 @@ struct Softmax {
 
   // Turns scores into weights. `slope` is the scale times log2(e).
   template <int kCols>
-  __device__ __forceinline__ void weigh(Strip<kCols>& scores, float slope) {
+  __device__ __forceinline__ void weigh(Strips<kCols>& scores, float slope) {
     float top[kLaneRows] = {};
     scores.for_each([&](float score, int r, int c) { top[r] = c == 0 ? score : fmaxf(top[r], score); });
 #pragma unroll
@@ -29,7 +29,7 @@ struct Softmax {
   }
 
   template <int kCols>
-  __device__ __forceinline__ void rescale(Strip<kCols>& sums) const {
+  __device__ __forceinline__ void rescale(Strips<kCols>& sums) const {
     sums.for_each([&](float& sum, int r, int) { sum *= shrink[r]; });
   }
 

@@ -1,0 +1,1 @@
+"""The Blackwell GEMM kernel: its knobs, its search and its template's values."""

@@ -1,0 +1,116 @@
+"""The Blackwell configs worth trying for a problem."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from opengemm.ops.gemm.problem import GemmProblem
+from opengemm.ops.gemm.sm100.cost import estimated_cycles, rounds_of
+from opengemm.ops.gemm.sm100.knobs import (
+    BARRIER_BYTES,
+    LARGEST_CLUSTER,
+    MOST_STAGES,
+    BlackwellConfig,
+    col_multiple,
+    config_refusal,
+    k_steps,
+    operand_bytes,
+    scale_bytes,
+    step_k,
+)
+from opengemm.ops.gemm.tiling import SHARED_BYTES, STRIP_ROWS, Tiling, piece_bytes, prefetch_steps, stores_by_tma
+
+_VARIED = 4  # how many of the best shapes are also offered with other knobs
+_ROUNDS_WORTH_STEALING = 2
+_PREFETCHED_KIB = 64  # of each SM, which serves an H200 best
+
+
+class Shape(NamedTuple):
+    """The knobs that the model ranks, as the tensor cores see them."""
+
+    rows: int
+    cols: int
+    pair: bool
+    patch_rows: int
+    patch_cols: int
+    split_k: int
+
+
+def _shapes() -> Iterator[Shape]:
+    """Fine widths fill the last round of tiles. Split-K does that by itself, and large patches cannot."""
+    for cols in (8, *range(16, 257, 16)):
+        teams = [(64, False, 1, 1), (128, False, 1, 1), (128, True, 2, 1)]
+        power_of_two = cols & (cols - 1) == 0
+        if power_of_two:
+            splits = (2, 4) if cols == 256 else (2, 3, 4, 8)
+            yield from (Shape(rows, cols, pair, down, 1, split) for rows, pair, down, _ in teams for split in splits)
+        if power_of_two or cols == 192:
+            teams += [(rows, False, *patch) for rows in (64, 128) for patch in ((2, 1), (1, 2))]
+        if cols in (128, 192, 256):
+            teams += [(128, True, *patch) for patch in ((2, 2), (4, 1), (4, 2))]
+        yield from (Shape(rows, cols, pair, down, across, 1) for rows, pair, down, across in teams)
+
+
+SHAPES = tuple(
+    shape
+    for shape in _shapes()
+    if shape.cols >= 8 * shape.patch_rows and shape.patch_rows * shape.split_k <= LARGEST_CLUSTER
+)
+
+
+def ranked_configs(problem: GemmProblem, sms: int) -> list[BlackwellConfig]:
+    configs = [config for config in _configs(problem, sms) if config_refusal(problem, config) is None]
+    configs.sort(key=lambda config: estimated_cycles(problem, config, sms))
+    # The model cannot tell what the other knobs are worth, so the tuner meets them early.
+    varied = [other for config in configs[:_VARIED] for other in _variants(problem, config, sms)]
+    legal = [config for config in varied if config_refusal(problem, config) is None]
+    return [*configs[:_VARIED], *legal, *configs[_VARIED:]]
+
+
+def _configs(problem: GemmProblem, sms: int) -> Iterator[BlackwellConfig]:
+    entry, steps = problem.mma_format, k_steps(problem)
+    for swap in (False, True):
+        d_rows, d_cols = (problem.n, problem.m) if swap else (problem.m, problem.n)
+        for shape in SHAPES:
+            rows, cols, pair, patch_rows, patch_cols, split_k = shape
+            down, across = -(-d_rows // rows), -(-d_cols // cols)
+            tiles = max(problem.batch, 1) * down * across
+            if patch_rows > down or patch_cols > across or (rows == 64 and (entry.scale or tiles > 2 * sms)):
+                continue
+            if split_k > 1 and (tiles * split_k > sms or split_k > steps):
+                continue
+            multiple = col_multiple(entry, cols, pair)
+            if problem.transposed_a if swap else problem.transposed_b:
+                multiple = step_k(entry) * (2 if pair else 1)
+            elif problem.is_gated and not swap:
+                multiple = max(multiple, 16)
+            if cols % multiple or cols - d_cols >= max(multiple, cols // 2):
+                continue
+            # With one accumulator the tensor cores wait while it is read, and eight storers read it in one go.
+            storers = 8 if entry.scale and cols == 256 and split_k == 1 else 4
+            storers = 8 if problem.has_block_factors and rows == 128 and not swap else storers  # they sum every step
+            block_m, block_n = (cols, rows) if swap else (rows, cols)
+            cluster_m, cluster_n = (patch_cols, patch_rows) if swap else (patch_rows, patch_cols)
+            stream_b = problem.m <= block_m and not pair and problem.m < problem.n
+            stages = most_stages(problem, shape, swap, storers)
+            tile = (block_m, block_n, stages, swap, split_k, cluster_m, cluster_n)
+            yield BlackwellConfig(*tile, pair=pair, storers=storers, stream_b=stream_b)
+
+
+def most_stages(problem: GemmProblem, shape: Shape, swap: bool, storers: int) -> int:
+    """Leaves each storer two piece buffers."""
+    pieces = 2 * storers * STRIP_ROWS * piece_bytes(problem, shape.cols) if stores_by_tma(problem, swap) else 0
+    stage = operand_bytes(shape.rows, shape.cols, shape.pair) + scale_bytes(problem.mma_format, shape.cols)
+    return min(MOST_STAGES, (SHARED_BYTES - BARRIER_BYTES - pieces) // stage)
+
+
+def _variants(problem: GemmProblem, config: BlackwellConfig, sms: int) -> Iterator[BlackwellConfig]:
+    if rounds_of(problem, config, sms)[0] >= _ROUNDS_WORTH_STEALING:
+        yield replace(config, launch_control=True)
+    if config.stream_b:
+        yield replace(config, stream_b=False)
+        yield replace(config, prefetch=prefetch_steps(config, _PREFETCHED_KIB))
+    if Tiling.of(config).cols >= 128:
+        yield replace(config, storers=8 if config.storers == 4 else 4)
+        if stores_by_tma(problem, config.swap_ab):
+            yield replace(config, stages=config.stages - 1)  # which leaves room for more piece buffers

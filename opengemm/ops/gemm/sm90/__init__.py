@@ -1,0 +1,1 @@
+"""The Hopper GEMM kernel: its knobs, its search and its template's values."""

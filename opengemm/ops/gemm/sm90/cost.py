@@ -1,0 +1,133 @@
+"""A model of the Hopper kernel's time. It only has to rank the configs of one problem."""
+
+from typing import NamedTuple
+
+from opengemm.ops.gemm import decoding
+from opengemm.ops.gemm.problem import GemmProblem
+from opengemm.ops.gemm.sm90.knobs import HopperConfig, k_steps, promotes, resident_ctas, stage_bytes, step_k
+from opengemm.ops.gemm.tiling import SHARED_BYTES, STEP_BYTES, Tiling, input_bytes, patch_count, stores_by_tma
+
+
+class Rates(NamedTuple):
+    """In SM cycles and bytes. Fitted to configs timed on an H200, by least squares of log time within each problem."""
+
+    launch: float = 3340
+    late_start: float = 489  # when a CTA leaves no room for the next kernel's to set up beside it
+    prefetch_gain: float = 1030  # of `_FULL_PREFETCH` bytes for each SM
+    prefetch_stall: float = 797  # if all of B were prefetched, since the first loads queue behind that
+    doubling_up: float = 0.139  # of DRAM's time, where half-size CTAs start late, and take the first SMs that are free
+    idle_sms: float = 0.301  # of DRAM's time, if all were idle: the next kernel starts on them, and fills GPCs unevenly
+    cluster_launch: float = 60.1
+    multicast_launch: float = 303
+    barrier_per_step: float = 61.1
+    lone_warpgroup_per_step: float = 2.39  # with nobody else to issue MMAs while it waits
+    promotion_per_register: float = 0.662
+    shared_bytes: float = 159  # per cycle, as are the following
+    sm_load_bytes: float = 69.8
+    l2_bytes: float = 14300
+    dram_bytes: float = 2480
+    tma_store_bytes: float = 15.1
+    direct_store_bytes: float = 2.53
+    transposed_stores: float = 3.86  # values
+    reduction_bytes: float = 20.6
+    load_latency: float = 1640
+    epilogue: float = 103
+    reduction: float = 17.2
+    energy_per_l2_byte: float = 0.00162  # large products are power-bound, so traffic costs time even when hidden
+    second_read: float = 0.382  # of DRAM's time, where several clusters read the same tile
+    unstreamed: float = 0.00308  # of DRAM's time, where B crowds A out of L2
+    per_round: float = 212
+    step_sharpness: float = 21.8  # how well the parts of a step overlap
+    dram_sharpness: float = 3.83
+
+
+RATES = Rates()
+_FULL_PREFETCH = 64 * 1024
+# SMs, by the size of a cluster. It lies within one GPC, so larger ones leave some SMs of each unused.
+_USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
+# Not fitted: cycles of an SM for each element that the epilogue finishes, and for each instruction that decodes.
+_INPUT_CYCLES, _ACTIVATION_CYCLES = 0.04, 0.12
+_DECODE_CYCLES = 0.0105
+_MMA_SYNC_CYCLES = 1 / 1365  # per product; it does not overlap decoding
+_CROWDING = 1.25  # CTAs that start early take whatever room is free, and double up although other SMs have none
+_LONE_WARP = 1.25  # with one warp to a scheduler, latency shows
+_SCHEDULER_LOAD = {1: 1, 2: 1.04, 4: 1.12}  # by multipliers: each fetches its own copy of A's values
+
+
+def estimated_cycles(problem: GemmProblem, config: HopperConfig, sms: int, rates: Rates = RATES) -> float:
+    cluster = config.cluster_m * config.cluster_n * config.split_k
+    patches = patch_count(problem, config.block_m * config.cluster_m, config.block_n * config.cluster_n)
+    usable = sms * _USABLE_OF_132[cluster] // 132
+    together = resident_ctas(problem, config)  # such CTAs share an SM's time, but pack GPCs better
+    rounds = -(-patches * together // max(1, usable * together // cluster))
+    busy_sms = patches * cluster / rounds
+    fills_sm = config.stages * stage_bytes(problem, config) > SHARED_BYTES / 2
+
+    steps = -(-k_steps(problem, config) // config.split_k)
+    main_loop = steps * _step(problem, config, rates, busy_sms, min(rounds, together))
+    epilogue = _epilogue(problem, config, rates)
+    tile = max(main_loop, epilogue) if config.alternate and config.split_k == 1 else main_loop + epilogue
+    dram = _dram(problem, config, rates)
+    dram *= 1 + (rates.idle_sms * max(1 - busy_sms / sms, 0) if fills_sm else rates.doubling_up * bool(config.prefetch))
+    body = _overlapped(rates.dram_sharpness, (rounds - 1) * (tile + rates.per_round) + main_loop, dram)
+    if together > 1 and patches * cluster <= sms:
+        body *= _CROWDING
+    body += decoding.pass_cycles(problem, config.fused_decode, rates.dram_bytes)
+
+    start = rates.launch + rates.cluster_launch * (cluster > 1) + rates.multicast_launch * (cluster > config.split_k)
+    start += rates.late_start * fills_sm + rates.prefetch_stall * config.prefetch / (rounds * steps)
+    prefetched = config.prefetch * config.block_n // config.cluster_m * STEP_BYTES * busy_sms / sms
+    start -= rates.prefetch_gain * min(prefetched / _FULL_PREFETCH, 1) ** 0.5 * dram / body
+    return start + body + epilogue
+
+
+def _step(problem: GemmProblem, config: HopperConfig, rates: Rates, busy_sms: float, ctas_per_sm: int) -> float:
+    rows, cols, _, _ = Tiling.of(config)
+    slabs, rows_of_a, stages_in_use = rows // 64, min(problem.m, config.block_m), 1
+    if config.fused_decode:
+        per_value = decoding.instructions_per_value(problem) * _DECODE_CYCLES + cols * _MMA_SYNC_CYCLES
+        per_value *= _LONE_WARP if config.multipliers == ctas_per_sm == 1 else _SCHEDULER_LOAD[config.multipliers]
+        tensor_cores = rows * step_k(problem, config) * per_value
+        rows_of_a *= step_k(problem, config) // 64
+        stages_in_use = config.multipliers if config.alternate else 1
+    else:
+        takes_turns = config.multipliers == 1 or config.alternate
+        tensor_cores = slabs * 2 * cols + rates.lone_warpgroup_per_step * takes_turns
+        if promotes(problem):
+            exposed = 4 if takes_turns else 1.5 - config.multipliers / 4
+            tensor_cores += slabs * cols / 2 * rates.promotion_per_register * exposed
+    l2_bytes = (rows_of_a / config.cluster_n + config.block_n / config.cluster_m) * STEP_BYTES
+    return l2_bytes * rates.energy_per_l2_byte + _overlapped(
+        rates.step_sharpness,
+        tensor_cores + rates.barrier_per_step,
+        (slabs * (64 + cols) * STEP_BYTES + stage_bytes(problem, config)) / rates.shared_bytes,
+        (rows_of_a + config.block_n) * STEP_BYTES / rates.sm_load_bytes,
+        l2_bytes * busy_sms / rates.l2_bytes,
+        rates.load_latency / max(config.stages - stages_in_use, 0.5),
+    )
+
+
+def _epilogue(problem: GemmProblem, config: HopperConfig, rates: Rates) -> float:
+    sums, results = config.block_m * config.block_n, min(problem.m, config.block_m) * config.block_n
+    result_bytes = results * problem.out_element.bits / 8
+    if stores_by_tma(problem, config.swap_ab):
+        cycles = result_bytes / rates.tma_store_bytes
+    else:
+        cycles = results / rates.transposed_stores if config.swap_ab else result_bytes / rates.direct_store_bytes
+    if problem.has_epilogue:
+        cycles += sums * (_INPUT_CYCLES + _ACTIVATION_CYCLES * (problem.activation not in ("none", "relu")))
+    if config.split_k > 1:
+        cycles += rates.reduction + sums * 4 / rates.reduction_bytes
+    return rates.epilogue + cycles
+
+
+def _dram(problem: GemmProblem, config: HopperConfig, rates: Rates) -> float:
+    m, n = problem.m, problem.n
+    rows_read_again = m * (n > config.block_n * config.cluster_n) + n * (m > config.block_m * config.cluster_m)
+    waste = rates.second_read * rows_read_again / (m + n) + rates.unstreamed * (not config.stream_b)
+    return input_bytes(problem, as_stored=config.fused_decode) / rates.dram_bytes * (1 + waste)
+
+
+def _overlapped(sharpness: float, *times: float) -> float:
+    """The longest of these, and more the closer the others come to it."""
+    return float(sum([time**sharpness for time in times]) ** (1 / sharpness))

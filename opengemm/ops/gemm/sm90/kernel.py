@@ -1,0 +1,70 @@
+"""The Hopper GEMM kernel: TMA, wgmma and warp specialisation."""
+
+from typing import Any, NamedTuple
+
+from opengemm.ops.gemm.context import shared_context
+from opengemm.ops.gemm.operands import uses_workspace
+from opengemm.ops.gemm.problem import GemmProblem
+from opengemm.ops.gemm.sm90 import knobs, search
+from opengemm.ops.gemm.sm90.knobs import HopperConfig
+from opengemm.ops.gemm.tiling import Tiling
+from opengemm.spec.gpu import Gpu
+from opengemm.spec.kernel import Kernel
+
+# 384 threads start with 168 registers each. Beyond this many accumulators, that is too few.
+_ACCUMULATORS_AT_LAUNCH = 104
+_EPILOGUE_REGISTERS = 48
+_STEPS_THAT_HIDE_AN_EPILOGUE = 16
+
+
+class Registers(NamedTuple):
+    """Of a thread."""
+
+    producer: int
+    consumer: int
+    at_launch: int
+
+
+_REGISTERS = {2: Registers(40, 232, 168), 3: Registers(32, 160, 128)}  # by the number of consumers
+
+
+class HopperGemm(Kernel[GemmProblem, HopperConfig]):
+    name = "gemm.sm90"
+    archs = ("sm_90a",)
+    revision = 1
+    config_type = HopperConfig
+
+    def refusal(self, problem: GemmProblem) -> str | None:
+        return None if problem.family == "sm90" else "the portable kernel serves this"
+
+    def candidates(self, problem: GemmProblem, gpu: Gpu) -> list[HopperConfig]:
+        return search.ranked_configs(problem, gpu.sms)
+
+    def config_refusal(self, problem: GemmProblem, config: HopperConfig) -> str | None:
+        return knobs.config_refusal(problem, config)
+
+    def needs_workspace(self, problem: GemmProblem, config: HopperConfig) -> bool:
+        return uses_workspace(problem, config.fused_decode)
+
+    def template(self, problem: GemmProblem, config: HopperConfig) -> str:
+        return "gemm/sm90_decode.cu.j2" if config.fused_decode else "gemm/sm90.cu.j2"
+
+    def context(self, problem: GemmProblem, config: HopperConfig) -> dict[str, Any]:
+        plays_ping_pong = config.alternate and not config.fused_decode
+        is_long = knobs.k_steps(problem, config) >= _STEPS_THAT_HIDE_AN_EPILOGUE
+        return {
+            **shared_context(problem, config, config.fused_decode, knobs.piece_buffers(problem, config)),
+            "is_clustered": Tiling.of(config).shares or config.split_k > 1,
+            "is_persistent": config.split_k == 1,
+            # The other activations wait for their divisions, which leaves gaps enough.
+            "paces_epilogue": plays_ping_pong and problem.activation == "gelu" and is_long,
+            "promotes": knobs.promotes(problem),
+            "step_k": knobs.step_k(problem, config),
+            "resident_ctas": knobs.resident_ctas(problem, config),
+            "registers": _moved_registers(problem, config),
+        }
+
+
+def _moved_registers(problem: GemmProblem, config: HopperConfig) -> Registers | None:
+    needed = knobs.accumulator_registers(problem, config) + _EPILOGUE_REGISTERS * problem.has_epilogue
+    return None if config.multipliers == 2 and needed <= _ACCUMULATORS_AT_LAUNCH else _REGISTERS.get(config.multipliers)

@@ -1,0 +1,110 @@
+"""The Hopper configs worth trying for a problem."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from opengemm.ops.gemm.decoding import MOST_FUSED_ROWS
+from opengemm.ops.gemm.operands import uses_workspace
+from opengemm.ops.gemm.problem import GemmProblem
+from opengemm.ops.gemm.sm90.cost import estimated_cycles
+from opengemm.ops.gemm.sm90.knobs import HopperConfig, config_refusal, k_steps, most_stages, promotes
+from opengemm.ops.gemm.tiling import Tiling, patch_count, prefetch_steps, problem_refusal, stores_by_tma
+
+_WIDTHS = (*range(8, 64, 8), *range(64, 257, 16))
+_TEAMS = (
+    (64, 1, False),
+    (128, 2, False),
+    (256, 2, False),
+    (192, 3, False),
+    (64, 2, True),
+    (128, 2, True),
+)  # rows, multipliers, alternate
+_FUSED_TEAMS = (
+    *((rows, multipliers, False) for rows, multipliers in ((64, 1), (128, 1), (128, 2), (256, 2), (256, 4))),
+    *((rows, multipliers, True) for rows in (64, 128) for multipliers in (2, 4)),
+)
+_MULTICASTS = ((2, 1), (1, 2), (2, 2))
+_SPLITS = (2, 3, 4, 8)
+_TILES_KEPT = 16  # only the likeliest tiles are tried with multicast, fewer stages and other depths of prefetch
+_PREFETCHED_KIB = (32, 64)
+_FUSED_PREFETCHED_KIB = (16, 32)
+_MOST_ROWS_TO_PREFETCH = 1024  # beyond these, the gap between two kernels is lost in the rest
+_SAME_TILE_PENALTY = 0.025  # the model errs alike for configs of one tile, so other tiles go before its third or fourth
+
+
+def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
+    def by_estimate(configs: Iterator[HopperConfig]) -> list[tuple[float, HopperConfig]]:
+        valid = (config for config in configs if config_refusal(problem, config) is None)
+        return sorted(((estimated_cycles(problem, config, sms), config) for config in valid), key=lambda pair: pair[0])
+
+    ranked = []
+    for _, tile in by_estimate(_tiles(problem, sms))[:_TILES_KEPT]:
+        family = by_estimate(_with_prefetch(problem, [tile, *_variants(problem, tile)]))
+        ranked += [(cycles * (1 + _SAME_TILE_PENALTY * place), config) for place, (cycles, config) in enumerate(family)]
+    return [config for _, config in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _tiles(problem: GemmProblem, sms: int) -> Iterator[HopperConfig]:
+    for tile in (*_plain_tiles(problem), *_fused_tiles(problem)):
+        tiles = patch_count(problem, tile.block_m, tile.block_n)
+        if tile.alternate and not tile.fused_decode and tiles <= sms:
+            continue
+        tile = replace(tile, stages=most_stages(problem, tile), stream_b=problem.m <= tile.block_m)
+        # Decoding gains from CTAs that share an SM.
+        for ctas in (1, 2, 3) if tile.fused_decode else (1,):
+            turns = tile.multipliers if tile.alternate and tile.fused_decode else 1
+            shallow = replace(tile, stages=tile.stages // ctas // turns * turns)
+            if ctas == 1 or shallow.stages >= 3:
+                splits = range(2, 9) if tile.fused_decode else _SPLITS
+                yield shallow
+                yield from (replace(shallow, split_k=split) for split in splits if tiles * split <= ctas * sms)
+
+
+def _plain_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
+    for swap_ab in (False, True):
+        d_rows, d_cols = (problem.n, problem.m) if swap_ab else (problem.m, problem.n)
+        if d_cols > 256 and stores_by_tma(problem, not swap_ab):
+            continue  # it would give up TMA stores for nothing
+        # Of the widths that need equally many tiles, the narrowest. Groups vary in size, up to twice their average.
+        d_cols *= 2 if swap_ab and problem.grouped else 1
+        widths = {-(-d_cols // width): width for width in reversed(_widths(problem, swap_ab))}.values()
+        for rows, multipliers, alternate in _TEAMS:
+            # A third warpgroup keeps the tensor cores busy while two promote; alternating ones would leave them idle.
+            suits = not alternate if promotes(problem) else multipliers < 3
+            if suits and rows < 2 * max(d_rows, 64):
+                for block_m, block_n in ((cols, rows) if swap_ab else (rows, cols) for cols in widths):
+                    yield HopperConfig(block_m, block_n, 0, swap_ab, multipliers=multipliers, alternate=alternate)
+
+
+def _widths(problem: GemmProblem, swap_ab: bool) -> list[int]:
+    """Those that the problem's features allow."""
+    tiles = (HopperConfig(width, 64, 0, True) if swap_ab else HopperConfig(64, width, 0) for width in _WIDTHS)
+    return [Tiling.of(tile).cols for tile in tiles if problem_refusal(problem, tile) is None]
+
+
+def _fused_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
+    if "b" in problem.decoded:
+        for block_m, (block_n, count, alternate) in itertools.product((8, 16, 32, MOST_FUSED_ROWS), _FUSED_TEAMS):
+            if block_m < 2 * problem.m:
+                yield HopperConfig(block_m, block_n, 0, True, multipliers=count, alternate=alternate, fused_decode=True)
+
+
+def _variants(problem: GemmProblem, tile: HopperConfig) -> Iterator[HopperConfig]:
+    for cluster_m, cluster_n in _MULTICASTS:
+        if (cluster_m - 1) * tile.block_m < problem.m and (cluster_n - 1) * tile.block_n < problem.n:
+            yield replace(tile, cluster_m=cluster_m, cluster_n=cluster_n)
+    if tile.stages >= 12 and not tile.fused_decode:
+        # In half the shared memory, the next kernel's CTA can start beside this one.
+        yield replace(tile, stages=tile.stages // 2 - 1)
+
+
+def _with_prefetch(problem: GemmProblem, configs: Iterable[HopperConfig]) -> Iterator[HopperConfig]:
+    for config in configs:
+        yield config
+        # Where a copy into the workspace goes first, the previous kernel is that.
+        if problem.m <= _MOST_ROWS_TO_PREFETCH and not uses_workspace(problem, config.fused_decode):
+            sizes = _FUSED_PREFETCHED_KIB if config.fused_decode else _PREFETCHED_KIB
+            most = -(-k_steps(problem, config) // config.split_k)
+            depths = {min(prefetch_steps(config, kib), most) for kib in sizes}
+            yield from (replace(config, prefetch=steps) for steps in sorted(depths))

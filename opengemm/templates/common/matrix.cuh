@@ -1,5 +1,0 @@
-struct Matrix {
-  const void* data;
-  int64_t rows, cols;
-  int64_t row_bytes;  // from one row to the next
-};

@@ -1,0 +1,13 @@
+// ---- Bulk copies ----
+//
+// TMA also moves plain runs of bytes, with no tensor map. Their ends are aligned to 16.
+
+__device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes, Barrier& arrived) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(arrived.address())
+               : "memory");
+}
+
+__device__ __forceinline__ void bulk_prefetch(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
