@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, nvfp4 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_nvfp4.cu -o libsm100_nvfp4.so
 //
-// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0xc7301c96 checksum=67836a39
+// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0xc7301c96 checksum=95f272b3
 // problem: arch=sm_100a dtype=nvfp4 out=bf16 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=2048 b_row_stride=2048 out_row_stride=4096
 // config: block_m=128 block_n=192 stages=6 cluster_m=2 pair=true
@@ -53,7 +53,7 @@ namespace {
 
 constexpr int kN = 4096;
 constexpr int kK = 4096;
-constexpr int kLargestM = 1 << 30;  // keeps every coordinate within an int
+constexpr int kLargestSize = 1 << 30;  // keeps every coordinate within an int
 
 using Accumulator = float;
 using Output = uint16_t;  // the bits of a bf16
@@ -546,6 +546,9 @@ using Strip = Accumulator[kStripRegisters];
 struct Tile {
   int row, col;  // of its first element in D
   int matrix = 0;
+  static constexpr int first_k = 0, end_k = kK;
+
+  __device__ int steps() const { return kSteps; }
 
   __device__ Tile moved(int down, int across) const {
     Tile part = *this;
@@ -553,6 +556,15 @@ struct Tile {
     return part;
   }
 };
+
+struct Steps {
+  int first, end;
+};
+
+// Those of a tile that fall to part `split` of its kSplitK.
+__device__ __forceinline__ Steps share_of(int steps, int split) {
+  return {steps * split / kSplitK, steps * (split + 1) / kSplitK};
+}
 
 // Numbers the patches so that those in flight together cover a squarish part of D, whose operands fit in L2.
 // They go down each column of a band of kBandPatches rows, and each band runs back the way the last one came.
@@ -570,7 +582,10 @@ struct Schedule {
     const int height = min(kBandPatches, down() - band * kBandPatches);
     const int row = band * kBandPatches + in_band % height;
     const int col = band % 2 == 0 ? in_band / height : across() - 1 - in_band / height;
-    return {(row * kPatchRows + place / kPatchCols) * kTileRows, (col * kPatchCols + place % kPatchCols) * kTileCols};
+    Tile tile;
+    tile.row = (row * kPatchRows + place / kPatchCols) * kTileRows;
+    tile.col = (col * kPatchCols + place % kPatchCols) * kTileCols;
+    return tile;
   }
 };
 
@@ -739,7 +754,7 @@ struct Work {
   int place = row * kPatchCols + col;
   int first_patch = blockIdx.x / kClusterSize;
   int patch_stride = gridDim.x / kClusterSize;
-  static constexpr int first_step = 0, end_step = kSteps;
+  int split = kSplitK > 1 ? rank / kPatchTiles : 0;  // which part of K
 
   // Sets of CTAs, one bit for each rank.
   static constexpr int kTopRow = ((1 << kPatchTiles) - 1) / ((1 << kPatchRows) - 1);  // every kPatchRows-th bit
@@ -748,6 +763,9 @@ struct Work {
 };
 
 // ---- Producer ----
+
+constexpr int kBoxCols = kStepBytes;  // the maps count bytes, however many values each holds
+constexpr int kBitsX = 4, kBitsY = 4;
 
 // What TMA has to know of each operand.
 //
@@ -772,25 +790,29 @@ constexpr int kBoxRows = (Operand::kIsTransposed ? kStepK : Operand::kRows) / Op
 template <typename Operand>
 constexpr int kSquareBytes = Operand::kIsTransposed ? kStepK * kStepBytes : 0;
 
+// Where a step starts in the operands' maps.
+struct Depth {
+  int matrix, k;
+};
+
+__device__ __forceinline__ Depth depth_of(const Tile& tile, int step) { return {tile.matrix, step * kBoxCols}; }
+
 // Starts to load one step of the slice that lies `slice` rows into the stage. The stage starts at row `first`.
 template <typename Operand>
-__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int matrix, int first,
-                                           int slice, int col, uint32_t arrived, uint16_t sharers) {
+__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int first, int slice,
+                                           Depth depth, uint32_t arrived, uint16_t sharers) {
   const auto load = [&](void* to, int row, int col) {
-    const Corner at = {row, col, Operand::kIsStack ? matrix : 0};
+    const Corner at = {row, col, Operand::kIsStack ? depth.matrix : 0};
     if constexpr (Operand::kSharers > 1) tma_multicast(to, map, at, arrived, sharers);
     else if constexpr (Operand::kIsReadOnce) tma_stream(to, map, at, arrived);
     else tma_load(to, map, at, arrived);
   };
   if constexpr (Operand::kIsTransposed) {
-    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], col + slice, first + i);
+    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
   } else {
-    load(stage[slice], first + slice, col);
+    load(stage[slice], first + slice, depth.k);
   }
 }
-
-constexpr int kBoxCols = kStepBytes;  // the maps count bytes, however many values each holds
-constexpr int kBitsX = 4, kBitsY = 4;
 
 // TMA can fill the rows beyond a matrix with zeros, but on Hopper that is slower than loading real ones. Hence the
 // edge's map. The rest of its place in the stage keeps whatever it held, which reaches only elements of D that are
@@ -858,14 +880,15 @@ __device__ __forceinline__ void load_tile(const Arguments& arguments, const Work
   const int y_bytes = y_boxes.rows_loaded(tile.col) * (kStepK * kBitsY / 8);
   const int bytes = x_bytes + y_bytes + kMmaCtas * sizeof(Scales);
 
-  for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+  const Steps steps = share_of(tile.steps(), work.split);
+  for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
     Stage& stage = shared.stages[ring.slot];
     Barrier& full = shared.stage_full[ring.slot];
     shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
     if (half == 0) full.arrive_expecting(bytes);
     const uint32_t arrived = address_in_cta(&full, work.rank & ~1);  // the leader's
-    load_slice<X>(stage.x, x, tile.matrix, tile.row, x_slice, step * kBoxCols, arrived, work.same_row);
-    load_slice<Y>(stage.y, y, tile.matrix, y_first, y_slice, step * kBoxCols, arrived, y_sharers);
+    load_slice<X>(stage.x, x, tile.row, x_slice, depth_of(tile, step), arrived, work.same_row);
+    load_slice<Y>(stage.y, y, y_first, y_slice, depth_of(tile, step), arrived, y_sharers);
     load_scales(shared.scales[ring.slot], arguments, work, tile, step, arrived);
   }
 }
@@ -945,8 +968,9 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   };
 
   for (int patch = work.first_patch; patch < arguments.schedule.patches(); patch += work.patch_stride) {
-    const int col = kTileCols % kAtomRows == 0 ? 0 : arguments.schedule.tile(patch, work.place).col;
-    multiply_steps(work.first_step, work.end_step, col % kAtomRows / 32);
+    const Tile tile = arguments.schedule.tile(patch, work.place);
+    const Steps steps = share_of(tile.steps(), work.split);
+    multiply_steps(steps.first, steps.end, kTileCols % kAtomRows == 0 ? 0 : tile.col % kAtomRows / 32);
   }
   // The peer's last arrivals must land before we exit.
   for (int i = 0; i < kAccumulators; ++i, accumulator.advance()) {
@@ -1058,7 +1082,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 cudaError_t launch(const void* a, const void* b, const void* sfa, const void* sfb, void* out, int64_t m,
                    int64_t a_row_stride, int64_t b_row_stride, int64_t out_row_stride, cudaStream_t stream) {
-  if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
+  if (m < 0 || m > kLargestSize) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 

@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 4096] * B[4096, 4096]^T), bf16 in, bf16 out, for sm_80.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_80,code=sm_80 -shared -Xcompiler -fPIC sm80_bias_gelu.cu -o libsm80_bias_gelu.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu pair=0x345ea143 checksum=6ef81c24
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu pair=0x345ea143 checksum=d1f95ccf
 // problem: arch=sm_80 dtype=bf16 out=bf16 m=4096 n=4096 k=4096 bias=bf16 activation=gelu
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=2
@@ -42,7 +42,7 @@ namespace {
 
 constexpr int kN = 4096;
 constexpr int kK = 4096;
-constexpr int kLargestM = 1 << 30;  // keeps every coordinate within an int
+constexpr int kLargestSize = 1 << 30;  // keeps every coordinate within an int
 
 using Accumulator = float;
 using Output = uint16_t;  // the bits of a bf16
@@ -243,6 +243,9 @@ struct Share {
 struct Tile {
   int row, col;  // of its first element in D
   int matrix = 0;
+  static constexpr int first_k = 0, end_k = kK;
+
+  __device__ int steps() const { return kSteps; }
 
   __device__ Tile moved(int down, int across) const {
     Tile part = *this;
@@ -267,7 +270,10 @@ struct Schedule {
     const int height = min(kBandPatches, down() - band * kBandPatches);
     const int row = band * kBandPatches + in_band % height;
     const int col = band % 2 == 0 ? in_band / height : across() - 1 - in_band / height;
-    return {(row * kPatchRows + place / kPatchCols) * kTileRows, (col * kPatchCols + place % kPatchCols) * kTileCols};
+    Tile tile;
+    tile.row = (row * kPatchRows + place / kPatchCols) * kTileRows;
+    tile.col = (col * kPatchCols + place % kPatchCols) * kTileCols;
+    return tile;
   }
 };
 
@@ -514,7 +520,7 @@ struct Loader {
   // Takes the steps in order, each in `parts`, so that its copies can be spread among the MMAs. A step makes one group
   // of copies, which is empty beyond the last.
   __device__ void copy_part(Stage& stage, int step, int part, int parts) {
-    const bool wanted = step < kSteps;
+    const bool wanted = step < tile.steps();
     x.copy(stage.x, wanted, part, parts);
     y.copy(stage.y, wanted, part, parts);
     if (part == parts - 1) commit_copies();
@@ -549,7 +555,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   Operands operands = fetch(0, 0, 0);
   int slot = 0, free_slot = kStages - 1;
 #pragma unroll 1
-  for (int step = 0; step < kSteps; ++step) {
+  for (int step = 0; step < tile.steps(); ++step) {
 #pragma unroll
     for (int part = 0; part < kWarpParts; ++part) {
       loader.copy_part(shared.stages[free_slot], step + kStages - 1, part, kWarpParts);
@@ -575,7 +581,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 cudaError_t launch(const void* a, const void* b, const void* bias, void* out, int64_t m, int64_t a_row_stride,
                    int64_t b_row_stride, int64_t out_row_stride, cudaStream_t stream) {
-  if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
+  if (m < 0 || m > kLargestSize) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 

@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_decode.cu -o libsm90_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x0b3a0fb3 checksum=191ec68c
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x0b3a0fb3 checksum=16852bd2
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=22 swap_ab=true split_k=2 prefetch=8 multipliers=1 stream_b=true
@@ -48,7 +48,7 @@ namespace {
 
 constexpr int kN = 4096;
 constexpr int kK = 14336;
-constexpr int kLargestM = 1 << 30;  // keeps every coordinate within an int
+constexpr int kLargestSize = 1 << 30;  // keeps every coordinate within an int
 
 using Accumulator = float;
 using Output = uint16_t;  // the bits of a bf16
@@ -466,6 +466,9 @@ using Strip = Accumulator[kStripRegisters];
 struct Tile {
   int row, col;  // of its first element in D
   int matrix = 0;
+  static constexpr int first_k = 0, end_k = kK;
+
+  __device__ int steps() const { return kSteps; }
 
   __device__ Tile moved(int down, int across) const {
     Tile part = *this;
@@ -473,6 +476,15 @@ struct Tile {
     return part;
   }
 };
+
+struct Steps {
+  int first, end;
+};
+
+// Those of a tile that fall to part `split` of its kSplitK.
+__device__ __forceinline__ Steps share_of(int steps, int split) {
+  return {steps * split / kSplitK, steps * (split + 1) / kSplitK};
+}
 
 // Numbers the patches so that those in flight together cover a squarish part of D, whose operands fit in L2.
 // They go down each column of a band of kBandPatches rows, and each band runs back the way the last one came.
@@ -490,7 +502,10 @@ struct Schedule {
     const int height = min(kBandPatches, down() - band * kBandPatches);
     const int row = band * kBandPatches + in_band % height;
     const int col = band % 2 == 0 ? in_band / height : across() - 1 - in_band / height;
-    return {(row * kPatchRows + place / kPatchCols) * kTileRows, (col * kPatchCols + place % kPatchCols) * kTileCols};
+    Tile tile;
+    tile.row = (row * kPatchRows + place / kPatchCols) * kTileRows;
+    tile.col = (col * kPatchCols + place % kPatchCols) * kTileCols;
+    return tile;
   }
 };
 
@@ -568,12 +583,12 @@ struct Work {
   int place = rank % kPatchTiles;  // which tile of each patch
   int first_patch = blockIdx.x / kClusterSize;
   int patch_stride = gridDim.x / kClusterSize;
-  int split = rank / kPatchTiles;
-  int first_step = kSteps * split / kSplitK;
-  int end_step = kSteps * (split + 1) / kSplitK;
+  int split = kSplitK > 1 ? rank / kPatchTiles : 0;  // which part of K
 };
 
 // ---- Producer ----
+
+constexpr int kBoxCols = kStepK;
 
 // What TMA has to know of each operand.
 //
@@ -598,24 +613,29 @@ constexpr int kBoxRows = (Operand::kIsTransposed ? kStepK : Operand::kRows) / Op
 template <typename Operand>
 constexpr int kSquareBytes = Operand::kIsTransposed ? kStepK * kStepBytes : 0;
 
+// Where a step starts in the operands' maps.
+struct Depth {
+  int matrix, k;
+};
+
+__device__ __forceinline__ Depth depth_of(const Tile& tile, int step) { return {tile.matrix, step * kBoxCols}; }
+
 // Starts to load one step of the slice that lies `slice` rows into the stage. The stage starts at row `first`.
 template <typename Operand>
-__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int matrix, int first,
-                                           int slice, int col, uint32_t arrived, uint16_t sharers) {
+__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int first, int slice,
+                                           Depth depth, uint32_t arrived, uint16_t sharers) {
   const auto load = [&](void* to, int row, int col) {
-    const Corner at = {row, col, Operand::kIsStack ? matrix : 0};
+    const Corner at = {row, col, Operand::kIsStack ? depth.matrix : 0};
     if constexpr (Operand::kSharers > 1) tma_multicast(to, map, at, arrived, sharers);
     else if constexpr (Operand::kIsReadOnce) tma_stream(to, map, at, arrived);
     else tma_load(to, map, at, arrived);
   };
   if constexpr (Operand::kIsTransposed) {
-    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], col + slice, first + i);
+    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
   } else {
-    load(stage[slice], first + slice, col);
+    load(stage[slice], first + slice, depth.k);
   }
 }
-
-constexpr int kBoxCols = kStepK;
 
 // TMA can fill the rows beyond a matrix with zeros, but that is slower than loading real ones. Hence the edge's map.
 // The rest of its stage keeps whatever it held, which reaches only elements of D that are never stored.
@@ -636,14 +656,14 @@ cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
 template <typename Operand>
 struct Source {
   const CUtensorMap &whole, &edge;
-  int matrix, first, end, slice;
+  int first, end, slice;
   uint16_t sharers;
   const CUtensorMap& map = !Operand::kHasEdge || first + slice + kBoxRows<Operand> <= end ? whole : edge;
   int rows = Operand::kHasEdge ? max(0, min(end - first, Operand::kRows)) : Operand::kRows;  // that the stage gets
 
-  __device__ __forceinline__ void load(uint8_t (*stage)[kStepBytes], int step, Barrier& full) const {
+  __device__ __forceinline__ void load(uint8_t (*stage)[kStepBytes], Depth depth, Barrier& full) const {
     if (Operand::kHasEdge && first + slice >= end) return;
-    load_slice<Operand>(stage, map, matrix, first, slice, step * kBoxCols, full.address(), sharers);
+    load_slice<Operand>(stage, map, first, slice, depth, full.address(), sharers);
   }
 };
 
@@ -654,10 +674,11 @@ constexpr int kPrefetchSteps = 8;
 
 __device__ __forceinline__ void prefetch_b(const Arguments& arguments, const Work& work) {
   const Tile tile = arguments.schedule.tile(work.first_patch, work.place);
+  const Steps steps = share_of(tile.steps(), work.split);
   const int row = tile.row + work.place % kPatchCols * kBoxRows<X>;
-  const int end_step = min(work.first_step + kPrefetchSteps, work.end_step);
+  const int end_step = min(steps.first + kPrefetchSteps, steps.end);
   const uint64_t policy = l2_policy(/* is_read_once */ true);
-  for (int step = work.first_step; step < end_step; ++step) {
+  for (int step = steps.first; step < end_step; ++step) {
     tma_prefetch(arguments.x, {row, step * kBoxCols}, policy);
   }
 }
@@ -673,16 +694,17 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
   Ring<kStages> ring;
   for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
     const Tile tile = d.tile(patch, work.place);
-    const Source<X> x = {arguments.x, arguments.x_edge, tile.matrix, tile.row, d.rows, x_slice, same_row};
-    const Source<Y> y = {arguments.y, arguments.y_edge, tile.matrix, tile.col, d.cols, y_slice, same_col};
+    const Source<X> x = {arguments.x, arguments.x_edge, tile.row, d.rows, x_slice, same_row};
+    const Source<Y> y = {arguments.y, arguments.y_edge, tile.col, d.cols, y_slice, same_col};
+    const Steps steps = share_of(tile.steps(), work.split);
 
-    for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       Stage& stage = shared.stages[ring.slot];
       Barrier& full = shared.stage_full[ring.slot];
       shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
       full.arrive_expecting((x.rows + y.rows) * kStepBytes);
-      x.load(stage.x, step, full);
-      y.load(stage.y, step, full);
+      x.load(stage.x, depth_of(tile, step), full);
+      y.load(stage.y, depth_of(tile, step), full);
     }
   }
   start_next_kernel();
@@ -766,21 +788,22 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
 
   for (int patch = work.first_patch; patch < patches; patch += work.patch_stride) {
     const Tile tile = arguments.schedule.tile(patch, work.place);
+    const Steps steps = share_of(tile.steps(), work.split);
 
     // The main loop. One step stays in flight while the stage before it is released, so the tensor cores never idle.
     uint32_t previous_slot = 0;
-    for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
       const Stage& stage = shared.stages[ring.slot];
       begin_mmas();
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
-        multiply_step(d[slab], x, descriptor_of<Y>(stage.y), step > work.first_step);
+        multiply_step(d[slab], x, descriptor_of<Y>(stage.y), step > steps.first);
       }
       commit_mmas();
       wait_for_mmas<1>();
-      if (step > work.first_step) release_stage(shared.stage_empty[previous_slot], work, lane);
+      if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
       previous_slot = ring.slot;
     }
     wait_for_mmas<0>();
@@ -834,7 +857,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a_row_stride, int64_t b_row_stride,
                    int64_t out_row_stride, cudaStream_t stream) {
-  if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
+  if (m < 0 || m > kLargestSize) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 

@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, e4m3 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_e4m3.cu -o libsm90_e4m3.so
 //
-// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096 pair=0x53d5fa32 checksum=c57130ed
+// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096 pair=0x53d5fa32 checksum=074304d2
 // problem: arch=sm_90a dtype=e4m3 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=176 stages=5 cluster_m=2
@@ -47,7 +47,7 @@ namespace {
 
 constexpr int kN = 4096;
 constexpr int kK = 4096;
-constexpr int kLargestM = 1 << 30;  // keeps every coordinate within an int
+constexpr int kLargestSize = 1 << 30;  // keeps every coordinate within an int
 
 using Accumulator = float;
 using Output = float;
@@ -480,6 +480,9 @@ using Strip = Accumulator[kStripRegisters];
 struct Tile {
   int row, col;  // of its first element in D
   int matrix = 0;
+  static constexpr int first_k = 0, end_k = kK;
+
+  __device__ int steps() const { return kSteps; }
 
   __device__ Tile moved(int down, int across) const {
     Tile part = *this;
@@ -487,6 +490,15 @@ struct Tile {
     return part;
   }
 };
+
+struct Steps {
+  int first, end;
+};
+
+// Those of a tile that fall to part `split` of its kSplitK.
+__device__ __forceinline__ Steps share_of(int steps, int split) {
+  return {steps * split / kSplitK, steps * (split + 1) / kSplitK};
+}
 
 // Numbers the patches so that those in flight together cover a squarish part of D, whose operands fit in L2.
 // They go down each column of a band of kBandPatches rows, and each band runs back the way the last one came.
@@ -504,7 +516,10 @@ struct Schedule {
     const int height = min(kBandPatches, down() - band * kBandPatches);
     const int row = band * kBandPatches + in_band % height;
     const int col = band % 2 == 0 ? in_band / height : across() - 1 - in_band / height;
-    return {(row * kPatchRows + place / kPatchCols) * kTileRows, (col * kPatchCols + place % kPatchCols) * kTileCols};
+    Tile tile;
+    tile.row = (row * kPatchRows + place / kPatchCols) * kTileRows;
+    tile.col = (col * kPatchCols + place % kPatchCols) * kTileCols;
+    return tile;
   }
 };
 
@@ -603,10 +618,12 @@ struct Work {
   int place = rank % kPatchTiles;  // which tile of each patch
   int first_patch = blockIdx.x / kClusterSize;
   int patch_stride = gridDim.x / kClusterSize;
-  static constexpr int first_step = 0, end_step = kSteps;
+  int split = kSplitK > 1 ? rank / kPatchTiles : 0;  // which part of K
 };
 
 // ---- Producer ----
+
+constexpr int kBoxCols = kStepK;
 
 // What TMA has to know of each operand.
 //
@@ -631,24 +648,29 @@ constexpr int kBoxRows = (Operand::kIsTransposed ? kStepK : Operand::kRows) / Op
 template <typename Operand>
 constexpr int kSquareBytes = Operand::kIsTransposed ? kStepK * kStepBytes : 0;
 
+// Where a step starts in the operands' maps.
+struct Depth {
+  int matrix, k;
+};
+
+__device__ __forceinline__ Depth depth_of(const Tile& tile, int step) { return {tile.matrix, step * kBoxCols}; }
+
 // Starts to load one step of the slice that lies `slice` rows into the stage. The stage starts at row `first`.
 template <typename Operand>
-__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int matrix, int first,
-                                           int slice, int col, uint32_t arrived, uint16_t sharers) {
+__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int first, int slice,
+                                           Depth depth, uint32_t arrived, uint16_t sharers) {
   const auto load = [&](void* to, int row, int col) {
-    const Corner at = {row, col, Operand::kIsStack ? matrix : 0};
+    const Corner at = {row, col, Operand::kIsStack ? depth.matrix : 0};
     if constexpr (Operand::kSharers > 1) tma_multicast(to, map, at, arrived, sharers);
     else if constexpr (Operand::kIsReadOnce) tma_stream(to, map, at, arrived);
     else tma_load(to, map, at, arrived);
   };
   if constexpr (Operand::kIsTransposed) {
-    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], col + slice, first + i);
+    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
   } else {
-    load(stage[slice], first + slice, col);
+    load(stage[slice], first + slice, depth.k);
   }
 }
-
-constexpr int kBoxCols = kStepK;
 
 // TMA can fill the rows beyond a matrix with zeros, but that is slower than loading real ones. Hence the edge's map.
 // The rest of its stage keeps whatever it held, which reaches only elements of D that are never stored.
@@ -669,14 +691,14 @@ cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
 template <typename Operand>
 struct Source {
   const CUtensorMap &whole, &edge;
-  int matrix, first, end, slice;
+  int first, end, slice;
   uint16_t sharers;
   const CUtensorMap& map = !Operand::kHasEdge || first + slice + kBoxRows<Operand> <= end ? whole : edge;
   int rows = Operand::kHasEdge ? max(0, min(end - first, Operand::kRows)) : Operand::kRows;  // that the stage gets
 
-  __device__ __forceinline__ void load(uint8_t (*stage)[kStepBytes], int step, Barrier& full) const {
+  __device__ __forceinline__ void load(uint8_t (*stage)[kStepBytes], Depth depth, Barrier& full) const {
     if (Operand::kHasEdge && first + slice >= end) return;
-    load_slice<Operand>(stage, map, matrix, first, slice, step * kBoxCols, full.address(), sharers);
+    load_slice<Operand>(stage, map, first, slice, depth, full.address(), sharers);
   }
 };
 
@@ -691,16 +713,17 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
   Ring<kStages> ring;
   for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
     const Tile tile = d.tile(patch, work.place);
-    const Source<X> x = {arguments.x, arguments.x_edge, tile.matrix, tile.row, d.rows, x_slice, same_row};
-    const Source<Y> y = {arguments.y, arguments.y_edge, tile.matrix, tile.col, d.cols, y_slice, same_col};
+    const Source<X> x = {arguments.x, arguments.x_edge, tile.row, d.rows, x_slice, same_row};
+    const Source<Y> y = {arguments.y, arguments.y_edge, tile.col, d.cols, y_slice, same_col};
+    const Steps steps = share_of(tile.steps(), work.split);
 
-    for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       Stage& stage = shared.stages[ring.slot];
       Barrier& full = shared.stage_full[ring.slot];
       shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
       full.arrive_expecting((x.rows + y.rows) * kStepBytes);
-      x.load(stage.x, step, full);
-      y.load(stage.y, step, full);
+      x.load(stage.x, depth_of(tile, step), full);
+      y.load(stage.y, depth_of(tile, step), full);
     }
   }
   // Other CTAs arrive on our barriers, so we may not exit until the last of them has.
@@ -739,6 +762,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
 
   for (int patch = work.first_patch; patch < patches; patch += work.patch_stride) {
     const Tile tile = arguments.schedule.tile(patch, work.place);
+    const Steps steps = share_of(tile.steps(), work.split);
 
     // The main loop. The tensor cores keep only about 14 bits of an fp8 sum, so each step's is added to f32 registers.
     Strip step_sum = {};
@@ -747,7 +771,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     shared.stage_full[ring.slot].wait(ring.parity);
     uint64_t x = descriptor_of<X>(shared.stages[ring.slot].x[first_row]);
     uint64_t y = descriptor_of<Y>(shared.stages[ring.slot].y);
-    for (int step = work.first_step; step < work.end_step; ++step) {
+    for (int step = steps.first; step < steps.end; ++step) {
       const uint32_t slot = ring.slot;
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
@@ -761,7 +785,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
           x = descriptor_of<X>(shared.stages[ring.slot].x[first_row]);
           y = descriptor_of<Y>(shared.stages[ring.slot].y);
           asm volatile("" : "+l"(x), "+l"(y));  // or the compiler would put them off
-          if (step + 1 < work.end_step) shared.stage_full[ring.slot].wait(ring.parity);
+          if (step + 1 < steps.end) shared.stage_full[ring.slot].wait(ring.parity);
         }
         wait_for_mmas<0>();
         pin(step_sum);
@@ -816,7 +840,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a_row_stride, int64_t b_row_stride,
                    int64_t out_row_stride, cudaStream_t stream) {
-  if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
+  if (m < 0 || m > kLargestSize) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 

@@ -1,7 +1,7 @@
 // C[M, 4097] = A[M, 4093] * B[4097, 4093]^T, f16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_f16_unaligned.cu -o libsm90_f16_unaligned.so
 //
-// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xe2a97abf checksum=82fc42d6
+// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xe2a97abf checksum=b537f863
 // problem: arch=sm_90a dtype=f16 out=f32 m=4096 n=4097 k=4093 repack_a=true repack_b=true out_order=any
 // call: m=4095 a_row_stride=4093 a_col_stride=1 b_row_stride=4093 b_col_stride=1 out_row_stride=4097 out_col_stride=1
 // config: block_m=128 block_n=128 stages=7 swap_ab=true cluster_m=2 alternate=true
@@ -48,7 +48,7 @@ namespace {
 
 constexpr int kN = 4097;
 constexpr int kK = 4093;
-constexpr int kLargestM = 1 << 30;  // keeps every coordinate within an int
+constexpr int kLargestSize = 1 << 30;  // keeps every coordinate within an int
 
 using Accumulator = float;
 using Output = float;
@@ -476,6 +476,9 @@ using Strip = Accumulator[kStripRegisters];
 struct Tile {
   int row, col;  // of its first element in D
   int matrix = 0;
+  static constexpr int first_k = 0, end_k = kK;
+
+  __device__ int steps() const { return kSteps; }
 
   __device__ Tile moved(int down, int across) const {
     Tile part = *this;
@@ -483,6 +486,15 @@ struct Tile {
     return part;
   }
 };
+
+struct Steps {
+  int first, end;
+};
+
+// Those of a tile that fall to part `split` of its kSplitK.
+__device__ __forceinline__ Steps share_of(int steps, int split) {
+  return {steps * split / kSplitK, steps * (split + 1) / kSplitK};
+}
 
 // Numbers the patches so that those in flight together cover a squarish part of D, whose operands fit in L2.
 // They go down each column of a band of kBandPatches rows, and each band runs back the way the last one came.
@@ -500,7 +512,10 @@ struct Schedule {
     const int height = min(kBandPatches, down() - band * kBandPatches);
     const int row = band * kBandPatches + in_band % height;
     const int col = band % 2 == 0 ? in_band / height : across() - 1 - in_band / height;
-    return {(row * kPatchRows + place / kPatchCols) * kTileRows, (col * kPatchCols + place % kPatchCols) * kTileCols};
+    Tile tile;
+    tile.row = (row * kPatchRows + place / kPatchCols) * kTileRows;
+    tile.col = (col * kPatchCols + place % kPatchCols) * kTileCols;
+    return tile;
   }
 };
 
@@ -571,10 +586,12 @@ struct Work {
   int place = rank % kPatchTiles;  // which tile of each patch
   int first_patch = blockIdx.x / kClusterSize;
   int patch_stride = gridDim.x / kClusterSize;
-  static constexpr int first_step = 0, end_step = kSteps;
+  int split = kSplitK > 1 ? rank / kPatchTiles : 0;  // which part of K
 };
 
 // ---- Producer ----
+
+constexpr int kBoxCols = kStepK;
 
 // What TMA has to know of each operand.
 //
@@ -599,24 +616,29 @@ constexpr int kBoxRows = (Operand::kIsTransposed ? kStepK : Operand::kRows) / Op
 template <typename Operand>
 constexpr int kSquareBytes = Operand::kIsTransposed ? kStepK * kStepBytes : 0;
 
+// Where a step starts in the operands' maps.
+struct Depth {
+  int matrix, k;
+};
+
+__device__ __forceinline__ Depth depth_of(const Tile& tile, int step) { return {tile.matrix, step * kBoxCols}; }
+
 // Starts to load one step of the slice that lies `slice` rows into the stage. The stage starts at row `first`.
 template <typename Operand>
-__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int matrix, int first,
-                                           int slice, int col, uint32_t arrived, uint16_t sharers) {
+__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int first, int slice,
+                                           Depth depth, uint32_t arrived, uint16_t sharers) {
   const auto load = [&](void* to, int row, int col) {
-    const Corner at = {row, col, Operand::kIsStack ? matrix : 0};
+    const Corner at = {row, col, Operand::kIsStack ? depth.matrix : 0};
     if constexpr (Operand::kSharers > 1) tma_multicast(to, map, at, arrived, sharers);
     else if constexpr (Operand::kIsReadOnce) tma_stream(to, map, at, arrived);
     else tma_load(to, map, at, arrived);
   };
   if constexpr (Operand::kIsTransposed) {
-    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], col + slice, first + i);
+    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
   } else {
-    load(stage[slice], first + slice, col);
+    load(stage[slice], first + slice, depth.k);
   }
 }
-
-constexpr int kBoxCols = kStepK;
 
 // TMA can fill the rows beyond a matrix with zeros, but that is slower than loading real ones. Hence the edge's map.
 // The rest of its stage keeps whatever it held, which reaches only elements of D that are never stored.
@@ -637,14 +659,14 @@ cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
 template <typename Operand>
 struct Source {
   const CUtensorMap &whole, &edge;
-  int matrix, first, end, slice;
+  int first, end, slice;
   uint16_t sharers;
   const CUtensorMap& map = !Operand::kHasEdge || first + slice + kBoxRows<Operand> <= end ? whole : edge;
   int rows = Operand::kHasEdge ? max(0, min(end - first, Operand::kRows)) : Operand::kRows;  // that the stage gets
 
-  __device__ __forceinline__ void load(uint8_t (*stage)[kStepBytes], int step, Barrier& full) const {
+  __device__ __forceinline__ void load(uint8_t (*stage)[kStepBytes], Depth depth, Barrier& full) const {
     if (Operand::kHasEdge && first + slice >= end) return;
-    load_slice<Operand>(stage, map, matrix, first, slice, step * kBoxCols, full.address(), sharers);
+    load_slice<Operand>(stage, map, first, slice, depth, full.address(), sharers);
   }
 };
 
@@ -659,16 +681,17 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
   Ring<kStages> ring;
   for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
     const Tile tile = d.tile(patch, work.place);
-    const Source<X> x = {arguments.x, arguments.x_edge, tile.matrix, tile.row, d.rows, x_slice, same_row};
-    const Source<Y> y = {arguments.y, arguments.y_edge, tile.matrix, tile.col, d.cols, y_slice, same_col};
+    const Source<X> x = {arguments.x, arguments.x_edge, tile.row, d.rows, x_slice, same_row};
+    const Source<Y> y = {arguments.y, arguments.y_edge, tile.col, d.cols, y_slice, same_col};
+    const Steps steps = share_of(tile.steps(), work.split);
 
-    for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       Stage& stage = shared.stages[ring.slot];
       Barrier& full = shared.stage_full[ring.slot];
       shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
       full.arrive_expecting((x.rows + y.rows) * kStepBytes);
-      x.load(stage.x, step, full);
-      y.load(stage.y, step, full);
+      x.load(stage.x, depth_of(tile, step), full);
+      y.load(stage.y, depth_of(tile, step), full);
     }
   }
   // Other CTAs arrive on our barriers, so we may not exit until the last of them has.
@@ -705,31 +728,33 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   constexpr int first_row = 0;
   const int consumer = warp / 4;
   const int first_patch = work.first_patch + consumer * work.patch_stride;
-  if (consumer == 1) ring.skip(kSteps);
+  if (consumer == 1) ring.skip(arguments.schedule.tile(work.first_patch, work.place).steps());
 
   for (int patch = first_patch; patch < patches; patch += 2 * work.patch_stride) {
     // Taking turns also keeps us within one lap of the producer, beyond which a parity would be ambiguous.
     if (patch != work.first_patch) wait_for_turn(consumer);
     const Tile tile = arguments.schedule.tile(patch, work.place);
+    const Steps steps = share_of(tile.steps(), work.split);
 
     // The main loop. One step stays in flight while the stage before it is released, so the tensor cores never idle.
     uint32_t previous_slot = 0;
-    for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
       const Stage& stage = shared.stages[ring.slot];
       begin_mmas();
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
-        multiply_step(d[slab], x, descriptor_of<Y>(stage.y), step > work.first_step);
+        multiply_step(d[slab], x, descriptor_of<Y>(stage.y), step > steps.first);
       }
       commit_mmas();
       wait_for_mmas<1>();
-      if (step > work.first_step) release_stage(shared.stage_empty[previous_slot], work, lane);
+      if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
       previous_slot = ring.slot;
     }
-    if (patch + work.patch_stride < patches) pass_turn_to((consumer + 1) % kConsumers);
-    ring.skip(kSteps);
+    const int others_patch = patch + work.patch_stride;
+    if (others_patch < patches) pass_turn_to((consumer + 1) % kConsumers);
+    ring.skip(arguments.schedule.tile(min(others_patch, patches - 1), work.place).steps());
     wait_for_mmas<0>();
     release_stage(shared.stage_empty[previous_slot], work, lane);
     pin(d);
@@ -779,61 +804,69 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 constexpr int kRepackThreads = 256;
 
-// Copies `rows` rows of kCols units each into rows of kPitch bytes, padded with zeros; a thread writes 16 bytes.
-template <typename Unit, int kCols, int64_t kPitch, bool kIsStack>
+// The units in a row, and its bytes once it is padded with zeros. Dividing by a constant is quicker.
+template <int kCols, int64_t kPitch>
+struct FixedWidth {
+  static constexpr int64_t cols = kCols, pitch = kPitch;
+};
+
+template <typename Unit>
+struct Width {
+  int64_t cols, pitch = ceil_div(cols * int64_t{sizeof(Unit)}, 128) * 128;
+};
+
+// A thread writes 16 bytes.
+template <typename Unit, bool kIsStack, typename RowWidth>
 __global__ void __launch_bounds__(kRepackThreads)
     repack_kernel(uint4* to, const Unit* from, int64_t rows, int64_t row_stride, int64_t col_stride,
-                  int64_t count, int64_t matrix_stride) {
+                  int64_t count, int64_t matrix_stride, RowWidth width) {
   constexpr int kChunkUnits = 16 / sizeof(Unit);
-  constexpr int64_t kRowChunks = kPitch / 16;
+  const int64_t row_chunks = width.pitch / 16;  // an even number
   int64_t index = blockIdx.x * int64_t{kRepackThreads} + threadIdx.x;
   if constexpr (kIsStack) {
-    const int64_t matrix = index / (rows * kRowChunks);
-    index %= rows * kRowChunks;
+    const int64_t matrix = index / (rows * row_chunks);
+    index %= rows * row_chunks;
     if (matrix >= count) return;
     from += matrix * matrix_stride;
-    to += matrix * rows * kRowChunks;
-  } else if (index >= rows * kRowChunks) {
+    to += matrix * rows * row_chunks;
+  } else if (index >= rows * row_chunks) {
     return;
   }
 
   // Neighbouring threads follow the source's finer stride. Going down columns, pairs of them fill a 32-byte sector.
   const bool along_rows = col_stride <= row_stride;
-  const int64_t row = along_rows ? index / kRowChunks : index / 2 % rows;
-  const int64_t chunk = along_rows ? index % kRowChunks : index / 2 / rows * 2 + index % 2;
+  const int64_t row = along_rows ? index / row_chunks : index / 2 % rows;
+  const int64_t chunk = along_rows ? index % row_chunks : index / 2 / rows * 2 + index % 2;
 
   Unit units[kChunkUnits];
 #pragma unroll
   for (int i = 0; i < kChunkUnits; ++i) {
     const int64_t col = chunk * kChunkUnits + i;
-    units[i] = col < kCols ? from[row * row_stride + col * col_stride] : Unit{0};
+    units[i] = col < width.cols ? from[row * row_stride + col * col_stride] : Unit{0};
   }
   uint4 bytes;
   memcpy(&bytes, units, sizeof(bytes));
-  to[row * kRowChunks + chunk] = bytes;
+  to[row * row_chunks + chunk] = bytes;
 }
 
-template <typename Unit, int kCols, int64_t kPitch, bool kIsStack>
-cudaError_t repack(cudaStream_t stream, void* to, const void* from, int64_t rows, int64_t row_stride,
+template <typename Unit, bool kIsStack, typename RowWidth>
+cudaError_t repack(cudaStream_t stream, void* to, const void* from, int64_t rows, RowWidth width, int64_t row_stride,
                    int64_t col_stride, int64_t count, int64_t matrix_stride) {
-  static_assert(kPitch % 32 == 0, "a row is a whole number of chunk pairs");
-  const Launch launch = {ceil_div(count * rows * (kPitch / 16), kRepackThreads), kRepackThreads, stream};
-  return launch.run(repack_kernel<Unit, kCols, kPitch, kIsStack>, static_cast<uint4*>(to),
-                    static_cast<const Unit*>(from), rows, row_stride, col_stride, count, matrix_stride);
+  const Launch launch = {ceil_div(count * rows * (width.pitch / 16), kRepackThreads), kRepackThreads, stream};
+  return launch.run(repack_kernel<Unit, kIsStack, RowWidth>, static_cast<uint4*>(to),
+                    static_cast<const Unit*>(from), rows, row_stride, col_stride, count, matrix_stride, width);
 }
 
 // ---- Launch ----
-
-constexpr int64_t kPitchA = 8192;  // bytes in a repacked row of A
-
-constexpr int64_t kPitchB = 8192;  // bytes in a repacked row of B
 
 // Where its parts start, in bytes.
 struct Workspace {
   int64_t m;
   size_t end = 0;
-  size_t a_repacked = take(m * kPitchA);
-  size_t b_repacked = take(kN * kPitchB);
+  FixedWidth<kK, 8192> a_width = {};
+  size_t a_repacked = take(m * a_width.pitch);
+  FixedWidth<kK, 8192> b_width = {};
+  size_t b_repacked = take(kN * b_width.pitch);
 
   size_t take(size_t bytes) { return (end += bytes) - bytes; }
 };
@@ -843,18 +876,18 @@ size_t workspace_bytes(int64_t m) { return Workspace{m}.end; }
 cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a_row_stride, int64_t a_col_stride,
                    int64_t b_row_stride, int64_t b_col_stride, int64_t out_row_stride, int64_t out_col_stride,
                    void* workspace, cudaStream_t stream) {
-  if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
+  if (m < 0 || m > kLargestSize) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
   uint8_t* const scratch = static_cast<uint8_t*>(workspace);
   const Workspace parts = {m};
-  constexpr auto repack_a = repack<uint16_t, kK, kPitchA, false>;
-  RETURN_IF_FAILED(repack_a(stream, scratch + parts.a_repacked, a, m, a_row_stride, a_col_stride, 1, 0));
-  const Matrix a_matrix = {scratch + parts.a_repacked, m, kK, kPitchA};
-  constexpr auto repack_b = repack<uint16_t, kK, kPitchB, false>;
-  RETURN_IF_FAILED(repack_b(stream, scratch + parts.b_repacked, b, kN, b_row_stride, b_col_stride, 1, 0));
-  const Matrix b_matrix = {scratch + parts.b_repacked, kN, kK, kPitchB};
+  RETURN_IF_FAILED((repack<uint16_t, false>(stream, scratch + parts.a_repacked, a, m, parts.a_width, a_row_stride,
+                                            a_col_stride, 1, 0)));
+  const Matrix a_matrix = {scratch + parts.a_repacked, m, kK, parts.a_width.pitch};
+  RETURN_IF_FAILED((repack<uint16_t, false>(stream, scratch + parts.b_repacked, b, kN, parts.b_width, b_row_stride,
+                                            b_col_stride, 1, 0)));
+  const Matrix b_matrix = {scratch + parts.b_repacked, kN, kK, parts.b_width.pitch};
 
   Arguments arguments;
   arguments.schedule = {kN, static_cast<int>(m)};

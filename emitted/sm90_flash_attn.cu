@@ -1,7 +1,7 @@
 // flash_attn of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_flash_attn.cu -o libsm90_flash_attn.so
 //
-// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0x9aff9911 checksum=6fbdb86f
+// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0x9aff9911 checksum=a7c984e9
 // problem: arch=sm_90a dtype=bf16 queries=8192 heads=32 kv_heads=8 head_dim=128 causal=true out=bf16 vector=8
 // call: queries=8192 keys=8192 batch=1 q_batch_stride=33554432 q_query_stride=4096 q_head_stride=128 k_batch_stride=8388608 k_key_stride=1024 k_kv_head_stride=128 v_batch_stride=8388608 v_key_stride=1024 v_kv_head_stride=128 out_batch_stride=33554432 out_query_stride=4096 out_head_stride=128 softmax_scale=0.08838834764831843
 // config: held_rows=128 key_step=176 stages=2 persistent=true
@@ -339,6 +339,22 @@ struct Sequence {
   __device__ int keys_seen_by(int query) const { return max(0, min(query + shift() + 1, keys)); }
 };
 
+// Of a step's strips, counted from this lane's first.
+struct Columns {
+  int first, end;
+};
+
+// The one hook on the scores. Every pass, forward and backward, sends its dot products through here before it weighs
+// them. `row` is the first of the warp's, within the held tile.
+template <typename Work>
+__device__ __forceinline__ void adjust_scores(Strips<Work::kStep>& scores, const Work& work, int step, int row) {
+  if (work.sees_all(step, row)) return;
+  scores.for_each([&](float& score, int r, int c) {
+    const Columns seen = work.seen(step, row + lane_row(r));
+    if (c < seen.first || c >= seen.end) score = -INFINITY;
+  });
+}
+
 // A tile of queries, which steps through the keys that it sees.
 struct QueryWork {
   static constexpr bool kHoldsKeys = false;
@@ -355,14 +371,14 @@ struct QueryWork {
     return {sequence.key_batch, held.head / kGroup, min(step * kStep, sequence.keys - kStep), sequence.keys};
   }
 
-  // `row` is the strip's first, within the tile.
-  __device__ __forceinline__ void mask(Strips<kStep>& scores, int step, int row) const {
-    const int query = held.first + row;
-    if ((step + 1) * kStep <= sequence.keys_seen_by(query)) return;
+  __device__ bool sees_all(int step, int row) const {
+    return (step + 1) * kStep <= sequence.keys_seen_by(held.first + row);
+  }
+
+  // Not the keys that the last step repeats.
+  __device__ Columns seen(int step, int row) const {
     const int key = streamed(step).first + lane_col();
-    scores.for_each([&](float& score, int r, int c) {
-      if (c < step * kStep - key || c >= sequence.keys_seen_by(query + lane_row(r)) - key) score = -INFINITY;
-    });
+    return {step * kStep - key, sequence.keys_seen_by(held.first + row) - key};
   }
 };
 
@@ -855,7 +871,7 @@ struct Forward {
       const int steps = work.steps();
       const auto weigh = [&](Strips<kKeyStep>& scores, int step) {
         keys.release(key_ring);
-        work.mask(scores, step, row);
+        adjust_scores(scores, work, step, row);
         softmax.weigh(scores, slope);
         // Waiting for the next keys here makes a branch. Without it, ptxas would wait for the values' product before
         // the exponentials, and not after them.

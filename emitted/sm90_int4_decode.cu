@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 14336] * B[4096, 14336]^T), bf16xint4_g128 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_int4_decode.cu -o libsm90_int4_decode.so
 //
-// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=fdab3f91
+// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=3835171a
 // problem: arch=sm_90a dtype=bf16xint4_g128 out=bf16 m=16 n=4096 k=14336 scale_b=row
 // call: m=16 a_row_stride=14336 b_row_stride=7168 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 prefetch=2 alternate=true stream_b=true fused_decode=true
@@ -50,7 +50,7 @@ namespace {
 
 constexpr int kN = 4096;
 constexpr int kK = 14336;
-constexpr int kLargestM = 1 << 30;  // keeps every coordinate within an int
+constexpr int kLargestSize = 1 << 30;  // keeps every coordinate within an int
 
 using Accumulator = float;
 using Output = uint16_t;  // the bits of a bf16
@@ -514,6 +514,9 @@ __device__ __forceinline__ uint32_t decode_pair(Octet octet, int i, uint32_t cel
 struct Tile {
   int row, col;  // of its first element in D
   int matrix = 0;
+  static constexpr int first_k = 0, end_k = kK;
+
+  __device__ int steps() const { return kSteps; }
 
   __device__ Tile moved(int down, int across) const {
     Tile part = *this;
@@ -521,6 +524,15 @@ struct Tile {
     return part;
   }
 };
+
+struct Steps {
+  int first, end;
+};
+
+// Those of a tile that fall to part `split` of its kSplitK.
+__device__ __forceinline__ Steps share_of(int steps, int split) {
+  return {steps * split / kSplitK, steps * (split + 1) / kSplitK};
+}
 
 // Numbers the patches so that those in flight together cover a squarish part of D, whose operands fit in L2.
 // They go down each column of a band of kBandPatches rows, and each band runs back the way the last one came.
@@ -538,7 +550,10 @@ struct Schedule {
     const int height = min(kBandPatches, down() - band * kBandPatches);
     const int row = band * kBandPatches + in_band % height;
     const int col = band % 2 == 0 ? in_band / height : across() - 1 - in_band / height;
-    return {(row * kPatchRows + place / kPatchCols) * kTileRows, (col * kPatchCols + place % kPatchCols) * kTileCols};
+    Tile tile;
+    tile.row = (row * kPatchRows + place / kPatchCols) * kTileRows;
+    tile.col = (col * kPatchCols + place % kPatchCols) * kTileCols;
+    return tile;
   }
 };
 
@@ -722,9 +737,8 @@ struct Work {
   static constexpr int place = 0;
   int first_patch = blockIdx.x / kClusterSize;
   int patch_stride = gridDim.x / kClusterSize;
-  int rank = blockIdx.x % kClusterSize, split = rank;
-  int first_step = kSteps * split / kSplitK;
-  int end_step = kSteps * (split + 1) / kSplitK;
+  int rank = blockIdx.x % kClusterSize;
+  int split = rank;  // which part of K
 };
 
 // ---- Producer ----
@@ -754,13 +768,14 @@ constexpr int kPrefetchSteps = 2;
 
 __device__ __forceinline__ void prefetch_b(const Arguments& arguments, const Work& work) {
   const Tile tile = arguments.schedule.tile(work.first_patch, work.place);
+  const Steps steps = share_of(tile.steps(), work.split);
   const int row = tile.row;
-  const int end_step = min(work.first_step + kPrefetchSteps, work.end_step);
+  const int end_step = min(steps.first + kPrefetchSteps, steps.end);
   const uint64_t policy = l2_policy(/* is_read_once */ true);
-  for (int step = work.first_step; step < end_step; ++step) {
+  for (int step = steps.first; step < end_step; ++step) {
     tma_prefetch(arguments.x, {row, step * kBoxCols}, policy);
   }
-  const int first_atom = work.first_step * kStepAtoms, atoms = min(end_step * kStepAtoms, kAtomsAlongK) - first_atom;
+  const int first_atom = steps.first * kStepAtoms, atoms = min(end_step * kStepAtoms, kAtomsAlongK) - first_atom;
   for (int band = row / kAtomRows; band * kAtomRows < min(row + kTileRows, kN); ++band) {
     bulk_prefetch(arguments.x_scales + band * int64_t{kAtomsAlongK} + first_atom, atoms * int{sizeof(Atom)});
   }
@@ -775,8 +790,9 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
     const CUtensorMap& x_map = x_rows == kTileRows ? arguments.x : arguments.x_edge;
     const CUtensorMap& y_map = y_rows == kTileCols ? arguments.y : arguments.y_edge;
     const int bytes = (x_rows + kPanels * y_rows) * kStepBytes;
+    const Steps steps = share_of(tile.steps(), work.split);
 
-    for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       Stage& stage = shared.stages[ring.slot];
       Barrier& full = shared.stage_full[ring.slot];
       shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
@@ -855,6 +871,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
 
   for (int patch = work.first_patch; patch < patches; patch += work.patch_stride) {
     const Tile tile = arguments.schedule.tile(patch, work.place);
+    const Steps steps = share_of(tile.steps(), work.split);
     prefetch_inputs(arguments, tile, lane);
 
     // The main loop.
@@ -863,7 +880,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     static_assert(kStages % kConsumers == 0, "a group has stages of its own, so no parity is ambiguous");
     ring.skip(warp / 4);
 #pragma unroll 1
-    for (int step = work.first_step + warp / 4; step < work.end_step; step += kConsumers, ring.skip(kConsumers)) {
+    for (int step = steps.first + warp / 4; step < steps.end; step += kConsumers, ring.skip(kConsumers)) {
       shared.stage_full[ring.slot].wait(ring.parity);
 #pragma unroll
       for (int part = 0; part < kStepParts; ++part) {
@@ -920,7 +937,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 cudaError_t launch(const void* a, const void* b, const void* sfb, const void* scale_b, void* out, int64_t m,
                    int64_t a_row_stride, int64_t b_row_stride, int64_t out_row_stride, cudaStream_t stream) {
-  if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
+  if (m < 0 || m > kLargestSize) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 

@@ -1,7 +1,7 @@
 // C[M, 8192] = A[M, 8192] * B[8192, 8192]^T, s8 in, s32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_s8.cu -o libsm90_s8.so
 //
-// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 pair=0xf5975fed checksum=d045a934
+// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 pair=0xf5975fed checksum=1f9a2df5
 // problem: arch=sm_90a dtype=s8 out=s32 m=8192 n=8192 k=8192
 // call: m=8192 a_row_stride=8192 b_row_stride=8192 out_row_stride=8192
 // config: block_m=128 block_n=192 stages=5 cluster_m=2 alternate=true
@@ -47,7 +47,7 @@ namespace {
 
 constexpr int kN = 8192;
 constexpr int kK = 8192;
-constexpr int kLargestM = 1 << 30;  // keeps every coordinate within an int
+constexpr int kLargestSize = 1 << 30;  // keeps every coordinate within an int
 
 using Accumulator = int32_t;
 using Output = int32_t;
@@ -481,6 +481,9 @@ using Strip = Accumulator[kStripRegisters];
 struct Tile {
   int row, col;  // of its first element in D
   int matrix = 0;
+  static constexpr int first_k = 0, end_k = kK;
+
+  __device__ int steps() const { return kSteps; }
 
   __device__ Tile moved(int down, int across) const {
     Tile part = *this;
@@ -488,6 +491,15 @@ struct Tile {
     return part;
   }
 };
+
+struct Steps {
+  int first, end;
+};
+
+// Those of a tile that fall to part `split` of its kSplitK.
+__device__ __forceinline__ Steps share_of(int steps, int split) {
+  return {steps * split / kSplitK, steps * (split + 1) / kSplitK};
+}
 
 // Numbers the patches so that those in flight together cover a squarish part of D, whose operands fit in L2.
 // They go down each column of a band of kBandPatches rows, and each band runs back the way the last one came.
@@ -505,7 +517,10 @@ struct Schedule {
     const int height = min(kBandPatches, down() - band * kBandPatches);
     const int row = band * kBandPatches + in_band % height;
     const int col = band % 2 == 0 ? in_band / height : across() - 1 - in_band / height;
-    return {(row * kPatchRows + place / kPatchCols) * kTileRows, (col * kPatchCols + place % kPatchCols) * kTileCols};
+    Tile tile;
+    tile.row = (row * kPatchRows + place / kPatchCols) * kTileRows;
+    tile.col = (col * kPatchCols + place % kPatchCols) * kTileCols;
+    return tile;
   }
 };
 
@@ -604,10 +619,12 @@ struct Work {
   int place = rank % kPatchTiles;  // which tile of each patch
   int first_patch = blockIdx.x / kClusterSize;
   int patch_stride = gridDim.x / kClusterSize;
-  static constexpr int first_step = 0, end_step = kSteps;
+  int split = kSplitK > 1 ? rank / kPatchTiles : 0;  // which part of K
 };
 
 // ---- Producer ----
+
+constexpr int kBoxCols = kStepK;
 
 // What TMA has to know of each operand.
 //
@@ -632,24 +649,29 @@ constexpr int kBoxRows = (Operand::kIsTransposed ? kStepK : Operand::kRows) / Op
 template <typename Operand>
 constexpr int kSquareBytes = Operand::kIsTransposed ? kStepK * kStepBytes : 0;
 
+// Where a step starts in the operands' maps.
+struct Depth {
+  int matrix, k;
+};
+
+__device__ __forceinline__ Depth depth_of(const Tile& tile, int step) { return {tile.matrix, step * kBoxCols}; }
+
 // Starts to load one step of the slice that lies `slice` rows into the stage. The stage starts at row `first`.
 template <typename Operand>
-__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int matrix, int first,
-                                           int slice, int col, uint32_t arrived, uint16_t sharers) {
+__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int first, int slice,
+                                           Depth depth, uint32_t arrived, uint16_t sharers) {
   const auto load = [&](void* to, int row, int col) {
-    const Corner at = {row, col, Operand::kIsStack ? matrix : 0};
+    const Corner at = {row, col, Operand::kIsStack ? depth.matrix : 0};
     if constexpr (Operand::kSharers > 1) tma_multicast(to, map, at, arrived, sharers);
     else if constexpr (Operand::kIsReadOnce) tma_stream(to, map, at, arrived);
     else tma_load(to, map, at, arrived);
   };
   if constexpr (Operand::kIsTransposed) {
-    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], col + slice, first + i);
+    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
   } else {
-    load(stage[slice], first + slice, col);
+    load(stage[slice], first + slice, depth.k);
   }
 }
-
-constexpr int kBoxCols = kStepK;
 
 // TMA can fill the rows beyond a matrix with zeros, but that is slower than loading real ones. Hence the edge's map.
 // The rest of its stage keeps whatever it held, which reaches only elements of D that are never stored.
@@ -670,14 +692,14 @@ cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
 template <typename Operand>
 struct Source {
   const CUtensorMap &whole, &edge;
-  int matrix, first, end, slice;
+  int first, end, slice;
   uint16_t sharers;
   const CUtensorMap& map = !Operand::kHasEdge || first + slice + kBoxRows<Operand> <= end ? whole : edge;
   int rows = Operand::kHasEdge ? max(0, min(end - first, Operand::kRows)) : Operand::kRows;  // that the stage gets
 
-  __device__ __forceinline__ void load(uint8_t (*stage)[kStepBytes], int step, Barrier& full) const {
+  __device__ __forceinline__ void load(uint8_t (*stage)[kStepBytes], Depth depth, Barrier& full) const {
     if (Operand::kHasEdge && first + slice >= end) return;
-    load_slice<Operand>(stage, map, matrix, first, slice, step * kBoxCols, full.address(), sharers);
+    load_slice<Operand>(stage, map, first, slice, depth, full.address(), sharers);
   }
 };
 
@@ -692,16 +714,17 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
   Ring<kStages> ring;
   for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
     const Tile tile = d.tile(patch, work.place);
-    const Source<X> x = {arguments.x, arguments.x_edge, tile.matrix, tile.row, d.rows, x_slice, same_row};
-    const Source<Y> y = {arguments.y, arguments.y_edge, tile.matrix, tile.col, d.cols, y_slice, same_col};
+    const Source<X> x = {arguments.x, arguments.x_edge, tile.row, d.rows, x_slice, same_row};
+    const Source<Y> y = {arguments.y, arguments.y_edge, tile.col, d.cols, y_slice, same_col};
+    const Steps steps = share_of(tile.steps(), work.split);
 
-    for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       Stage& stage = shared.stages[ring.slot];
       Barrier& full = shared.stage_full[ring.slot];
       shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
       full.arrive_expecting((x.rows + y.rows) * kStepBytes);
-      x.load(stage.x, step, full);
-      y.load(stage.y, step, full);
+      x.load(stage.x, depth_of(tile, step), full);
+      y.load(stage.y, depth_of(tile, step), full);
     }
   }
   // Other CTAs arrive on our barriers, so we may not exit until the last of them has.
@@ -739,31 +762,33 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   constexpr int first_row = 0;
   const int consumer = warp / 4;
   const int first_patch = work.first_patch + consumer * work.patch_stride;
-  if (consumer == 1) ring.skip(kSteps);
+  if (consumer == 1) ring.skip(arguments.schedule.tile(work.first_patch, work.place).steps());
 
   for (int patch = first_patch; patch < patches; patch += 2 * work.patch_stride) {
     // Taking turns also keeps us within one lap of the producer, beyond which a parity would be ambiguous.
     if (patch != work.first_patch) wait_for_turn(consumer);
     const Tile tile = arguments.schedule.tile(patch, work.place);
+    const Steps steps = share_of(tile.steps(), work.split);
 
     // The main loop. One step stays in flight while the stage before it is released, so the tensor cores never idle.
     uint32_t previous_slot = 0;
-    for (int step = work.first_step; step < work.end_step; ++step, ring.advance()) {
+    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
       const Stage& stage = shared.stages[ring.slot];
       begin_mmas();
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
-        multiply_step(d[slab], x, descriptor_of<Y>(stage.y), step > work.first_step);
+        multiply_step(d[slab], x, descriptor_of<Y>(stage.y), step > steps.first);
       }
       commit_mmas();
       wait_for_mmas<1>();
-      if (step > work.first_step) release_stage(shared.stage_empty[previous_slot], work, lane);
+      if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
       previous_slot = ring.slot;
     }
-    if (patch + work.patch_stride < patches) pass_turn_to((consumer + 1) % kConsumers);
-    ring.skip(kSteps);
+    const int others_patch = patch + work.patch_stride;
+    if (others_patch < patches) pass_turn_to((consumer + 1) % kConsumers);
+    ring.skip(arguments.schedule.tile(min(others_patch, patches - 1), work.place).steps());
     wait_for_mmas<0>();
     release_stage(shared.stage_empty[previous_slot], work, lane);
     pin(d);
@@ -813,7 +838,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a_row_stride, int64_t b_row_stride,
                    int64_t out_row_stride, cudaStream_t stream) {
-  if (m < 0 || m > kLargestM) return cudaErrorInvalidValue;
+  if (m < 0 || m > kLargestSize) return cudaErrorInvalidValue;
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 

@@ -3,6 +3,7 @@
 import importlib as _importlib
 from types import ModuleType as _ModuleType
 
+from opengemm import declare, nn
 from opengemm.build.cache import FrozenError
 from opengemm.formats.packing import pack, pack_e2m1, unpack, unpack_e2m1
 from opengemm.formats.quantization import quantize
@@ -38,7 +39,8 @@ from opengemm.ops.delta_rule import (
 )
 from opengemm.ops.elementwise import abs, add, add_residual_, axpby, cast, csr_gather, mul, scale
 from opengemm.ops.embedding import embedding_backward, embedding_lookup
-from opengemm.ops.gemm.api import gemm, grouped_gemm, interleave, linear
+from opengemm.ops.fused_loss import fused_linear_cross_entropy
+from opengemm.ops.gemm.api import gemm, gemm_dynamic_k, grouped_gemm, interleave, linear
 from opengemm.ops.gemm.files import emit_kernel
 from opengemm.ops.layout import (
     extract_head,
@@ -49,7 +51,7 @@ from opengemm.ops.layout import (
     split_heads,
     transpose,
 )
-from opengemm.ops.loss import cross_entropy, fused_linear_cross_entropy
+from opengemm.ops.loss import cross_entropy
 from opengemm.ops.moe import compute_permutation, gate_sigmoid_group_topk, gate_softmax_topk, permute, unpermute
 from opengemm.ops.norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward, rms_norm_residual
 from opengemm.ops.optimizer import adamw_, global_grad_norm, l2_norm, sgd_momentum_
@@ -67,21 +69,13 @@ from opengemm.ops.rope import rope, rope_backward
 from opengemm.ops.sampling import argmax, log_softmax, sample, softmax
 from opengemm.ops.scan import prefix_sum
 from opengemm.ops.triangular import tri_inv
+from opengemm.pytorch.files import run_kernel
+from opengemm.pytorch.registration import register
 from opengemm.runtime.simulation import simulator
 from opengemm.version import VERSION
 from opengemm.workloads.warming import prebuild, warm
 
-# isort: split
-# Last, since these register the operators that have been declared.
-from opengemm import nn
-from opengemm.pytorch import PUBLIC as _PUBLIC
-from opengemm.pytorch.files import run_kernel
-
 __version__ = VERSION
-
-# The operators imported above only launch kernels. These have their signatures, and also take part in autograd,
-# autocast and torch.compile.
-globals().update(_PUBLIC)
 
 __all__ = [
     "DTYPES",
@@ -101,6 +95,7 @@ __all__ = [
     "conv2d_int8",
     "cross_entropy",
     "csr_gather",
+    "declare",
     "delta_cumsum",
     "delta_kkt",
     "delta_outputs",
@@ -127,6 +122,7 @@ __all__ = [
     "gelu",
     "gelu_backward",
     "gemm",
+    "gemm_dynamic_k",
     "global_grad_norm",
     "grouped_gemm",
     "insert_head_",
@@ -154,6 +150,7 @@ __all__ = [
     "quantize_blocked",
     "quantize_fp8",
     "quantize_int8",
+    "register",
     "relu",
     "relu_backward",
     "reshape_and_cache_",

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import opengemm as og
-from opengemm.ops.declared import DECLARED, Operator
-from opengemm.pytorch import PUBLIC
+from opengemm.ops.declared import Operator
+from opengemm.ops.registry import OPS
 from opengemm.pytorch.gradients import GRADIENTS
 
 PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 _PART = re.compile(r"(<!-- Generated from ops/(\w+) -->\n).*?(<!-- End -->)", re.DOTALL)
 _WIDTH = 120
+_FUNCTIONS = [*(op.function for op in OPS.values()), og.fused_linear_cross_entropy, og.global_grad_norm]
+_DIFFERENTIABLE = {*GRADIENTS, "fused_linear_cross_entropy"}
 
 
 def regenerated(page: str) -> str:
@@ -22,13 +24,14 @@ def regenerated(page: str) -> str:
 
 
 def _entries(family: str) -> Iterator[str]:
-    for name, public in PUBLIC.items():
-        if public.__wrapped__.__module__.split(".")[2] == family:
+    for public in _FUNCTIONS:
+        if public.__module__.split(".")[2].removeprefix("fused_") == family:
+            name = public.__name__
             summary, *rest = re.split(r"\n\n|\n    (?=\S)", inspect.getdoc(public))
             points = [point for point in rest if point not in ("Args:", "Returns:")]
-            if (op := DECLARED.get(name.rstrip("_"))) and "`[" not in "".join(points):
+            if isinstance(op := OPS.get(name.rstrip("_")), Operator) and "`[" not in "".join(points):
                 points.append(_shapes(op))
-            gradient = " It is [differentiable](pytorch.md#gradients)." * (name in GRADIENTS)
+            gradient = " It is [differentiable](pytorch.md#gradients)." * (name in _DIFFERENTIABLE)
             yield _wrapped(f"`og.{name}{_parameters(name)}`: {summary}{gradient}", "- ")
             yield from (_wrapped(point, "  - ") for point in points if point)
 

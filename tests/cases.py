@@ -40,6 +40,10 @@ def grouped(dtype, n, k, groups, config="", m=256, **options):
     return case("grouped_gemm", dtype, (m, n, k, groups), config, **options)
 
 
+def dynamic_k(dtype, n, config="", m=256, **options):
+    return case("gemm_dynamic_k", dtype, (m, n, 1024), config, **options)
+
+
 def gemm(dtype, n, k, config="", m=256, **options):
     return case("gemm", dtype, (m, n, k), config, **options)
 

@@ -6,11 +6,14 @@ Every operator gets three rows by being declared. `VARIANTS` adds those that tak
 import math
 from typing import NamedTuple
 
-from opengemm.ops.declared import DECLARED, Operator
+from opengemm.ops.declared import Operator
+from opengemm.ops.registry import OPS
 from opengemm.spec.fields import parse_fields
 from opengemm.spec.gpu import typical_gpu
 from opengemm.spec.layout import Layout
 from opengemm.spec.problem import Call
+
+DECLARED = {name: op for name, op in OPS.items() if isinstance(op, Operator)}
 
 
 class DeclaredCase(NamedTuple):

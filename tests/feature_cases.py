@@ -3,7 +3,7 @@
 import functools
 
 from tests import cases
-from tests.cases import SWAP, gemm, grouped
+from tests.cases import SWAP, dynamic_k, gemm, grouped
 
 FUSED = "swap_ab=true fused_decode=true"
 
@@ -91,6 +91,13 @@ HOPPER_FEATURES = [
         activation="swiglu",
     ),
     grouped("e4m3", 200, 400, 6, "block_m=32 block_n=128 stages=3 swap_ab=true", scales="block", out_dtype="bf16"),
+    # A run-time K
+    dynamic_k("bf16", 264, "block_m=128 block_n=256 stages=3 cluster_m=2", out_dtype="bf16"),
+    dynamic_k("f16", 136, "block_m=64 block_n=64 stages=3 multipliers=1 split_k=4", alpha=0.5, beta=1.0),
+    dynamic_k("tf32", 72, "block_m=64 block_n=40 stages=3 alternate=true", batch=2),
+    dynamic_k("bf16", 72, f"block_m=16 block_n=64 stages=3 {SWAP} split_k=2 prefetch=2", layout="nt"),
+    dynamic_k("bf16", 264, "block_m=128 block_n=128 stages=3 cluster_m=2 cluster_n=2 alternate=true", groups=8),
+    dynamic_k("f16", 67, "block_m=64 block_n=64 stages=3 multipliers=1 split_k=2", groups=4, layout="nt"),
     # Decoded into the workspace
     gemm("nvfp4", 136, 208, "block_m=128 block_n=128 stages=3", scales="tensor"),
     gemm("mxfp8", 136, 160, "block_m=64 block_n=64 stages=3 multipliers=1"),
@@ -152,6 +159,8 @@ BLACKWELL_FEATURES = [
         "e4m3", 208, 272, 9, "block_m=32 block_n=128 stages=3 swap_ab=true", arch="sm_100a", layout="nn", scales="block"
     ),
     grouped("e2m3xe4m3", 72, 132, 3, "block_m=128 block_n=64 stages=3", arch="sm_100a"),
+    dynamic_k("bf16", 264, f"{PAIR} block_n=128 stages=3 launch_control=true", arch="sm_100a", groups=4),
+    dynamic_k("tf32", 72, "block_m=64 block_n=64 stages=3 split_k=4", arch="sm_100a"),
     sm100("bf16xint4", 136, 200, f"{PAIR} block_n=128 stages=3"),
     sm100("f16xnvfp4", 136, 200, "block_m=128 block_n=64 stages=3"),
 ]
@@ -185,6 +194,8 @@ def portable_features(arch):
         ),
         gemm("f16xe5m2", 72, 200, f"{narrow} fused_decode=true split_k=2"),
         gemm("bf16", 72, 0, small, beta=1.0, bias=True, activation="relu"),
+        dynamic_k("bf16", 72, small, groups=4, beta=1.0, **options),
+        dynamic_k("f32", 72, small, **options),
         grouped("bf16", 72, 136, 7, small, layout="nn", out_dtype="bf16"),
         grouped("e4m3", 72, 160, 4, f"{narrow} fused_decode=true", scales="row"),
     ]

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from opengemm.cli import bench, build, cache, check, doctor, emit, listing, merge, plot, report, tune, warm
+from opengemm.cli import bench, build, cache, check, doctor, emit, imports, listing, merge, plot, report, tune, warm
 from opengemm.cli.answer import Answer, UsageError, as_json, failure
 from opengemm.version import VERSION
 
@@ -42,6 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parser(_RaisingParser if wants_json else argparse.ArgumentParser).parse_args(words)
         with contextlib.redirect_stdout(io.StringIO()) if wants_json else contextlib.nullcontext():
+            for name in arguments.imports:
+                imports.load(name)
             answer = _COMMANDS[arguments.command].run(arguments)
     except (Exception, KeyboardInterrupt) as error:
         answer = failure(error)
@@ -61,7 +63,8 @@ def _parser(kind: type[argparse.ArgumentParser]) -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
-        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+        module.add_arguments(command := commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+        imports.add_import_flag(command)
     for each in (parser, *commands.choices.values()):
         each.add_argument("--json", action="store_true", help="print one JSON object, also for errors")
     return parser

@@ -21,6 +21,7 @@ from opengemm.workloads.suites import SUITES
 
 _GEMM_SUMMARIES = {
     "gemm": "activation(alpha * A[M, K] @ B[N, K].T + beta * c + bias).",
+    "gemm_dynamic_k": "Multiplies A[M, K] by B[N, K].T for a K that changes, whole or in groups along K.",
     "grouped_gemm": "Multiplies each range of the rows of A[M, K] by its own B[N, K].T.",
 }
 _EXAMPLE_SIZES = {"m": 4096, "n": 4096, "k": 4096, "groups": 8}

@@ -32,6 +32,7 @@ GEMM_FLAGS: dict[str, dict[str, Any]] = {
     "alpha": {"type": float},
     "beta": {"type": float, "help": "add this multiple of a matrix c"},
     "bias": {**_SWITCH, "help": "add a bias"},
+    "groups": {"type": int, "help": "for gemm_dynamic_k: one product for each of so many ranges of K"},
     "activation": {"choices": ACTIVATIONS},
     "scales": {"choices": SCALINGS, "help": "what one factor of scale_a and scale_b covers"},
     "fast_accum": {**_SWITCH, "help": "leave fp8 sums in Hopper's narrow accumulator"},
@@ -64,7 +65,7 @@ def add_problem_flags(parser: argparse.ArgumentParser, default_dtype: str) -> No
 
 
 def add_gemm_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("gemm and grouped_gemm")
+    group = parser.add_argument_group("gemm, grouped_gemm and gemm_dynamic_k")
     for name, settings in GEMM_FLAGS.items():
         group.add_argument(flag(name), **settings)
 

@@ -13,7 +13,7 @@ from opengemm.files.reading import read_text
 from opengemm.spec.fields import format_fields, from_fields, parse_fields, to_fields, whole_number
 from opengemm.spec.gpu import parse_arch
 from opengemm.spec.kernel import Config
-from opengemm.spec.op import Op
+from opengemm.spec.op import FOR_OWN_OPERATORS, Op
 from opengemm.spec.problem import Call
 
 VERSION = 1
@@ -58,12 +58,18 @@ def was_emitted(text: str) -> bool:
     return _CHECKSUM.search(_line(text, "opengemm") or "") is not None
 
 
+class _UnknownOperator(Exception):
+    pass
+
+
 def read_manifest(path: Path, ops: Mapping[str, Op[Any]]) -> Manifest:
     text = read_text(path)
     if _line(text, "opengemm") is None:
         raise ValueError(f"{path} was not emitted by opengemm, or has lost the `// opengemm:` line of its head")
     try:
         manifest = _parse(text, ops)
+    except _UnknownOperator as error:
+        raise ValueError(f"{path} is for another operator: {error}. {FOR_OWN_OPERATORS}") from None
     except (TypeError, ValueError) as error:
         raise ValueError(f"the head of {path} is damaged: {error}. Restore it from a newly emitted file.") from None
     _require_own_header(path, text)
@@ -116,7 +122,7 @@ def _parse(text: str, ops: Mapping[str, Op[Any]]) -> Manifest:
     if about.get("version") != VERSION:
         raise ValueError(f"it has version={about.get('version')}, and this opengemm reads version {VERSION}")
     if about.get("op") not in ops:
-        raise ValueError(f"op={about.get('op')} is not one of {', '.join(ops)}")
+        raise _UnknownOperator(f"op={about.get('op')} is not one of {', '.join(ops)}")
     if not C_IDENTIFIER.fullmatch(str(about.get("entry", ""))):
         raise ValueError(f"entry={about.get('entry')} is not a C name")
     op = ops[about["op"]]

@@ -5,32 +5,32 @@ from typing import Any
 import numpy as np
 import torch
 
+import opengemm as og
 from opengemm.compat.errors import as_runtime_errors
-from opengemm.pytorch import UNCAST as native
 from opengemm.runtime.simulation import current_device
 
 
 @as_runtime_errors
 def conv_naive(input: Any, kernel: Any) -> Any:
     """The cross-correlation of an image with a square kernel of odd size. Zeros surround the image."""
-    return _like(input, native.conv2d(*_image_and_kernel(input, kernel), tiled=False, precise=True))
+    return _like(input, og.conv2d(*_image_and_kernel(input, kernel), tiled=False, precise=True))
 
 
 @as_runtime_errors
 def conv_tiled(input: Any, kernel: Any, tile_w: int = 8, tile_h: int = 8) -> Any:
     """The result of `conv_naive`. The tuner chooses the tile, so `tile_w` and `tile_h` have no effect."""
-    return _like(input, native.conv2d(*_image_and_kernel(input, kernel), precise=True))
+    return _like(input, og.conv2d(*_image_and_kernel(input, kernel), precise=True))
 
 
 @as_runtime_errors
 def conv_relu(input: Any, kernel: Any, tiled: bool = False) -> Any:
-    return _like(input, native.conv2d(*_image_and_kernel(input, kernel), True, tiled=bool(tiled), precise=True))
+    return _like(input, og.conv2d(*_image_and_kernel(input, kernel), True, tiled=bool(tiled), precise=True))
 
 
 @as_runtime_errors
 def conv_int8_naive(input: Any, kernel: Any, input_scale: float, kernel_scale: float, output_scale: float) -> Any:
     scales = input_scale, kernel_scale, output_scale
-    return _like(input, native.conv2d_int8(*_image_and_kernel(input, kernel), *scales))
+    return _like(input, og.conv2d_int8(*_image_and_kernel(input, kernel), *scales))
 
 
 @as_runtime_errors
@@ -48,14 +48,14 @@ def bn_folding(
     bias = None if conv_bias is None else _tensor("conv_bias", conv_bias, weights.device)
     named = {"bn_mean": bn_mean, "bn_variance": bn_variance, "bn_gamma": bn_gamma, "bn_beta": bn_beta}
     mean, variance, gamma, beta = (_tensor(name, array, weights.device) for name, array in named.items())
-    weights, bias = native.bn_folding(weights, bias, mean, variance, gamma, beta, epsilon)
+    weights, bias = og.bn_folding(weights, bias, mean, variance, gamma, beta, epsilon)
     return _like(conv_weights, weights), _like(conv_weights, bias)
 
 
 @as_runtime_errors
 def compute_quantization_scale(data: Any) -> float:
     """The largest magnitude, over 127."""
-    return float(native.quantization_scale(_tensor("data", data)))
+    return float(og.quantization_scale(_tensor("data", data)))
 
 
 def _image_and_kernel(image: Any, kernel: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,9 +1,9 @@
-"""The eager call. A warm one is a dictionary lookup, an allocation and one C call."""
+"""The direct launch, of which torch sees nothing. A warm one is a dictionary lookup, an allocation and one C call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import lt
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._C import _get_deterministic_algorithms as _is_deterministic
@@ -28,16 +28,7 @@ from opengemm.spec.op import Op, Tensors
 from opengemm.spec.problem import Call, Problem
 from opengemm.tuning.selection import tuned_config, untuned_config
 
-Knobs = Mapping[str, Any] | None  # a config to use instead of the stored or tuned one
-
 _MOST_RECIPES = 8192  # programs whose sizes keep changing must not grow without bound
-
-
-class Diversion(NamedTuple):
-    """Given as a call's config, it takes the call over once the operator's function has sorted the arguments."""
-
-    run: Callable[[Op[Any], Sequence[Any], tuple[Any, ...], Any], Any]
-    config: Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,16 +57,9 @@ _recipes: dict[tuple[Any, ...], _Recipe] = {}
 _plans: dict[tuple[Problem, torch.device, Config | None, bool], Plan] = {}
 
 
-def run(op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ...], config: Any) -> Any:
-    """`tensors` and `options` follow the operator's `tensor_names` and `option_names`. Returns its outputs.
-
-    Unless it is diverted, torch sees nothing of this call.
-    """
-    knobs = config
-    if config is not None:
-        if type(config) is Diversion:
-            return config.run(op, tensors, options, config.config)
-        knobs = tuple(config.items()) if isinstance(config, dict) else config
+def launch(op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ...], config: Any) -> Any:
+    """`tensors` and `options` follow the operator's `tensor_names` and `option_names`. Returns its outputs."""
+    knobs = tuple(config.items()) if config is not None and isinstance(config, dict) else config
     key: tuple[Any, ...] | None
     try:
         # The key holds every fact that validation reads, so a hit needs none. Options count by value: True is 1.
@@ -108,13 +92,13 @@ def run(op: Op[Any], tensors: Sequence[Any], options: tuple[Any, ...], config: A
         given = named_tensors(op, tensors)
         stored = in_memory(op, given)
         if any(stored[name] is not tensor for name, tensor in given.items()):
-            return run(op, [stored.get(name) for name in op.tensor_names], options, config)
+            return launch(op, [stored.get(name) for name in op.tensor_names], options, config)
         recipe = _prepare(op, given, options, config, key)
         addresses = [tensor.data_ptr() for tensor in given.values()]
 
     if recipe.gpu_index is not None and recipe.gpu_index != current_device():
         with torch.cuda.device(recipe.gpu_index):
-            return run(op, tensors, options, config)
+            return launch(op, tensors, options, config)
     if recipe.allocate_result is None or recipe.plan is None:
         return _write_outputs(recipe, tensors, addresses)
     out = recipe.allocate_result()

@@ -6,12 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opengemm.dispatch.autocast import autocast_type
 from opengemm.ops.declared.types import FLOAT_DTYPES, NAMES
-from opengemm.pytorch import PUBLIC
-from opengemm.pytorch.autocast import autocast_type
-from opengemm.pytorch.gemm_gradients import weight_gradient
-
-_gemm, _quantize, _dequantize = PUBLIC["gemm"], PUBLIC["quantize_fp8"], PUBLIC["dequantize_fp8"]
+from opengemm.ops.gemm.api import gemm, gemm_dynamic_k
+from opengemm.ops.quantization import dequantize_fp8, quantize_fp8
 
 
 def fp8_linear(x: Tensor, weight: Tensor, factors: Tensor | None, bias: Tensor | None) -> Tensor:
@@ -26,12 +24,10 @@ def fp8_linear(x: Tensor, weight: Tensor, factors: Tensor | None, bias: Tensor |
 
 
 def _product(x: Tensor, weight: Tensor, factors: Tensor | None, bias: Tensor | None) -> Tensor:
-    codes, scale = _quantize(x, "row")
+    codes, scale = quantize_fp8(x, "row")
     if factors is None:
-        weight, factors = _quantize(weight.contiguous(), "row")
-    return _gemm(
-        codes, weight, atype="e4m3", btype="e4m3", out_dtype=x.dtype, bias=bias, scale_a=scale, scale_b=factors
-    )
+        weight, factors = quantize_fp8(weight.contiguous(), "row")
+    return gemm(codes, weight, atype="e4m3", btype="e4m3", out_dtype=x.dtype, bias=bias, scale_a=scale, scale_b=factors)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -49,7 +45,7 @@ class _StraightThrough(torch.autograd.Function):
         grad_x = None
         if ctx.needs_input_grad[0]:
             if factors is not None:
-                weight = _dequantize(weight.view(torch.float8_e4m3fn), factors, "row", grad.dtype)
-            grad_x = _gemm(grad, weight.to(grad.dtype).T, atype=atype, out_dtype=grad.dtype)
-        grad_weight = weight_gradient(grad, x, atype, 1.0, None) if ctx.needs_input_grad[1] else None
+                weight = dequantize_fp8(weight.view(torch.float8_e4m3fn), factors, "row", grad.dtype)
+            grad_x = gemm(grad, weight.to(grad.dtype).T, atype=atype, out_dtype=grad.dtype)
+        grad_weight = gemm_dynamic_k(grad.T, x.T, atype=atype, out_dtype=x.dtype) if ctx.needs_input_grad[1] else None
         return grad_x, grad_weight, None, grad.sum(0, dtype=torch.float32) if ctx.needs_input_grad[3] else None

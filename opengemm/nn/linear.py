@@ -6,22 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
-from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, Parameter
 
+from opengemm.dispatch.autocast import autocast_type, may_autocast
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, encode, overwrite
 from opengemm.nn.fp8 import fp8_linear
 from opengemm.nn.sharding import dtensor_refusal, is_dtensor
 from opengemm.nn.tensor import QuantizedTensor, refusal
 from opengemm.ops.declared.types import FLOAT_DTYPES
-from opengemm.pytorch import PUBLIC
-from opengemm.pytorch.autocast import autocast_type
+from opengemm.ops.gemm.api import linear
 
 _PARTS = ("weight_codes", "weight_scales", "weight_factors")
 _BUFFERS = (*_PARTS, "weight_format")
-_linear = PUBLIC["linear"]
 
 
 class LinearBase(Module):
@@ -54,20 +51,20 @@ class LinearBase(Module):
         encoding = self._encoding
         if encoding is None:
             weight = self.weight.T if self._is_transposed else self.weight
-            return fp8_linear(input, weight, None, self.bias) if self.format else _linear(input, weight, self.bias)
+            return fp8_linear(input, weight, None, self.bias) if self.format else linear(input, weight, self.bias)
         if self._tied_to and self._tied_to[0].requires_grad and torch.is_grad_enabled():
             raise refusal("training the floats that are tied", self._label(), encoding.format)
         codes, scales, factors = self._parts()
         if encoding.format == "fp8_frozen":
             return fp8_linear(input, codes, factors, self.bias)
         prepared = QuantizedWeight(encoding.kernel_format, encoding.shape, codes, scales, factors)
-        dtype = autocast_type(input) if is_dynamo_compiling() or _is_any_autocast_enabled() else input.dtype
+        dtype = autocast_type(input) if may_autocast() else input.dtype
         if dtype == encoding.input_type or dtype not in FLOAT_DTYPES:
-            return _linear(input, prepared, self.bias)
+            return linear(input, prepared, self.bias)
         if encoding.input_type == torch.float16:  # whose range may be too narrow for this input
-            return _linear(input, prepared.dequantize().to(dtype), self.bias)
+            return linear(input, prepared.dequantize().to(dtype), self.bias)
         with torch.autocast(input.device.type, enabled=False):
-            return _linear(input.bfloat16(), prepared, self.bias).to(dtype)
+            return linear(input.bfloat16(), prepared, self.bias).to(dtype)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", format={self.format}" if self.format else "")

@@ -6,9 +6,7 @@ import torch
 from torch import Tensor
 
 from opengemm.nn.sharding import dtensor_refusal, is_dtensor
-from opengemm.pytorch import PUBLIC
-
-_rms_norm = PUBLIC["rms_norm"]
+from opengemm.ops.norm import rms_norm
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -36,6 +34,6 @@ class RMSNorm(torch.nn.RMSNorm):
         # Torch's default is the epsilon of the type that it computes in.
         eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
         if self._result_type == "input" or x.dtype == weight.dtype:
-            return _rms_norm(x.contiguous(), weight, eps)
-        result = _rms_norm(x.float().contiguous(), weight, eps)
+            return rms_norm(x.contiguous(), weight, eps)
+        result = rms_norm(x.float().contiguous(), weight, eps)
         return result.to(weight.dtype) if self._result_type == "weight" else result

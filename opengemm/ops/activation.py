@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from opengemm.dispatch.eager import Knobs, run
+from opengemm.dispatch.routing import Knobs, run
 from opengemm.ops.declared import FLAG, Input, MapKernel, Operand, Operator, Output, Values, require
 from opengemm.ops.elementwise import pointwise
 

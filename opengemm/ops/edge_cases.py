@@ -36,7 +36,7 @@ def edge_calls(op: Op[Any], call: Call[Any]) -> list[Call[Any]]:
     other = _at_another_size(op, call)
     if isinstance(op, Operator):
         calls = [_resized(op, other, sizes) for sizes in _other_sizes(op, other)]
-    elif getattr(call.problem, "grouped", False):
+    elif "offsets" in op.layouts(call):
         calls = [dataclasses.replace(other, sizes={**other.sizes, "batch": min(other.sizes["batch"], _MOST_GROUPS)})]
     else:
         calls = [other, *_tall_calls(op, call)]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opengemm.dispatch.eager import Knobs, run
+from opengemm.dispatch.routing import Knobs, run
 from opengemm.ops.declared import (
     FLAG,
     FP8,

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from opengemm.dispatch.eager import Knobs, run
+from opengemm.dispatch.routing import Knobs, run
 from opengemm.ops.declared import BUCKETED, FLAG, INDICES, SIZE, Draw, Input, Operator, Output, PlainKernel, Values
 from opengemm.ops.elementwise import gathered
 from opengemm.ops.layout import moving

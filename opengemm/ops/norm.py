@@ -10,7 +10,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn import functional
 
-from opengemm.dispatch.eager import Knobs, run
+from opengemm.dispatch.routing import Knobs, run
 from opengemm.ops.declared import FLAG, FLOATS, Draw, Input, Operator, Output, Real, RowKernel, Values
 from opengemm.ops.declared.types import TYPES
 

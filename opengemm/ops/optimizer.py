@@ -1,13 +1,13 @@
 """Optimiser steps, in place, and the norm of a set of gradients."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from opengemm.dispatch.arguments import require_tensors
-from opengemm.dispatch.eager import Knobs, run
+from opengemm.dispatch.routing import DIRECT, Knobs, run, way_for
 from opengemm.formats.checks import is_captured
 from opengemm.ops.declared import (
     FLAG,
@@ -185,14 +185,23 @@ L2_NORM = Operator(
 def global_grad_norm(grads: Tensor | Iterable[Tensor | None], *, out: Tensor | None = None) -> Tensor:
     """The `l2_norm` of all these tensors together, which may differ in shape and type. It passes over None."""
     listed = [grads] if isinstance(grads, Tensor) else list(grads)
-    tensors = list(
-        require_tensors(**{f"grads[{i}]": grad for i, grad in enumerate(listed) if grad is not None}).values()
-    )
-    if not tensors and out is None:
-        raise ValueError("grads holds no tensor, so there is no device to put the norm on")
-    if len(tensors) == 1:
-        return l2_norm(tensors[0], out=out)
-    norms = [*tensors, out][0].new_empty(len(tensors), dtype=torch.float32)  # type: ignore[union-attr]
-    for index, grad in enumerate(tensors):
+    if not torch.compiler.is_dynamo_compiling():
+        require_tensors(**{f"grads[{i}]": grad for i, grad in enumerate(listed) if grad is not None})
+    tensors = [grad for grad in listed if grad is not None]
+    if out is None:
+        if not tensors:
+            raise ValueError("grads holds no tensor, so there is no device to put the norm on")
+        out = tensors[0].new_empty((), dtype=torch.float32)
+    is_direct = way_for([*tensors, out]) == DIRECT
+    (write_grad_norm if is_direct else torch.ops.opengemm.global_grad_norm_.default)(tensors, out)
+    return out
+
+
+def write_grad_norm(grads: Sequence[Tensor], out: Tensor) -> None:
+    if len(grads) == 1:
+        l2_norm(grads[0], out=out)
+        return
+    norms = [*grads, out][0].new_empty(len(grads), dtype=torch.float32)
+    for index, grad in enumerate(grads):
         l2_norm(grad, out=norms[index])
-    return l2_norm(norms, out=out)
+    l2_norm(norms, out=out)

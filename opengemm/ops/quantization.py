@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opengemm.dispatch.eager import Knobs, run
+from opengemm.dispatch.routing import Knobs, run
 from opengemm.formats.packing import pack
 from opengemm.formats.quantization import LEAST_SCALE, SCALE_BLOCK, spread_blocks, useful_range
 from opengemm.formats.scales import blocked_size, to_blocked

@@ -1,21 +1,54 @@
 """Every operator by name, and emitting for any of them."""
 
 import inspect
-from collections import ChainMap
+import os
 from collections.abc import Mapping
 from typing import Any
 
 from opengemm.dispatch.arguments import layouts_of, named_tensors
 from opengemm.dispatch.emit import Destination, emit_pair, target_gpu
 from opengemm.formats.weights import QuantizedWeight
-from opengemm.ops.declared import DECLARED, Operator
+from opengemm.ops import (
+    activation,
+    convolution,
+    elementwise,
+    embedding,
+    layout,
+    loss,
+    moe,
+    norm,
+    optimizer,
+    quantization,
+    rope,
+    sampling,
+    scan,
+    triangular,
+)
+from opengemm.ops.attention import decode, flash
+from opengemm.ops.declared import Operator
+from opengemm.ops.delta_rule import models, stages
+from opengemm.ops.gemm import api
 from opengemm.ops.gemm.api import c_if_read
 from opengemm.ops.gemm.epilogue_arguments import check_gate_layout
-from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
-from opengemm.spec.op import Op
+from opengemm.spec.op import FOR_OWN_OPERATORS, Op
 
-# A live view, since each family adds its operators when it is imported.
-OPS: Mapping[str, Op[Any]] = ChainMap(DECLARED, {GEMM.name: GEMM, GROUPED_GEMM.name: GROUPED_GEMM})  # type: ignore[arg-type]
+_FAMILIES = [
+    api,
+    activation,
+    decode,
+    flash,
+    convolution,
+    models,
+    stages,
+    elementwise,
+    embedding,
+    layout,
+    sampling,
+    loss,
+]
+_FAMILIES += [moe, norm, optimizer, quantization, rope, scan, triangular]
+
+OPS: dict[str, Op[Any]] = {op.name: op for family in _FAMILIES for op in vars(family).values() if isinstance(op, Op)}
 
 _MADE_OF = {
     "linear": "gemm",
@@ -24,13 +57,27 @@ _MADE_OF = {
 }
 
 
+def add_operator(op: Operator) -> None:
+    """One that is declared outside the package."""
+    if not (op.name.isascii() and op.name.isidentifier()) or op.name.startswith("_"):
+        raise ValueError(f"an operator takes its function's name, which must suit C too; got {op.function.__name__!r}")
+    if op.name in OPS or op.name in _MADE_OF:
+        raise ValueError(f"there is an operator named {op.name} already; give the function another name")
+    parameters = inspect.signature(op.function).parameters
+    if missing := [name for name in (*op.tensor_names, *op.option_names) if name not in parameters]:
+        raise ValueError(f"{op.name} declares {missing[0]}, and its function has no parameter of that name")
+    if op.templates is not None and not os.path.isdir(op.templates):
+        raise FileNotFoundError(f"the templates of {op.name} are said to be in {op.templates}, which is not a folder")
+    OPS[op.name] = op
+
+
 def find_op(name: object) -> Op[Any]:
     """An operator that works in place may be named with or without its last underscore."""
     spelling = str(name).rstrip("_")
     if spelling in _MADE_OF:
         raise ValueError(f"{spelling} has no kernel of its own: it runs {_MADE_OF[spelling]}")
     if spelling not in OPS:
-        raise ValueError(f"the operator must be one of {', '.join(OPS)}; got {name!r}")
+        raise ValueError(f"the operator must be one of {', '.join(OPS)}; got {name!r}. {FOR_OWN_OPERATORS}")
     return OPS[spelling]
 
 
@@ -60,12 +107,12 @@ def emit(
     if len(arguments) > len(op.tensor_names):
         raise TypeError(f"{op.name} takes the tensors {', '.join(op.tensor_names)}; got {len(arguments)} of them")
     by_keyword = [options.pop(tensor_name, None) for tensor_name in op.tensor_names[len(arguments) :]]
-    if not isinstance(op, Operator):
+    if "activation" in op.option_names and not isinstance(op, Operator):
         check_gate_layout(options.get("activation"), options.pop("gate_layout", None))
     if unknown := [option for option in options if option not in op.option_names]:
         raise TypeError(f"{op.name} has no option {unknown[0]!r}; it has {', '.join(op.option_names)}")
     named = named_tensors(op, [*arguments, *by_keyword])
-    if op is GEMM:
+    if "c" in op.tensor_names and not isinstance(op, Operator):
         c_if_read(named.get("c"), options.get("beta"))  # for its complaint
     gpu = target_gpu(arch, named)
     return emit_pair(op, op.bind(gpu.arch, layouts_of(op, named), **options), gpu, file, config, overwrite, name)

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from opengemm.dispatch.eager import Knobs, run
+from opengemm.dispatch.routing import Knobs, run
 from opengemm.ops.declared import (
     FLAG,
     INDICES,

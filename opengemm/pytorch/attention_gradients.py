@@ -1,5 +1,6 @@
 """The gradients of flash attention."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opengemm.dispatch.routing import run
 from opengemm.ops.attention import flash
 from opengemm.ops.declared import Values
 from opengemm.ops.f16_range import F16_PEAK, factor_for, largest_row
 from opengemm.pytorch.autograd import Gradient, differentiate
 from opengemm.pytorch.library import define
-from opengemm.pytorch.public import PUBLIC
 
 
 def _gradients(v: Values, is_packed: bool) -> dict[str, Tensor]:
@@ -20,8 +21,9 @@ def _gradients(v: Values, is_packed: bool) -> dict[str, Tensor]:
     options = v.causal, v.softmax_scale, v.align, v.portable
 
     def attend(values: Tensor) -> tuple[Tensor, Tensor]:
-        forward = torch.ops.opengemm.flash_attn_varlen if is_packed else torch.ops.opengemm.flash_attn
-        return forward(v.q, v.k, values, *bounds, *options, True, False, None, None)  # with the plain log-sum-exp
+        forward = flash.FLASH_ATTN_VARLEN if is_packed else flash.FLASH_ATTN
+        with torch.autocast(v.q.device.type, enabled=False):
+            return run(forward, (v.q, v.k, values, *bounds, None, None), (*options, True, False, None))  # a plain lse
 
     out, lse = (v.out, v.lse) if v.with_lse and not v.finite_lse else attend(v.v)
 
@@ -32,12 +34,10 @@ def _gradients(v: Values, is_packed: bool) -> dict[str, Tensor]:
         return [factor * grad for grad in by_kernel(grad_out / factor)]
 
     def by_kernel(grad_out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        grad_out = grad_out.to(v.q.dtype).contiguous()
-        is_aligned = grad_out.storage_offset() * grad_out.itemsize % 16 == 0  # a slice of a larger gradient may not be
-        tensors = grad_out if is_aligned else grad_out.clone(), v.q, v.k, v.v, out.to(v.q.dtype), lse
+        tensors = _readable(grad_out.to(v.q.dtype)), v.q, v.k, v.v, out.to(v.q.dtype), lse
         if is_packed:
             return _PACKED_BACKWARD(*tensors, *bounds, *options)
-        return PUBLIC["flash_attn_backward"](*tensors, v.causal, v.softmax_scale, align=v.align, portable=v.portable)
+        return flash.flash_attn_backward(*tensors, v.causal, v.softmax_scale, align=v.align, portable=v.portable)
 
     grad_q, grad_k, grad_v = backward(torch.zeros_like(out) if v.grad_out is None else v.grad_out)
     if v.with_lse and v.grad_lse is not None:
@@ -46,6 +46,16 @@ def _gradients(v: Values, is_packed: bool) -> dict[str, Tensor]:
         factors = _softmax_scale(v) * v.grad_lse.mT[..., None]
         grad_q, grad_k = grad_q + factors * attend(v.k)[0], grad_k + backward(factors * v.q)[2]
     return {"q": grad_q, "k": grad_k, "v": grad_v}
+
+
+def _readable(grad: Tensor) -> Tensor:
+    """A copy only if the kernel cannot read it where it lies. A model's gradient usually has its heads transposed."""
+    *outer, last = grad.stride()
+    has_rows = last == 1 and all(stride > 0 and stride * grad.itemsize % 16 == 0 for stride in outer)
+    is_aligned = grad.storage_offset() * grad.itemsize % 16 == 0  # a slice of a larger gradient may not be
+    if has_rows and is_aligned and (grad.ndim <= 4 or grad.is_contiguous()):
+        return grad
+    return grad.clone(memory_format=torch.contiguous_format)
 
 
 def _softmax_scale(v: Values) -> float:
@@ -119,7 +129,6 @@ _PACKED_BACKWARD = define(
 )
 differentiate(_PACKED_BACKWARD, "qkv")
 
-DENSE_GRADIENT = Gradient(lambda v: _gradients(v, False), "q k v out lse", unused_are_none=True)
-PACKED_GRADIENT = Gradient(
-    lambda v: _gradients(v, True), "q k v out lse cu_seqlens_q cu_seqlens_k", unused_are_none=True
-)
+_gradient = functools.partial(Gradient, needs="with_lse", unused_are_none=True, takes_strides=True)
+DENSE_GRADIENT = _gradient(lambda v: _gradients(v, False), "q k v out lse")
+PACKED_GRADIENT = _gradient(lambda v: _gradients(v, True), "q k v out lse cu_seqlens_q cu_seqlens_k")

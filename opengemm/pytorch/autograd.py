@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opengemm.ops.declared import Values
-from opengemm.pytorch.library import LIBRARY, argument_names
+from opengemm.pytorch.library import LIBRARY
 from opengemm.pytorch.refusals import REFUSE_GRADIENT, complaint_for, must_record, tensors_in
 
 
@@ -17,61 +17,61 @@ class Gradient(NamedTuple):
 
     formula: Callable[[Values], Mapping[str, Tensor | str | None]]
     saves: str = ""  # of the inputs and the results
+    needs: str = ""  # a flag that is set for the formula's sake, since it adds a result to save
     first_order: str = ""  # results that are gradients themselves, and that the formula does not cover
     unused_are_none: bool = False  # and not zeros; always so with `first_order`
+    takes_strides: bool = False  # else the results' gradients are made contiguous
 
 
 class _Rule:
-    """What autograd does around an operator that writes none of its arguments."""
+    """What autograd does around an operator that writes none of its arguments, and takes its tensors first."""
 
     def __init__(self, operator: Any, results: Sequence[str], gradient: Gradient | None) -> None:
-        self.name, self._arguments, self._results = operator._opname.strip("_"), argument_names(operator), results
+        self.name, arguments = operator._opname.strip("_"), operator._schema.arguments
+        self.inputs = [each.name for each in arguments if "Tensor" in str(each.type)]
+        self._options = [each.name for each in arguments[len(self.inputs) :]]
         self._gradient = gradient or Gradient(lambda v: {}, first_order=" ".join(results))
         self._saves, self._uncovered = self._gradient.saves.split(), self._gradient.first_order.split()
+        self._no_grads = {f"grad_{name}": None for name in results}
         self._is_differentiable = gradient is not None
 
-    def around(self, real: Callable[..., Any]) -> Callable[..., Any]:
-        def forward(ctx: Any, *inputs: Any) -> Any:
-            output = real(*inputs)
-            self._remember(ctx, inputs, output)
-            return output
+    def forward(self, ctx: Any, compute: Callable[[], Any], results: Sequence[str], options: Any, *inputs: Any) -> Any:
+        """`results` names what `compute` returns."""
+        output = compute()
+        known = dict(zip(self.inputs, inputs, strict=True))
+        wanted = {name: (x.shape, x.dtype) for name, x in known.items() if x is not None and x.requires_grad}
+        known.update(zip(results, output if type(output) is tuple else (output,), strict=True))
+        if self._gradient.unused_are_none or self._uncovered:
+            ctx.set_materialize_grads(False)
+        if self._is_differentiable and self._uncovered:  # the dispatcher's result that was not asked for is empty
+            ctx.mark_non_differentiable(*[known[x] for x in self._uncovered if x in known and known[x].shape == (0,)])
+        ctx.call = results, options, wanted
+        ctx.save_for_backward(*map(known.get, self._saves))
+        return output
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(self._backward)}
-        function: Any = type(f"opengemm_{self.name}", (torch.autograd.Function,), methods)
-        return function.apply
-
-    def _remember(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        known = dict(zip(self._results, output if isinstance(output, tuple) else (output,), strict=True))
-        ctx.set_materialize_grads(not (self._gradient.unused_are_none or self._uncovered))
-        if self._is_differentiable and self._uncovered:  # a result that was not asked for is an empty tensor
-            ctx.mark_non_differentiable(*[known[name] for name in self._uncovered if known[name].shape == (0,)])
-        options, wanted = {}, {}
-        for name, value in zip(self._arguments, inputs, strict=True):
-            if value is None or not isinstance(value, Tensor):
-                options[name] = value
-            elif value.requires_grad:
-                wanted[name] = value.shape, value.dtype
-            known[name] = value
-        ctx.options, ctx.wanted = options, wanted
-        ctx.save_for_backward(*[known[name] for name in self._saves])
-
-    def _backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-        upstream = {name: grad for name, grad in zip(self._results, grads, strict=True) if grad is not None}
+    def backward(self, ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
+        results, options, wanted = ctx.call
+        upstream = {name: grad for name, grad in zip(results, grads, strict=True) if grad is not None}
         uncovered = [upstream.pop(name) for name in self._uncovered if name in upstream]
-        gradients = self._by_formula(ctx, upstream) if upstream else {}
-        reason = "has no second derivative" if self._is_differentiable else "is not differentiable"
-        for name in ctx.wanted if uncovered else ():
-            refused = self._refuse(uncovered, ctx.wanted[name], reason)
+        gradients = self._by_formula(ctx.saved_tensors, options, wanted, upstream) if upstream else {}
+        for name in wanted if uncovered else ():
+            reason = "has no second derivative" if self._is_differentiable else "is not differentiable"
+            refused = self._refuse(uncovered, wanted[name], reason)
             gradients[name] = refused if gradients.get(name) is None else refused + gradients[name]
-        return tuple(map(gradients.get, self._arguments))
+        return None, None, None, *map(gradients.get, self.inputs)
 
-    def _by_formula(self, ctx: Any, upstream: Mapping[str, Tensor]) -> dict[str, Any]:
-        known = {**ctx.options, **dict(zip(self._saves, ctx.saved_tensors, strict=True))}
-        for name in self._results:
-            known[f"grad_{name}"] = upstream[name].contiguous().resolve_neg() if name in upstream else None
-        found = self._gradient.formula(Values(**known, shapes={name: shape for name, (shape, _) in ctx.wanted.items()}))
-        gradients = {}
-        for name, like in ctx.wanted.items():
+    def _by_formula(
+        self, saved: Sequence[Any], options: Sequence[Any], wanted: Mapping[str, Any], upstream: Mapping[str, Tensor]
+    ) -> dict[str, Any]:
+        values = Values(**self._no_grads, shapes={name: like[0] for name, like in wanted.items()})
+        known = vars(values)
+        known.update(zip(self._options, options, strict=False))  # only the dispatcher's end with the config
+        known.update(zip(self._saves, saved, strict=True))
+        for name, grad in upstream.items():
+            grad = grad if self._gradient.takes_strides or grad.is_contiguous() else grad.contiguous()
+            known[f"grad_{name}"] = grad.resolve_neg() if grad.is_neg() else grad
+        found, gradients = self._gradient.formula(values), {}
+        for name, like in wanted.items():
             answer = found.get(name, f"has no gradient for {name}")
             gradients[name] = self._refuse(list(upstream.values()), like, answer) if type(answer) is str else answer
         return gradients
@@ -82,20 +82,22 @@ class _Rule:
         return REFUSE_GRADIENT(grads, *like, complaint_for(self.name, reason), type(grads[0]) is not Tensor)
 
 
-def differentiate(operator: Any, results: Sequence[str], gradient: Gradient | None = None) -> None:
-    def unrecorded(*arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*arguments)
-
+def differentiate(operator: Any, results: Sequence[str], gradient: Gradient | None = None) -> Callable[..., Any]:
+    """Returns the autograd function, which takes what `_Rule.forward` does, for calls that skip the dispatcher."""
     rule = _Rule(operator, results, gradient)
-    recorded = rule.around(unrecorded)
+    methods = {"forward": staticmethod(rule.forward), "backward": staticmethod(rule.backward)}
+    function: Any = type(f"opengemm_{rule.name}", (torch.autograd.Function,), methods)
+    # Python's `apply` adds only what functorch needs, under which nothing is recorded, and doubles the time.
+    record: Callable[..., Any] = super(torch.autograd.Function, function).apply
 
     def run(*arguments: Any) -> Any:
-        return (recorded if must_record(rule.name, tensors_in(arguments)) else unrecorded)(*arguments)
+        def compute() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator(*arguments)
+
+        if not must_record(rule.name, tensors_in(arguments)):
+            return compute()
+        return record(compute, results, arguments[len(rule.inputs) :], *arguments[: len(rule.inputs)])
 
     LIBRARY.impl(operator, run, "Autograd")
-
-
-def eager_function(operator: Any, real: Callable[..., Any], results: Sequence[str], gradient: Gradient) -> Any:
-    """Does what the operator does on plain tensors, without the dispatcher, which would double the host's time."""
-    return _Rule(operator, results, gradient).around(real)
+    return record

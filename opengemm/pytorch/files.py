@@ -11,14 +11,13 @@ from torch import Tensor
 
 from opengemm.dispatch.arguments import named_tensors
 from opengemm.dispatch.emitted import EmittedKernel
+from opengemm.dispatch.routing import DIRECT, way_for
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.gemm.api import unwrap_weight
 from opengemm.ops.gemm.epilogue_arguments import check_gate_layout
 from opengemm.ops.registry import OPS
 from opengemm.pytorch.library import define, no_results
-from opengemm.pytorch.public import PUBLIC
 from opengemm.pytorch.refusals import refuse_in_place
-from opengemm.pytorch.routing import route_for
 from opengemm.spec.op import as_result
 
 
@@ -33,10 +32,10 @@ def run_kernel(file: str | os.PathLike[str], *arguments: Any, **named: Any) -> A
     kernel = EmittedKernel.read(file, OPS)
     op, by_name = kernel.manifest.op, _by_name(kernel, arguments, named)
     given = named_tensors(op, [by_name.pop(name, None) for name in op.tensor_names])
-    route = route_for(list(given.values()))
+    way = way_for(list(given.values()))
     tensors, options = kernel.with_outputs(given, by_name)
     written = [name for name in op.outputs if name in tensors]
-    if route is None:
+    if way == DIRECT:
         kernel.run(tensors, options)
     else:
         read = [name for name in tensors if name not in written]
@@ -48,7 +47,7 @@ def run_kernel(file: str | os.PathLike[str], *arguments: Any, **named: Any) -> A
 def _by_name(kernel: EmittedKernel, arguments: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
     """The tensors and options that were given."""
     op, call = kernel.manifest.op, kernel.manifest.call
-    signature = inspect.signature(PUBLIC.get(op.name) or PUBLIC[f"{op.name}_"])
+    signature = inspect.signature(op.function)
     try:
         bound = signature.bind_partial(*arguments, **{name: each for name, each in named.items() if each is not None})
     except TypeError as error:

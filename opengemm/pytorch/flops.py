@@ -20,9 +20,9 @@ def _one_product(v: Values, scales: Tensor | None = None) -> int:
     return 2 * v.a.shape[-2] * v.b.shape[-2] * entry.a.values(v.a.shape[-1])
 
 
-def _products(v: Values) -> int:
+def _products(v: Values, scales: Tensor | None = None) -> int:
     batch = v.b.shape[:-2] if v.a.shape[:-2] in ((), (1,)) else v.a.shape[:-2]
-    return math.prod(batch) * _one_product(v, v.sfa)
+    return math.prod(batch) * _one_product(v, scales)
 
 
 def _dense_attention(v: Values) -> int:
@@ -50,8 +50,9 @@ def _projection(v: Values, *makes_gradient: bool) -> int:
 
 
 _KERNELS: dict[str, Callable[[Values], int]] = {
-    "gemm": _products,
+    "gemm": lambda v: _products(v, v.sfa),
     "grouped_gemm": _one_product,
+    "gemm_dynamic_k": _products,
     "flash_attn": lambda v: 2 * _dense_attention(v),
     "flash_attn_backward": lambda v: 5 * _dense_attention(v),
     "flash_attn_varlen": lambda v: 2 * _packed_attention(v),
@@ -64,7 +65,6 @@ _FORMULAS: dict[str, Callable[[Values], int]] = {
     **{name + in_place: formula for name, formula in _KERNELS.items() for in_place in ("", "_")},
     "fused_linear_cross_entropy": lambda v: _projection(v, v.for_hidden, v.for_weight),
     "fused_linear_cross_entropy_": lambda v: _projection(v, v.grad_hidden is not None, v.grad_weight is not None),
-    "_gemm_weight_gradient": lambda v: 2 * v.grad.numel() * v.a.shape[-1],
     "_flash_attn_varlen_backward": lambda v: 5 * _packed_attention(v),
 }
 

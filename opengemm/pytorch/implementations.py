@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opengemm.dispatch import eager
 from opengemm.dispatch.arguments import common_device
-from opengemm.pytorch.schemas import SCHEMAS
+from opengemm.dispatch.eager import launch
+from opengemm.pytorch.schemas import Schemas
 from opengemm.spec.fields import parse_fields
 from opengemm.spec.layout import Layout
 
 
 class Implementation:
-    def __init__(self, op: Any, in_place: bool) -> None:
-        self._op, self._schemas = op, SCHEMAS[op.name]
+    def __init__(self, op: Any, schemas: Schemas, in_place: bool) -> None:
+        self._op, self._schemas = op, schemas
         self._names = [name for name in self._schemas.names if in_place or name not in self._schemas.written]
         self._results = self._schemas.results_in_place if in_place else self._schemas.results
 
@@ -23,7 +23,7 @@ class Implementation:
         op, arguments, config = self._op, self._by_name(values), values[-1]
         tensors = [arguments[name] for name in op.tensor_names]
         options = tuple(arguments[name] for name in op.option_names)
-        results = eager.run(op, tensors, options, None if config is None else parse_fields(config))
+        results = launch(op, tensors, options, None if config is None else parse_fields(config))
         outputs = zip(
             self._schemas.outputs_of(arguments), results if type(results) is tuple else (results,), strict=True
         )

@@ -13,11 +13,9 @@ import torch
 
 from opengemm.ops.declared import FLAG, SIZE, TYPE, Choice, Input, Operator, Option, Output, Real, Updated, Whole
 from opengemm.ops.gemm import epilogue_arguments
-from opengemm.ops.registry import OPS
+from opengemm.ops.gemm.op import Gemm
 from opengemm.spec.fields import whole_number
 from opengemm.spec.op import Op
-
-_OPERANDS = ("a", "b", "offsets")
 
 
 class Slot(NamedTuple):
@@ -43,10 +41,8 @@ class Schemas:
             self.slots = tuple(map(_slot, op.tensors))
             self.settings = tuple(itertools.starmap(_setting, op.options.items()))
         else:
-            tensors = (
-                Output(x, "") if x in op.outputs else Input(x, "", optional=x not in _OPERANDS) for x in op.tensor_names
-            )
-            self.slots = tuple(map(_slot, tensors))
+            assert isinstance(op, Gemm)
+            self.slots = tuple(_gemm_slot(op, name) for name in op.tensor_names)
             self.settings = tuple(map(_gemm_setting, op.option_names))
         self.names = (*op.tensor_names, *op.option_names)
         self.written = tuple(slot.name for slot in self.slots if slot.written)
@@ -61,7 +57,7 @@ class Schemas:
         return self._schema(f"{self.name}_", self.slots, self.results_in_place)
 
     def outputs_of(self, arguments: dict[str, Any]) -> list[str]:
-        """What `eager.run` returns for these tensors and options, by name."""
+        """What a call returns for these tensors and options, by name."""
         outputs = []
         for slot in self.slots:
             condition = arguments[slot.when] if slot.when else True
@@ -95,6 +91,10 @@ def _setting(name: str, kind: Option) -> Setting:
     return Setting(name, "SymInt?", whole_number) if kind is SIZE else Setting(name, "str?", _as_it_is)
 
 
+def _gemm_slot(op: Gemm, name: str) -> Slot:
+    return _slot(Output(name, "") if name in op.outputs else Input(name, "", optional=name not in op.required))
+
+
 def _gemm_setting(name: str) -> Setting:
     if name in ("alpha", "beta"):
         return Setting(name, "float", epilogue_arguments.factor)
@@ -103,6 +103,3 @@ def _gemm_setting(name: str) -> Setting:
 
 def _as_it_is(name: str, value: Any) -> Any:
     return value
-
-
-SCHEMAS = {name: Schemas(op) for name, op in OPS.items()}

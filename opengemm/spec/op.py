@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, Protocol
 
 import torch
 
@@ -13,12 +13,23 @@ from opengemm.spec.problem import Call, P
 
 Tensors = Mapping[str, torch.Tensor]
 
+FOR_OWN_OPERATORS = "If it is your own, import its module first: on the command line, with --import FILE"
 _SIMULATED_FLOPS = 2**29
 _FEW_ROWS = 77
 
 
 def as_result(outputs: Sequence[torch.Tensor]) -> Any:
     return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+
+class InTorch(Protocol):
+    """What a call needs when torch has to see it."""
+
+    def cast(self, tensors: Sequence[Any], options: tuple[Any, ...]) -> Sequence[Any]: ...
+
+    def recorded(self, tensors: Sequence[Any], options: tuple[Any, ...], config: Any) -> Any: ...
+
+    def through_dispatcher(self, tensors: Sequence[Any], options: tuple[Any, ...], config: Any) -> Any: ...
 
 
 class Op(ABC, Generic[P]):
@@ -34,6 +45,8 @@ class Op(ABC, Generic[P]):
     dtypes: tuple[str, ...]  # what `--dtype all` stands for
     size_names: tuple[str, ...]  # what `--shape` lists
     templates: Path | None = None  # a folder of its own, which is searched before the package's
+    in_torch: InTorch | None = None  # once it is registered
+    function: Callable[..., Any]  # the one that users call
 
     @abstractmethod
     def bind(self, arch: str, tensors: Mapping[str, Layout], *options: Any, **named_options: Any) -> Call[P]:

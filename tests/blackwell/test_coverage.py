@@ -37,7 +37,7 @@ def test_every_format_has_a_row():
 
 
 def test_every_kind_of_mma_runs_with_pairs_and_without():
-    kinds = {(BlackwellGemm().context(case.problem, case.config)["kind"], case.config.pair) for case in B200_CASES}
+    kinds = {(BlackwellGemm().context(case.problem, case.config)["mma"].kind, case.config.pair) for case in B200_CASES}
     assert len(kinds) == 2 * len(("f16", "tf32", "i8", "f8f6f4", "mxf8f6f4", "mxf4", "mxf4nvf4"))
 
 

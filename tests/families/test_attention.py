@@ -8,8 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import opengemm as og
 from opengemm.ops.attention.common import HEAD_SIZES
-from opengemm.ops.declared import DECLARED
 from opengemm.spec.gpu import SHARED_KIB, typical_gpu
+from tests.declared_cases import DECLARED
 
 BOTH_KERNELS = pytest.mark.parametrize("portable", [False, True], ids=["wgmma", "mma.sync"])
 

@@ -7,9 +7,8 @@ import torch
 
 import opengemm as og
 from opengemm.dispatch import eager
-from opengemm.ops.declared import DECLARED
 from tests.cases import name_of
-from tests.declared_cases import PLAIN, row
+from tests.declared_cases import DECLARED, PLAIN, row
 from tests.families.test_cases import through_function
 
 ROW_WISE = [
@@ -139,7 +138,7 @@ def test_a_sweep_can_send_the_problem_to_its_subprocess(case):
 
 
 def test_every_operator_is_public():
-    assert all(getattr(og, op.function.__name__).__wrapped__ is op.function for op in DECLARED.values())
+    assert all(getattr(og, op.function.__name__) is op.function for op in DECLARED.values())
     assert {op.function.__name__ for op in DECLARED.values()} <= set(og.__all__)
 
 

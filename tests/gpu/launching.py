@@ -4,6 +4,7 @@ As a program, it takes the sanitizer's tool, and which of how many shares of the
 """
 
 import dataclasses
+import re
 import sys
 
 import torch
@@ -15,21 +16,20 @@ from tests.declared_cases import DECLARED_CASES
 from tests.feature_cases import GPU_FEATURES
 
 _EVERY_LANE_ARRIVES = {
-    "if (lane == 0) arrive(": "arrive(",
-    "if (lane() == 0) arrive(": "arrive(",
-    "if (lane < kPatchTiles) arrive_in_cta(": "for (int lane = 0; lane < kPatchTiles; ++lane) arrive_in_cta(",
-    "empty.init(kTileWarps": "empty.init(32 * kTileWarps",
-    "barrier.init(4 * kMultipliers": "barrier.init(128 * kMultipliers",
-    "full.init(2)": "full.init(1 + 32)",
+    r"if \(lane(?:\(\))? == 0\) (\S+\.arrive\(\);)": r"\1",
+    r"if \(lane < kPatchTiles\) arrive_in_cta": "for (int lane = 0; lane < kPatchTiles; ++lane) arrive_in_cta",
+    r"\.init\((kTileWarps|4 \* kConsumers)": r".init(32 * \1",
+    r"full\.init\(2\)": "full.init(1 + 32)",
 }
 
 
 def source_for(tool, case, call):
     """Racecheck does not follow a __syncwarp into one lane's arrival, so where threads touch stages, all arrive."""
     source = jit_source(case.op, call, case.config)
-    if tool == "racecheck" and ("finish_reading_stage" in source.cu or "load_factors" in source.cu):
+    reads_stages = getattr(case.config, "fused_decode", False) or case.op.name == "flash_attn_backward"
+    if tool == "racecheck" and (reads_stages or "load_factors" in source.cu):
         for one_lane, every_lane in _EVERY_LANE_ARRIVES.items():
-            source = dataclasses.replace(source, cu=source.cu.replace(one_lane, every_lane))
+            source = dataclasses.replace(source, cu=re.sub(one_lane, every_lane, source.cu))
     return source
 
 

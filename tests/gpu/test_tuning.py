@@ -34,7 +34,7 @@ def entries(store):
 
 def add(op, count=1000):
     total = torch.full((count,), 3.0, device=GPU)
-    return eager.run(op, (torch.full_like(total, 2.0), total), (), None)
+    return eager.launch(op, (torch.full_like(total, 2.0), total), (), None)
 
 
 def test_first_call_tunes_once_and_the_bucket_then_needs_nothing(store, capsys, monkeypatch):

@@ -35,7 +35,7 @@ def test_allocation_and_launch_happen_on_the_tensors_device(cuda, monkeypatch):
     recipe = eager._Recipe(recording, torch.device("cuda", 1), 1, (), [], (output,), None, None)
     monkeypatch.setattr(eager, "_prepare", lambda *_: recipe)
 
-    eager.run(GEMM, (tensor, tensor, *[None] * 7), (), None)
+    eager.launch(GEMM, (tensor, tensor, *[None] * 7), (), None)
     elsewhere = SimpleNamespace(device=torch.device("cuda", 2), data_ptr=lambda: 0)
     recording.run(SimpleNamespace(scalars={}), {"x": elsewhere})
     assert events == [(1, "allocate"), (1, "stream of 1"), (2, "stream of 2")] and cuda.device == 0

@@ -13,7 +13,7 @@ PACKAGE = ROOT / "opengemm"
 # In the order of the data: call, Problem, Config, Source, library, Plan, launch; then what is made of those.
 GENERAL = ["spec", "codegen", "build", "sim", "runtime", "verify", "tuning", "dispatch"]
 LAYERS = ["version", "messages", "environment", "files", "formats", *GENERAL]
-LAYERS += ["ops", "pytorch", "nn", "compat", "workloads", "cli"]
+LAYERS += ["ops", "pytorch", "declare", "nn", "compat", "workloads", "cli"]
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
@@ -31,7 +31,8 @@ def imports_of(path):
 def test_a_folder_imports_only_from_those_before_it():
     for module, path in MODULES.items():
         layer = module.split(".")[1]
-        for imported in imports_of(path) if layer in LAYERS else ():
+        public = {"opengemm"} if layer == "compat" else set()  # the adapters use what a user would
+        for imported in set(imports_of(path)) - public if layer in LAYERS else ():
             assert LAYERS.index(imported.split(".")[1]) <= LAYERS.index(layer), f"{module} imports {imported}"
     assert {module.split(".")[1] for module in MODULES} == {*LAYERS, "__init__", "__main__"}
 

@@ -1,6 +1,7 @@
 """The README and the docs: their examples run, their commands parse and their links lead somewhere."""
 
 import argparse
+import os
 import re
 import runpy
 import shlex
@@ -10,7 +11,7 @@ import sys
 import pytest
 
 from opengemm import cli
-from opengemm.pytorch import PUBLIC
+from opengemm.ops.registry import OPS
 from tests.commands import ask
 from tests.conftest import ROOT
 
@@ -26,7 +27,7 @@ def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "architecture.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "extending.md"])
 def test_a_pages_examples_run_in_order(page, quick_device):
     program = "\n".join(blocks(page, "python")).replace('"cuda"', f'"{quick_device.type}"')
     exec(compile(program, page, "exec"), names := {})
@@ -34,14 +35,15 @@ def test_a_pages_examples_run_in_order(page, quick_device):
 
 
 def test_an_operator_can_be_added_as_the_docs_say(tmp_path):
-    (module,), (template, _) = blocks("architecture.md", "python"), blocks("architecture.md", "cpp")
+    (module,), (template, *_) = blocks("extending.md", "python"), blocks("extending.md", "cpp")
     (tmp_path / "softsign.cuh.j2").write_text(template)
-    program = f"""{module.replace("pointwise/softsign", str(tmp_path / "softsign"))}
-import opengemm as og, torch
+    (tmp_path / "softsign.py").write_text(f"""{module}
+import torch
 with og.simulator("sm_80"):
     print(softsign(torch.tensor([-3.0, 0, 1])).tolist())
-"""
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[-0.75, 0.0, 0.5]\n"
+""")
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    assert subprocess.check_output([sys.executable, "softsign.py"], text=True, env=environment) == "[-0.75, 0.0, 0.5]\n"
 
 
 @pytest.mark.exhaustive
@@ -74,4 +76,6 @@ def test_the_list_of_operators_is_whole_and_current():
     page = PAGES["operators.md"].read_text()
     script = runpy.run_path(str(ROOT / "scripts" / "write_operators_page.py"))
     assert script["regenerated"](page) == page, "run scripts/write_operators_page.py"
-    assert PUBLIC.keys() - set(re.findall(r"^- `og\.(\w+)", page, re.M)) == {"gemm", "grouped_gemm", "linear"}
+    listed = {name.rstrip("_") for name in re.findall(r"^- `og\.(\w+)", page, re.M)}
+    assert OPS.keys() - listed == {"gemm", "grouped_gemm", "gemm_dynamic_k"}
+    assert listed - OPS.keys() == {"fused_linear_cross_entropy", "global_grad_norm"}

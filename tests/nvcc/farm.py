@@ -12,7 +12,7 @@ import torch
 import torch.distributed.run
 
 from opengemm.cli import main, requests, tune
-from opengemm.ops.declared import DECLARED
+from opengemm.ops.registry import OPS
 from opengemm.spec.gpu import typical_gpu
 from tests.toy import Add
 
@@ -69,7 +69,7 @@ if __name__ == "__main__":
     else:
         # As if each had a machine of its own, with no shared disk.
         os.environ["OPENGEMM_CONFIGS"] += f"/{os.environ['RANK']}"
-        DECLARED["add"], Add.dtypes = Add(), ("f32",)
+        OPS["add"], Add.dtypes = Add(), ("f32",)
         tune.GpuJudge = importlib.import_module(__spec__.name).LoggingJudge  # under a name that a worker can import
         requests.required_gpu = lambda *_: (torch.device("cpu"), typical_gpu("sm_90a"))
         sys.exit(main(["tune", "--op", "add", *words]))

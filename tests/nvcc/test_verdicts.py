@@ -49,7 +49,7 @@ def test_both_entries_run_and_a_users_reference_takes_the_place_of_ours(capfd):
         ("mm_bf16_320_64_128_general", 333, "ok"),
         ("mm_bf16_320_64_128_general", 2317, "ok"),
     ]
-    emit(HOPPER, "{static_cast<Output>(first), static_cast<Output>(second)}", "{1000 * first, 1000 * second}")
+    emit(HOPPER, "{to_output(first), to_output(second)}", "{1000 * first, 1000 * second}")
     Path("mine.py").write_text("def scaled(a, b):\n    return 1000 * a @ b.T\n\n\ndef wide(a, b):\n    return a\n")
     assert checked(capfd)[0] == 1
     assert checked(capfd, "--reference mine.py:scaled")[0] == 0
@@ -121,7 +121,7 @@ def test_code_that_only_special_inputs_reach_is_checked(capfd, flags, old, new, 
 
 
 def test_a_result_that_passed_through_f16_is_found_with_its_error(capfd):
-    emit(HOPPER, "static_cast<Output>(first)", "through_f16(first)")
+    emit(HOPPER, "to_output(first)", "through_f16(first)")
     helper = """__device__ float through_f16(float x) {
         asm("{ .reg .b16 h; cvt.rn.f16.f32 h, %0; cvt.f32.f16 %0, h; }" : "+f"(x));
         return x; }\nnamespace {"""

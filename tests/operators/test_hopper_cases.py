@@ -72,7 +72,7 @@ def test_a_stage_that_threads_read_is_not_released_without_a_fence():
     case = gemm("bf16xint4", 64, 1024, "block_m=8 block_n=64 stages=2 multipliers=1 swap_ab=true fused_decode=true")
     call = case.call(8)
     source = jit_source(case.op, call, case.config)
-    unfenced = dataclasses.replace(source, cu=source.cu.replace("      finish_reading_stage();", "      __syncwarp();"))
+    unfenced = dataclasses.replace(source, cu=source.cu.replace("      hand_over_to_tma();", "      __syncwarp();"))
     with og.simulator("sm_90a"), pytest.raises(SimulationError, match=r"missing-fence.*may still be in flight"):
         Trial(case.op, call, CPU).fault_of(
             functools.partial(load_plan(unfenced, JIT_ENTRY, case.op, call, CPU).run, call)

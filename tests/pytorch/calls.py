@@ -8,7 +8,7 @@ import torch
 
 import opengemm as og
 from opengemm.ops.declared import Output
-from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
+from opengemm.ops.gemm.op import GEMM, GEMM_DYNAMIC_K, GROUPED_GEMM
 from tests.declared_cases import PLAIN, VARIANTS, row
 
 
@@ -67,6 +67,12 @@ def product(dtype, shape=(24, 64, 128), **options):
     return example._replace(options={**example.options, "atype": dtype, "gate_layout": layout})
 
 
+def product_over_tokens(**options):
+    call = GEMM_DYNAMIC_K.call_for("sm_90a", "bf16", (24, 64, 100), **options)
+    example = from_call("-".join(["gemm_dynamic_k", *options]), GEMM_DYNAMIC_K, call, og.gemm_dynamic_k)
+    return example._replace(options={**example.options, "atype": "bf16"})
+
+
 def fused_loss_tensors():
     hidden, weight = torch.randn(2, 64, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
     results = {"losses": torch.zeros(64), "grad_hidden": torch.zeros_like(hidden), "grad_weight": torch.zeros(64, 64)}
@@ -86,6 +92,7 @@ EVERY_OPERATOR = [
     declared(row("quantize_blocked", "bf16", "", "format=mxfp8")),  # opcheck copies its arguments, and cannot copy fp4
     product("bf16"),
     product("bf16", (24, 64, 128, 3)),
+    product_over_tokens(),
     Example(
         "fused_loss", og.fused_linear_cross_entropy, fused_loss_tensors, {}, ("losses", "grad_hidden", "grad_weight")
     ),
@@ -93,6 +100,7 @@ EVERY_OPERATOR = [
 ]
 OTHER_FORMS = [
     *map(declared, VARIANTS),
+    product_over_tokens(groups=3),
     product("s8"),
     product("s8", alpha=2.0),
     product("nvfp4"),

@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opengemm as og
 from opengemm.ops.registry import OPS
-from opengemm.pytorch import PUBLIC
 from opengemm.pytorch.gradients import GRADIENTS
 from tests.cases import name_of
 from tests.pytorch.calls import EVERY_OPERATOR, OTHER_FORMS, assert_same, flat
@@ -55,9 +54,8 @@ def opcheck_both_forms(example, device):
 
 
 def test_every_operator_is_exported_with_its_own_signature():
-    functions = {op.function.__name__ if hasattr(op, "function") else name for name, op in OPS.items()}
-    assert set(PUBLIC) == functions | {"linear", "fused_linear_cross_entropy", "global_grad_norm"}
-    for name, function in PUBLIC.items():
+    for function in (op.function for op in OPS.values()):
+        name = function.__name__
         assert name in og.__all__ and pickle.loads(pickle.dumps(function)) is getattr(og, name)
     assert list(inspect.signature(og.rms_norm).parameters) == ["x", "weight", "eps", "out", "config"]
 

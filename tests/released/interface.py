@@ -34,6 +34,8 @@ PRODUCTS = [
     ("gemm", "e4m3", (16, 64, 128), {"scales": "block"}),
     ("gemm", "bf16xint4", (16, 64, 128), {}),
     ("grouped_gemm", "bf16", (16, 64, 128, 4), {}),
+    ("gemm_dynamic_k", "bf16", (16, 64, 128), {}),
+    ("gemm_dynamic_k", "bf16", (16, 64, 128), {"groups": 4}),
 ]
 
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+import opengemm as og
 from opengemm.compat.kernel_set.calling import HALVES, Invocation
-from opengemm.pytorch import UNCAST as native
 
 
 def reshape_and_cache(
@@ -30,9 +30,7 @@ def reshape_and_cache(
     keys, values = call.views("k_cache v_cache", kind, blocks, num_kv_heads, block_size, head_dim)
     new_keys, new_values = call.views("key value", kind, num_tokens, num_kv_heads, head_dim)
     with call.running_on(stream):
-        native.reshape_and_cache_(
-            keys, values, new_keys, new_values, call.view("slot_mapping", torch.int32, (num_tokens,))
-        )
+        og.reshape_and_cache_(keys, values, new_keys, new_values, call.view("slot_mapping", torch.int32, (num_tokens,)))
     return k_cache, v_cache
 
 
@@ -61,7 +59,7 @@ def flash_attn(
     lse = _dense_lse(call, batch, num_heads, seqlen_q)
     with call.running_on(stream):
         scale = _scale(softmax_scale)
-        native.flash_attn(queries, keys, values, bool(causal), scale, finite_lse=True, out=result, lse=lse)
+        og.flash_attn(queries, keys, values, bool(causal), scale, finite_lse=True, out=result, lse=lse)
     return out
 
 
@@ -95,7 +93,7 @@ def flash_attn_varlen(
         keys, values = call.views("k v", kind, total_k, num_kv_heads, head_dim)
         lse = call.view("softmax_lse", torch.float32, (num_heads, total_q))
         arguments = queries, keys, values, query_bounds, key_bounds, bool(causal), _scale(softmax_scale)
-        native.flash_attn_varlen(*arguments, finite_lse=True, out=result, lse=lse)
+        og.flash_attn_varlen(*arguments, finite_lse=True, out=result, lse=lse)
     return out
 
 
@@ -128,7 +126,7 @@ def flash_attn_backward(
     keys, values, dk, dv = call.views("k v grad_k grad_v", kind, batch, seqlen_k, num_kv_heads, head_dim)
     inputs = upstream, queries, keys, values, result, _dense_lse(call, batch, num_heads, seqlen_q)
     with call.running_on(stream):
-        native.flash_attn_backward(*inputs, bool(causal), _scale(softmax_scale), grad_q=dq, grad_k=dk, grad_v=dv)
+        og.flash_attn_backward(*inputs, bool(causal), _scale(softmax_scale), grad_q=dq, grad_k=dk, grad_v=dv)
     return grad_q, grad_k, grad_v
 
 
@@ -157,7 +155,7 @@ def paged_attn_decode(
     keys, values = call.views("k_cache v_cache", kind, blocks, num_kv_heads, block_size, head_dim)
     queries, result = call.views("q out", kind, num_seqs, num_heads, head_dim)
     with call.running_on(stream):
-        native.paged_attn_decode(queries, keys, values, tables, lengths, _scale(softmax_scale), out=result)
+        og.paged_attn_decode(queries, keys, values, tables, lengths, _scale(softmax_scale), out=result)
     return out
 
 
@@ -187,7 +185,7 @@ def mla_decode(
     latent, result = call.views("q_nope out", kind, num_seqs, num_heads, kv_lora_rank)
     rotary = call.view("q_pe", kind, (num_seqs, num_heads, rope_dim))
     with call.running_on(stream):
-        native.mla_decode(latent, rotary, cache, tables, lengths, _scale(softmax_scale), out=result)
+        og.mla_decode(latent, rotary, cache, tables, lengths, _scale(softmax_scale), out=result)
     return out
 
 

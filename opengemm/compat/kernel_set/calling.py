@@ -12,9 +12,8 @@ import torch
 from opengemm.compat.kernel_set.enums import KS_TO_TORCH, Status
 from opengemm.compat.kernel_set.errors import KernelSetError
 from opengemm.dispatch.arguments import require_memory, require_tensors
+from opengemm.dispatch.routing import DISPATCHER, way_for
 from opengemm.ops.declared.types import FLOAT_DTYPES
-from opengemm.pytorch.diversion import through_dispatcher
-from opengemm.pytorch.routing import route_for
 from opengemm.runtime.plan import LaunchError
 from opengemm.runtime.simulation import current_device, gpu_behind
 from opengemm.spec.layout import Layout
@@ -46,7 +45,7 @@ class Invocation:
                         f"{name} is not contiguous. Pass a contiguous copy and, if the call writes it, "
                         f"store the result with {name}.copy_(the copy)"
                     )
-                if route_for([buffer]) is not through_dispatcher:
+                if way_for([buffer]) != DISPATCHER:
                     require_memory(**{name: buffer})
             elif (
                 (buffer is not None or name not in optional) and address_of(name, buffer) == 0 and name not in optional

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+import opengemm as og
 from opengemm.compat.kernel_set.calling import Invocation
-from opengemm.pytorch import UNCAST as native
 
 
 def _indices(call: Invocation, num_tokens: int, embed_dim: int, is_64: bool | None) -> Any:
@@ -31,7 +31,7 @@ def embedding_lookup(
         kind = call.float_type(dtype, ["table", "out"])
         rows = call.view("table", kind, (call.rows_in(["table"], embed_dim, kind), embed_dim))
         with call.running_on(stream):
-            native.embedding_lookup(rows, ids, out=call.view("out", kind, (num_tokens, embed_dim)))
+            og.embedding_lookup(rows, ids, out=call.view("out", kind, (num_tokens, embed_dim)))
     return out
 
 
@@ -52,5 +52,5 @@ def embedding_backward(
         vocab = call.rows_in(["grad_table_fp32"], embed_dim, torch.float32)
         table = call.view("grad_table_fp32", torch.float32, (vocab, embed_dim))
         with call.running_on(stream):
-            native.embedding_backward(grads, ids, accumulate=True, out=table)
+            og.embedding_backward(grads, ids, accumulate=True, out=table)
     return grad_table_fp32

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
+import opengemm as og
 from opengemm.compat.kernel_set.calling import HALVES, Invocation, exact_format
 from opengemm.compat.kernel_set.enums import Activation, QuantMode, Status
 from opengemm.formats.weights import prepare_weight
-from opengemm.pytorch import UNCAST as native
 
 
 def gemm(
@@ -39,7 +39,7 @@ def gemm(
     y = call.view("b", kind, (n, k), _strides(pitches["ldb"], not trans_b))
     out = call.view("c", kind, (m, n), (pitches["ldc"], 1))
     with call.running_on(stream):
-        native.gemm(x, y, out=out, atype=exact_format(kind), alpha=alpha, beta=beta, c=out)
+        og.gemm(x, y, out=out, atype=exact_format(kind), alpha=alpha, beta=beta, c=out)
     return c
 
 
@@ -63,7 +63,7 @@ def gemm_bias_act(
     x, y, out = call.view("a", kind, (m, k)), call.view("b", kind, (k, n)).T, call.view("d", kind, (m, n))
     with call.running_on(stream):
         options = {"bias": call.view("bias", kind, (n,)), "alpha": alpha, "activation": Activation(act).name}
-        native.gemm(x, y, out=out, atype=exact_format(kind), **options)
+        og.gemm(x, y, out=out, atype=exact_format(kind), **options)
     return d
 
 
@@ -96,7 +96,7 @@ def gemm_batched(
     y = call.view("b", kind, (batch, n, k), (steps["stride_b"], *_strides(k if trans_b else n, not trans_b)))
     out = call.view("c", kind, (batch, m, n), (steps["stride_c"], n, 1))
     with call.running_on(stream):
-        native.gemm(x, y, out=out, atype=exact_format(kind), alpha=alpha, beta=beta, c=out)
+        og.gemm(x, y, out=out, atype=exact_format(kind), alpha=alpha, beta=beta, c=out)
     return c
 
 
@@ -132,7 +132,7 @@ def gemm_w8a8(
         "out": call.view("c", kind, (m, n)),
     }
     with call.running_on(stream):
-        native.gemm(**tensors)
+        og.gemm(**tensors)
     return c
 
 
@@ -169,7 +169,7 @@ def gemm_w4a16(
         points = torch.zeros_like(steps) if points is None else points
         if torch.is_grad_enabled() and (steps.requires_grad or points.requires_grad):
             raise call.error("it has no gradient for scales or zeros; detach them")
-        native.gemm(
+        og.gemm(
             x, prepare_weight(codes, dtype=kind, group_size=int(group), scales=steps, zeros=points), out=out, bias=added
         )
     return c

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+import opengemm as og
 from opengemm.compat.kernel_set.calling import Invocation
-from opengemm.pytorch import UNCAST as native
 
 
 def _per_token(call: Invocation, num_tokens: int, targets_i64: bool | None) -> tuple[Any, Any]:
@@ -31,7 +31,7 @@ def cross_entropy(
     x, dx = call.views("logits grad_logits", call.float_type(dtype, ["logits", "grad_logits"]), num_tokens, vocab)
     labels, out = _per_token(call, num_tokens, targets_i64)
     with call.running_on(stream):
-        native.cross_entropy(x, labels, ignore_index, label_smoothing, skip_invalid=False, losses=out, grad_logits=dx)
+        og.cross_entropy(x, labels, ignore_index, label_smoothing, skip_invalid=False, losses=out, grad_logits=dx)
     return losses, grad_logits
 
 
@@ -63,7 +63,7 @@ def fused_linear_cross_entropy(
     )
     labels, out = _per_token(call, num_tokens, targets_i64)
     with call.running_on(stream):
-        native.fused_linear_cross_entropy(
+        og.fused_linear_cross_entropy(
             x,
             w,
             labels,

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+import opengemm as og
 from opengemm.compat.kernel_set.calling import Invocation, exact_format
-from opengemm.pytorch import UNCAST as native
 
 
 def _gate_views(call: Invocation, tokens: int, experts: int, top_k: int, dtype: Any) -> tuple[Any, dict[str, Any]]:
@@ -31,7 +31,7 @@ def gate_softmax_topk(
     call = Invocation("moe_gate_softmax_topk", out_weights=out_weights, out_indices=out_indices, logits=logits)
     x, results = _gate_views(call, num_tokens, num_experts, top_k, dtype)
     with call.running_on(stream):
-        native.gate_softmax_topk(x, top_k, bool(renormalize), **results)
+        og.gate_softmax_topk(x, top_k, bool(renormalize), **results)
     return out_weights, out_indices
 
 
@@ -55,7 +55,7 @@ def gate_sigmoid_group_topk(
     x, results = _gate_views(call, num_tokens, num_experts, top_k, dtype)
     bias = call.view("correction_bias", x.dtype, (num_experts,))
     with call.running_on(stream):
-        native.gate_sigmoid_group_topk(
+        og.gate_sigmoid_group_topk(
             x, n_group, topk_group, top_k, bias, bool(renormalize), routed_scaling_factor, **results
         )
     return out_weights, out_indices
@@ -77,7 +77,7 @@ def compute_permutation(
     ids = call.view("sorted_token_ids", torch.int32, (num_tokens * top_k,))
     offsets = call.view("expert_offsets", torch.int32, (num_experts + 1,))
     with call.running_on(stream):
-        native.compute_permutation(indices, num_experts, sorted_ids=ids, offsets=offsets)
+        og.compute_permutation(indices, num_experts, sorted_ids=ids, offsets=offsets)
     return sorted_token_ids, expert_offsets
 
 
@@ -102,7 +102,7 @@ def permute(
     call = Invocation("moe_permute", permuted=permuted, input=input, sorted_token_ids=sorted_token_ids)
     by_token, by_pair, ids = _routed_views(call, "input", num_tokens, top_k, hidden, dtype)
     with call.running_on(stream):
-        native.permute(by_token, ids, top_k, skip_invalid=True, out=by_pair)
+        og.permute(by_token, ids, top_k, skip_invalid=True, out=by_pair)
     return permuted
 
 
@@ -122,7 +122,7 @@ def unpermute(
     by_token, by_pair, ids = _routed_views(call, "out", num_tokens, top_k, hidden, dtype)
     with call.running_on(stream):
         weights = call.view("routing_weights", torch.float32, (num_tokens, top_k))
-        native.unpermute(by_pair, ids, weights, skip_invalid=True, out=by_token)
+        og.unpermute(by_pair, ids, weights, skip_invalid=True, out=by_token)
     return out
 
 
@@ -151,5 +151,5 @@ def grouped_gemm(
             call.view("c", kind, (total_rows, n)),
         )
         with call.running_on(stream):
-            native.grouped_gemm(x, y, offsets, out, exact_format(kind))
+            og.grouped_gemm(x, y, offsets, out, exact_format(kind))
     return c

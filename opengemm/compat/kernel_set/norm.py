@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+import opengemm as og
 from opengemm.compat.kernel_set.calling import Invocation, Size
-from opengemm.pytorch import UNCAST as native
 
 
 def _views(call: Invocation, rows: Size, cols: Size, dtype: Any, matrices: str, vectors: str) -> list[Any]:
@@ -27,7 +27,7 @@ def rms_norm(
     call = Invocation("rms_norm", out=out, input=input, weight=weight)
     x, y, w = _views(call, rows, cols, dtype, "input out", "weight")
     with call.running_on(stream):
-        native.rms_norm(x, w, eps, out=y)
+        og.rms_norm(x, w, eps, out=y)
     return out
 
 
@@ -48,7 +48,7 @@ def rms_norm_residual(
     )
     x, added, y, total, w = _views(call, rows, cols, dtype, "input residual out residual_out", "weight")
     with call.running_on(stream):
-        native.rms_norm_residual(x, added, w, eps, out=y, residual_out=total)
+        og.rms_norm_residual(x, added, w, eps, out=y, residual_out=total)
     return out, residual_out
 
 
@@ -66,7 +66,7 @@ def layer_norm(
     call = Invocation("layer_norm", ["bias"], out=out, input=input, weight=weight, bias=bias)
     x, y, w, b = _views(call, rows, cols, dtype, "input out", "weight bias")
     with call.running_on(stream):
-        native.layer_norm(x, w, b, eps, out=y)
+        og.layer_norm(x, w, b, eps, out=y)
     return out
 
 
@@ -86,7 +86,7 @@ def rms_norm_backward(
     call = Invocation("rms_norm_backward", (), **results, grad_out=grad_out, input=input, weight=weight)
     x, dy, dx, w, dw = _views(call, rows, cols, dtype, "input grad_out grad_input", "weight grad_weight_fp32")
     with call.running_on(stream):
-        native.rms_norm_backward(dy, x, w, eps, grad_x=dx, grad_weight=dw)
+        og.rms_norm_backward(dy, x, w, eps, grad_x=dx, grad_weight=dw)
     return grad_input, grad_weight_fp32
 
 
@@ -108,5 +108,5 @@ def layer_norm_backward(
     vectors = "weight grad_weight_fp32 grad_bias_fp32"
     x, dy, dx, w, dw, db = _views(call, rows, cols, dtype, "input grad_out grad_input", vectors)
     with call.running_on(stream):
-        native.layer_norm_backward(dy, x, w, eps, grad_x=dx, grad_weight=dw, grad_bias=db)
+        og.layer_norm_backward(dy, x, w, eps, grad_x=dx, grad_weight=dw, grad_bias=db)
     return grad_input, grad_weight_fp32, grad_bias_fp32

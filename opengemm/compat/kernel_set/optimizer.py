@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+import opengemm as og
 from opengemm.compat.kernel_set.calling import Invocation, Size
-from opengemm.pytorch import UNCAST as native
 
 
 def _views(call: Invocation, n: Size, dtype: Any, states: str) -> list[Any]:
@@ -35,7 +35,7 @@ def adamw(
     call = Invocation("adamw", ["master_param"], param=param, grad=grad, **states)
     p, g, first, second, master = _views(call, n, dtype, "exp_avg exp_avg_sq")
     with call.running_on(stream):
-        native.adamw_(p, g, first, second, lr, step, master, beta1, beta2, eps, weight_decay, grad_scale)
+        og.adamw_(p, g, first, second, lr, step, master, beta1, beta2, eps, weight_decay, grad_scale)
     return param
 
 
@@ -58,7 +58,7 @@ def sgd_momentum(
     )
     p, g, buffer, master = _views(call, n, dtype, "momentum")
     with call.running_on(stream):
-        native.sgd_momentum_(p, g, buffer, lr, master, momentum_factor, weight_decay, bool(nesterov), grad_scale)
+        og.sgd_momentum_(p, g, buffer, lr, master, momentum_factor, weight_decay, bool(nesterov), grad_scale)
     return param
 
 
@@ -78,5 +78,5 @@ def global_grad_norm(
         call.view(name, call.float_type(dtype, list(named)), (size,)) for name, size in zip(named, sizes, strict=True)
     ]
     with call.running_on(stream):
-        native.global_grad_norm(views, out=call.view("out_norm", torch.float32, (1,)))
+        og.global_grad_norm(views, out=call.view("out_norm", torch.float32, (1,)))
     return out_norm

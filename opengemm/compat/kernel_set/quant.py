@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+import opengemm as og
 from opengemm.compat.kernel_set.calling import Invocation
 from opengemm.compat.kernel_set.enums import DType, QuantMode, Status
-from opengemm.pytorch import UNCAST as native
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
@@ -52,7 +52,7 @@ def quantize_fp8(
     stream: Any = None,
 ) -> tuple[Any, Any]:
     buffers = {"out": out, "scale": scale, "input": input}
-    return _quantize(native.quantize_fp8, buffers, stream, rows, cols, mode, "input", in_dtype, fp8_dtype)
+    return _quantize(og.quantize_fp8, buffers, stream, rows, cols, mode, "input", in_dtype, fp8_dtype)
 
 
 def dequantize_fp8(
@@ -67,7 +67,7 @@ def dequantize_fp8(
     stream: Any = None,
 ) -> Any:
     buffers = {"out": out, "scale": scale, "input": input}
-    return _dequantize(native.dequantize_fp8, buffers, stream, rows, cols, mode, "out", out_dtype, fp8_dtype)
+    return _dequantize(og.dequantize_fp8, buffers, stream, rows, cols, mode, "out", out_dtype, fp8_dtype)
 
 
 def quantize_int8(
@@ -81,7 +81,7 @@ def quantize_int8(
     stream: Any = None,
 ) -> tuple[Any, Any]:
     buffers = {"out": out, "scale": scale, "input": input}
-    return _quantize(native.quantize_int8, buffers, stream, rows, cols, mode, "input", in_dtype, None)
+    return _quantize(og.quantize_int8, buffers, stream, rows, cols, mode, "input", in_dtype, None)
 
 
 def dequantize_int8(
@@ -95,7 +95,7 @@ def dequantize_int8(
     stream: Any = None,
 ) -> Any:
     buffers = {"out": out, "scale": scale, "input": input}
-    return _dequantize(native.dequantize_int8, buffers, stream, rows, cols, mode, "out", out_dtype, None)
+    return _dequantize(og.dequantize_int8, buffers, stream, rows, cols, mode, "out", out_dtype, None)
 
 
 def dequantize_int4(
@@ -121,5 +121,5 @@ def dequantize_int4(
         call.views("scales zeros", kind, k // group_size, n),
     )
     with call.running_on(stream):
-        native.dequantize_int4(words, factors, offsets, group_size, out=call.view("out", kind, (k, n)))
+        og.dequantize_int4(words, factors, offsets, group_size, out=call.view("out", kind, (k, n)))
     return out

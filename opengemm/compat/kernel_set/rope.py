@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+import opengemm as og
 from opengemm.compat.kernel_set.calling import Invocation
-from opengemm.pytorch import UNCAST as native
 
 
 def _turn(
@@ -52,7 +52,7 @@ def rope(
     stream: Any = None,
 ) -> tuple[Any, Any]:
     how = (num_tokens, num_q_heads, num_kv_heads, head_dim), interleaved, dtype, stream
-    return _turn("rope", native.rope, *how, q_out=q_out, k_out=k_out, q=q, k=k, cos=cos, sin=sin)
+    return _turn("rope", og.rope, *how, q_out=q_out, k_out=k_out, q=q, k=k, cos=cos, sin=sin)
 
 
 def rope_inplace(
@@ -69,7 +69,7 @@ def rope_inplace(
     stream: Any = None,
 ) -> tuple[Any, Any]:
     how = (num_tokens, num_q_heads, num_kv_heads, head_dim), interleaved, dtype, stream
-    return _turn("rope_inplace", native.rope, *how, q=q, k=k, q_out=q, k_out=k, cos=cos, sin=sin)
+    return _turn("rope_inplace", og.rope, *how, q=q, k=k, q_out=q, k_out=k, cos=cos, sin=sin)
 
 
 def rope_gather(
@@ -88,7 +88,7 @@ def rope_gather(
 ) -> tuple[Any, Any]:
     how = (num_tokens, num_q_heads, num_kv_heads, head_dim), interleaved, dtype, stream
     tables = {"cos": cos_cache, "sin": sin_cache, "positions": positions}
-    return _turn("rope_gather", native.rope, *how, q=q, k=k, q_out=q, k_out=k, **tables)
+    return _turn("rope_gather", og.rope, *how, q=q, k=k, q_out=q, k_out=k, **tables)
 
 
 def rope_backward(
@@ -106,4 +106,4 @@ def rope_backward(
 ) -> tuple[Any, Any]:
     how = (num_tokens, num_q_heads, num_kv_heads, head_dim), interleaved, dtype, stream
     grads = {"q": grad_q, "k": grad_k, "q_out": grad_q, "k_out": grad_k}
-    return _turn("rope_backward", native.rope_backward, *how, **grads, cos=cos, sin=sin)
+    return _turn("rope_backward", og.rope_backward, *how, **grads, cos=cos, sin=sin)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+import opengemm as og
 from opengemm.compat.kernel_set.calling import Invocation
-from opengemm.pytorch import UNCAST as native
 
 
 def _matrices(call: Invocation, names: str, rows: int, cols: int, dtype: Any) -> list[Any]:
@@ -19,7 +19,7 @@ def softmax(
     call = Invocation("softmax", out=out, input=input)
     x, y = _matrices(call, "input out", rows, cols, dtype)
     with call.running_on(stream):
-        native.softmax(x, 1.0 if temperature <= 0 else temperature, out=y)
+        og.softmax(x, 1.0 if temperature <= 0 else temperature, out=y)
     return out
 
 
@@ -27,7 +27,7 @@ def log_softmax(out: Any, input: Any, rows: int, cols: int, dtype: Any = None, s
     call = Invocation("log_softmax", out=out, input=input)
     x, y = _matrices(call, "input out", rows, cols, dtype)
     with call.running_on(stream):
-        native.log_softmax(x, out=y)
+        og.log_softmax(x, out=y)
     return out
 
 
@@ -35,7 +35,7 @@ def argmax(out_tokens: Any, logits: Any, num_seqs: int, vocab_size: int, dtype: 
     call = Invocation("argmax", out_tokens=out_tokens, logits=logits)
     (x,) = _matrices(call, "logits", num_seqs, vocab_size, dtype)
     with call.running_on(stream):
-        native.argmax(x, skip_nan=True, out=call.view("out_tokens", torch.int32, (num_seqs,)))
+        og.argmax(x, skip_nan=True, out=call.view("out_tokens", torch.int32, (num_seqs,)))
     return out_tokens
 
 
@@ -59,7 +59,7 @@ def sample(
     tokens, ks = call.views("out_tokens top_ks", torch.int32, num_seqs)
     probs, heats, ps = call.views("out_probs temperatures top_ps", torch.float32, num_seqs)
     with call.running_on(stream):
-        native.sample(
+        og.sample(
             x,
             temperatures=heats,
             top_ks=ks,

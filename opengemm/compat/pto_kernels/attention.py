@@ -2,9 +2,9 @@
 
 import torch
 
+import opengemm as og
 from opengemm.compat.errors import as_runtime_errors
 from opengemm.compat.pto_kernels.basic import require_floats
-from opengemm.pytorch import UNCAST as native
 
 
 @as_runtime_errors
@@ -16,7 +16,7 @@ def pto_flash_attention(
     if qk_preload not in range(2, 9):  # the original's pipeline depth, which here the tuner chooses
         raise ValueError(f"qk_preload must be from 2 to 8, got {qk_preload!r}")
     out = q.new_empty(q.shape, dtype=torch.float32)
-    native.flash_attn(
+    og.flash_attn(
         q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bool(causal), align="top_left", out=out.transpose(1, 2)
     )
     return out

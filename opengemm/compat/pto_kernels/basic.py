@@ -2,14 +2,14 @@
 
 import torch
 
+import opengemm as og
 from opengemm.compat.errors import as_runtime_errors
-from opengemm.ops.declared.types import FLOAT_DTYPES
-from opengemm.pytorch import UNCAST as native
+from opengemm.ops.declared.types import FLOAT_DTYPES, NAMES
 
 
 @as_runtime_errors
 def pto_abs(x: torch.Tensor, /) -> torch.Tensor:
-    return native.abs(x)
+    return og.abs(x)
 
 
 @as_runtime_errors
@@ -18,20 +18,20 @@ def pto_swiglu(x: torch.Tensor, dim: int = -1) -> torch.Tensor:
     require_floats(2, x)
     if dim not in (-1, 1):
         raise ValueError(f"dim must be -1 or 1, got {dim!r}")
-    return native.swiglu_packed(x)
+    return og.swiglu_packed(x)
 
 
 @as_runtime_errors
 def pto_scan_ul1(x: torch.Tensor, /) -> torch.Tensor:
     """The inclusive running sum, in f32."""
     require_floats(1, x)
-    return native.prefix_sum(x)
+    return og.prefix_sum(x)
 
 
 @as_runtime_errors
 def pto_csr_gather(values: torch.Tensor, indices: torch.Tensor, x: torch.Tensor, /) -> torch.Tensor:
     """values * x[indices]."""
-    return native.csr_gather(values, indices, x)
+    return og.csr_gather(values, indices, x)
 
 
 @as_runtime_errors
@@ -59,4 +59,4 @@ def _product(a: torch.Tensor, b: torch.Tensor, rank: int) -> torch.Tensor:
     require_floats(rank, a, b)
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"cannot multiply {list(a.shape)} by {list(b.shape)}")
-    return native.gemm(a, b.mT, atype="f32" if a.dtype == torch.float32 else None)
+    return og.gemm(a, b.mT, atype=NAMES[a.dtype])  # naming the type also keeps autocast away

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import opengemm as og
 from opengemm.compat.errors import as_runtime_errors
 from opengemm.compat.pto_kernels.inverses import given_bounds
 from opengemm.dispatch.arguments import require_tensors
 from opengemm.formats.checks import refuse_if
 from opengemm.ops.declared import require
-from opengemm.pytorch import UNCAST as native
 from opengemm.spec.fields import whole_number
 
 _CHUNK = 128
@@ -55,13 +55,13 @@ def _check_mask(name: str, mask: Tensor, with_diagonal: bool) -> None:
 @as_runtime_errors
 def pto_gdn_chunk_cumsum(g: Tensor, batch_size: int, seq_len: int, cu_seqlens: Tensor | None = None) -> Tensor:
     packing = _Packing(batch_size, seq_len, cu_seqlens, per_channel=False)
-    return native.delta_cumsum(*packing.view("TH", g=g), exact=True, **packing.options).flatten(0, 1)
+    return og.delta_cumsum(*packing.view("TH", g=g), exact=True, **packing.options).flatten(0, 1)
 
 
 @as_runtime_errors
 def pto_kda_gate_cumsum(g: Tensor, batch_size: int, seq_len: int, cu_seqlens: Tensor | None = None) -> Tensor:
     packing = _Packing(batch_size, seq_len, cu_seqlens, per_channel=True)
-    return native.delta_cumsum(*packing.view("THD", g=g), exact=True, **packing.options).flatten(0, 1)
+    return og.delta_cumsum(*packing.view("THD", g=g), exact=True, **packing.options).flatten(0, 1)
 
 
 @as_runtime_errors
@@ -71,7 +71,7 @@ def pto_gdn_scaled_dot_kkt(
     packing = _Packing(batch_size, seq_len, cu_seqlens, per_channel=False)
     (k,), (beta, gates) = packing.view("THD", K=K), packing.view("HT", Beta=Beta, G=G)
     _check_mask("Msk", Msk, with_diagonal=False)
-    return native.delta_kkt(k, beta, gates, **packing.options).flatten(0, 1)
+    return og.delta_kkt(k, beta, gates, **packing.options).flatten(0, 1)
 
 
 @as_runtime_errors
@@ -80,7 +80,7 @@ def pto_kda_kkt(
 ) -> Tensor:
     packing = _Packing(batch_size, seq_len, cu_seqlens, per_channel=True)
     (k, gates), (beta,) = packing.view("HTD", K=K, G_cs=G_cs), packing.view("HT", Beta=Beta)
-    return native.delta_kkt(k, beta, gates, **packing.options).flatten(0, 1)
+    return og.delta_kkt(k, beta, gates, **packing.options).flatten(0, 1)
 
 
 @as_runtime_errors
@@ -98,7 +98,7 @@ def pto_gdn_wy_fast(
     packing = _Packing(batch_size, seq_len, cu_seqlens, per_channel=False)
     (k, v), (inverse,) = packing.view("THD", K=K, V=V), packing.view("THC", A=A)
     beta, gates = packing.view("HT", Beta=Beta, G=G)
-    return [each.flatten(0, 1) for each in native.delta_wy(k, v, beta, gates, inverse, **packing.options)]
+    return [each.flatten(0, 1) for each in og.delta_wy(k, v, beta, gates, inverse, **packing.options)]
 
 
 @as_runtime_errors
@@ -116,7 +116,7 @@ def pto_kda_wy(
     packing = _Packing(batch_size, seq_len, cu_seqlens, per_channel=True)
     (k, gates), (v,) = packing.view("HTD", K=K, G=G), packing.view("THD", V=V)
     (beta,), (inverse,) = packing.view("HT", Beta=Beta), packing.view("THC", INV=INV)
-    w, u = native.delta_wy(k, v, beta, gates, inverse, **packing.options)
+    w, u = og.delta_wy(k, v, beta, gates, inverse, **packing.options)
     return u.flatten(0, 1), w.flatten(0, 1)
 
 
@@ -135,11 +135,9 @@ def pto_chunk_h(
     packing = _Packing(batch_size, seq_len, cu_seqlens, per_channel=False)
     (k, w, u), (gates,) = packing.view("THD", K=K, W=W, U=U), packing.view("HT", G=G)
     chunks = whole_number("total_chunks", total_chunks)
-    states, v_new, final = native.delta_states(
-        k, w, u, gates, output_final_state=True, chunks=chunks, **packing.options
-    )
+    states, v_new, final = og.delta_states(k, w, u, gates, output_final_state=True, chunks=chunks, **packing.options)
     assert final is not None
-    return states, v_new.flatten(0, 1), native.cast(final, K.dtype)
+    return states, v_new.flatten(0, 1), og.cast(final, K.dtype)
 
 
 @as_runtime_errors
@@ -159,7 +157,7 @@ def pto_kda_chunk_h(
         raise ValueError(f"chunk_size must be {_CHUNK}, as it is in the other stages; got {chunk_size!r}")
     packing = _Packing(batch_size, seq_len, cu_seqlens, per_channel=True)
     (k, gates), (w, u) = packing.view("HTD", K=K, G=G), packing.view("THD", W=W, U=U)
-    states, v_new, _ = native.delta_states(
+    states, v_new, _ = og.delta_states(
         k, w, u, gates, chunks=whole_number("total_chunks", total_chunks), **packing.options
     )
     return states, v_new.flatten(0, 1)
@@ -184,7 +182,7 @@ def pto_gdn_chunk_o(
     require_tensors(S=S)
     heads = V.shape[1]
     states = S.unflatten(0, (len(S) // heads, heads)) if S.ndim == 3 and heads and len(S) % heads == 0 else S
-    return native.delta_outputs(q, k, v_new, states, gates, 1.0, **packing.options).flatten(0, 1)
+    return og.delta_outputs(q, k, v_new, states, gates, 1.0, **packing.options).flatten(0, 1)
 
 
 @as_runtime_errors
@@ -206,4 +204,4 @@ def pto_kda_chunk_o(
     require_tensors(S=S)
     if S.shape[:1] != (whole_number("total_chunks", total_chunks),):
         raise ValueError(f"S is {list(S.shape)}, and must be [total_chunks = {total_chunks}, H, D, D]")
-    return native.delta_outputs(q, k, v_new, S, gates, 1.0, **packing.options).flatten(0, 1)
+    return og.delta_outputs(q, k, v_new, S, gates, 1.0, **packing.options).flatten(0, 1)

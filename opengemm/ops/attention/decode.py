@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from opengemm.dispatch.eager import Knobs, run
+from opengemm.dispatch.routing import Knobs, run
 from opengemm.ops.attention.common import (
     SCALE,
     Attention,

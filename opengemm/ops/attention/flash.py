@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opengemm.dispatch.eager import Knobs, run
+from opengemm.dispatch.routing import Knobs, run
 from opengemm.ops.attention import flash_formulas as formulas
 from opengemm.ops.attention import flash_peers
 from opengemm.ops.attention.common import SCALE, Attention, check_heads, check_length, rounding_error, scale_for

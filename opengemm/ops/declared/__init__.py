@@ -1,7 +1,7 @@
 """Operators that are a list of tensors and options, a torch formula and a template. All but GEMM are of this kind."""
 
 from opengemm.ops.declared.kernels import MapKernel, Operand, PlainKernel, RowKernel
-from opengemm.ops.declared.operator import DECLARED, Operator
+from opengemm.ops.declared.operator import Operator
 from opengemm.ops.declared.parameters import (
     BUCKETED,
     FLAG,
@@ -23,7 +23,6 @@ from opengemm.ops.declared.types import FLOATS, FP8, INDICES, STORED
 
 __all__ = [
     "BUCKETED",
-    "DECLARED",
     "FLAG",
     "FLOATS",
     "FP8",

@@ -7,6 +7,7 @@ import textwrap
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -22,8 +23,6 @@ from opengemm.spec.kernel import Kernel
 from opengemm.spec.layout import Layout
 from opengemm.spec.op import Tensors
 from opengemm.spec.problem import Call
-
-DECLARED: dict[str, "Operator"] = {}
 
 _SIMULATED_ELEMENTS = 2**17
 _LONGEST_NAME = 76  # of an entry point; with the longest suffix, its declaration then fits a line
@@ -41,10 +40,7 @@ class Operator(Signature):
     # What cancellation adds to the error of f32 arithmetic; by output, if they differ. None: the result is exact.
     atol: float | Callable[[Values], Mapping[str, float]] | None = 0.0
     copies: str = ""  # where only part of a tensor is touched: the tensors that are as large as what is copied
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        DECLARED[self.name] = self
+    templates: Path | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _declared_in, (self.function.__module__, self.name)
@@ -183,5 +179,5 @@ class Operator(Signature):
 
 
 def _declared_in(module: str, name: str) -> Operator:
-    importlib.import_module(module)
-    return DECLARED[name]
+    values = vars(importlib.import_module(module)).values()
+    return next(op for op in values if isinstance(op, Operator) and op.name == name)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opengemm.dispatch.eager import Knobs, run
+from opengemm.dispatch.routing import Knobs, run
 from opengemm.ops.chunked import CU_SEQLENS, ByToken, ListedKernel
 from opengemm.ops.declared import FLAG, FLOATS, Input, Operator
 from opengemm.ops.delta_rule import configs, formulas, samples

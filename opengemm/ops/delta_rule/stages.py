@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opengemm.dispatch.eager import Knobs, run
+from opengemm.dispatch.routing import Knobs, run
 from opengemm.ops.chunked import CU_SEQLENS, ByToken, ListedKernel, check_sequences, most_chunks, random_bounds
 from opengemm.ops.declared import FLAG, SIZE, Choice, Input, Operator, Output, PlainKernel, Values
 from opengemm.ops.delta_rule import configs, formulas, samples

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
-from opengemm.dispatch import eager
-from opengemm.dispatch.arguments import require_memory
+from opengemm.dispatch.arguments import NoMemoryError, require_memory
+from opengemm.dispatch.autocast import lowered, may_autocast
+from opengemm.dispatch.routing import DISPATCHER, run, way_for
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.gemm.epilogue_arguments import check_gate_layout
-from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
+from opengemm.ops.gemm.op import GEMM, GEMM_DYNAMIC_K, GROUPED_GEMM
+from opengemm.ops.gemm.problem import LARGEST_BATCH
 from opengemm.runtime.torch_cuda import f32_format
 
 
@@ -61,6 +63,8 @@ def gemm(
         config: Knobs to use instead of the stored or tuned ones.
     """
     if type(b) is QuantizedWeight:
+        if out is None and may_autocast():
+            (a,) = lowered(a=a)
         b, sfb, scale_b, atype = unwrap_weight(a, b, sfb, scale_b, atype)
     if c is not None:
         c = c_if_read(c, beta)
@@ -68,7 +72,7 @@ def gemm(
         check_gate_layout(activation, gate_layout)
     beta = 0.0 if beta is None else beta
     options = (atype, btype, out_dtype, alpha, beta, activation, fast_accum, batch_invariant, portable)
-    return eager.run(GEMM, (a, b, sfa, sfb, c, bias, scale_a, scale_b, out), options, config)
+    return run(GEMM, (a, b, sfa, sfb, c, bias, scale_a, scale_b, out), options, config)
 
 
 def linear(
@@ -85,6 +89,8 @@ def linear(
 
     `x` is [..., K]. `weight` is [N, K] in the same dtype, or comes from `prepare_weight`. The rest is as in `gemm`.
     """
+    if may_autocast():
+        x, weight = lowered(x=x, weight=weight)
     if not isinstance(x, torch.Tensor) or x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise TypeError(f"x must be a bf16, f16 or f32 tensor, got {getattr(x, 'dtype', type(x))}; gemm takes others")
     if not isinstance(weight, (torch.Tensor, QuantizedWeight)):
@@ -93,20 +99,33 @@ def linear(
         raise ValueError(f"x is {list(x.shape)} and weight is {list(weight.shape)}; they must be [..., K] and [N, K]")
     if isinstance(weight, torch.Tensor) and weight.dtype != x.dtype:
         raise TypeError(f"x is {x.dtype} and weight is {weight.dtype}; convert one, or use og.prepare_weight")
-    if x.ndim != 2 and type(config) is not eager.Diversion and not x.is_contiguous():
+    is_flat = x.ndim == 2 or _folds_by_itself(x, bias)
+    if not is_flat and not x.is_contiguous() and way_for([x]) != DISPATCHER:
         require_memory(x=x)  # before torch copies it
-    result = gemm(
-        x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]),
-        weight,
-        atype=f32_format() if x.dtype == torch.float32 and isinstance(weight, torch.Tensor) else None,
-        out_dtype=x.dtype,
-        bias=bias,
-        activation=activation,
-        gate_layout=gate_layout,
-        batch_invariant=batch_invariant,
-        config=config,
-    )
-    return result if x.ndim == 2 else result.view(*x.shape[:-1], result.shape[1])
+    try:
+        result = gemm(
+            x if is_flat else x.reshape(math.prod(x.shape[:-1]), x.shape[-1]),
+            weight,
+            atype=f32_format() if x.dtype == torch.float32 and isinstance(weight, torch.Tensor) else None,
+            out_dtype=x.dtype,
+            bias=bias,
+            activation=activation,
+            gate_layout=gate_layout,
+            batch_invariant=batch_invariant,
+            config=config,
+        )
+    except NoMemoryError:
+        if isinstance(weight, torch.Tensor) and way_for([x, weight]) != DISPATCHER:
+            require_memory(x=x, weight=weight)  # by the caller's names
+        raise
+    return result if is_flat else result.view(*x.shape[:-1], result.shape[1])
+
+
+def _folds_by_itself(x: torch.Tensor, bias: object) -> bool:
+    """`gemm` takes such a batch as one tall product, which saves two views, and their steps in a backward pass."""
+    if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.ndim != 3:
+        return False
+    return 0 < x.shape[0] <= LARGEST_BATCH and x.is_contiguous() and getattr(bias, "ndim", 1) == 1
 
 
 def grouped_gemm(
@@ -140,7 +159,36 @@ def grouped_gemm(
         raise TypeError("b is a prepared weight, which is one matrix; grouped_gemm takes an [E, N, K] tensor")
     check_gate_layout(activation, gate_layout)
     options = (atype, btype, out_dtype, activation, fast_accum, batch_invariant, portable)
-    return eager.run(GROUPED_GEMM, (a, b, offsets, bias, scale_a, scale_b, out), options, config)
+    return run(GROUPED_GEMM, (a, b, offsets, bias, scale_a, scale_b, out), options, config)
+
+
+def gemm_dynamic_k(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    offsets: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    atype: object = None,
+    btype: object = None,
+    *,
+    out_dtype: object = None,
+    alpha: float = 1.0,
+    beta: float | None = None,
+    c: torch.Tensor | None = None,
+    scale_a: torch.Tensor | None = None,
+    portable: bool = False,
+    config: Mapping[str, Any] | None = None,
+) -> torch.Tensor:
+    """a[M, K] @ b[N, K].T for a K that changes from call to call, such as the tokens in a weight's gradient.
+
+    The operands are bf16, f16 or f32. With `offsets`, which are int32 [E + 1], the result is [E, M, N]: matrix e sums
+    over K from offsets[e] up to offsets[e + 1]. Only the GPU reads them. If they fall, or lie outside 0 to K, they stop
+    the kernel, as a device assert does. Such groups need bf16 or f16. The rest is as in `gemm`.
+    """
+    options = (atype, btype, out_dtype, alpha, 0.0 if beta is None else beta, portable)
+    return run(GEMM_DYNAMIC_K, (a, b, offsets, c_if_read(c, beta), scale_a, out), options, config)
+
+
+GEMM.function, GROUPED_GEMM.function, GEMM_DYNAMIC_K.function = gemm, grouped_gemm, gemm_dynamic_k
 
 
 def interleave(gate: torch.Tensor, up: torch.Tensor, dim: int = 0) -> torch.Tensor:

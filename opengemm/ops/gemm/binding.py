@@ -12,7 +12,15 @@ from opengemm.formats.packing import values_per_group
 from opengemm.formats.scales import blocked_size
 from opengemm.formats.table import Format, resolve_format
 from opengemm.ops.gemm import epilogue_arguments, placement
-from opengemm.ops.gemm.problem import GATED, LARGEST_BATCH, LARGEST_SIZE, OUT_TYPES, GemmProblem
+from opengemm.ops.gemm.problem import (
+    DYNAMIC_K_FORMATS,
+    GATED,
+    LARGEST_BATCH,
+    LARGEST_SIZE,
+    OUT_TYPES,
+    GemmProblem,
+    k_bucket,
+)
 from opengemm.ops.gemm.tensors import GemmCall, make_call
 from opengemm.spec.layout import Layout
 from opengemm.spec.problem import bucket
@@ -35,6 +43,7 @@ def bind(
     batch_invariant: Any = False,
     portable: Any = False,
     sftype: object = None,
+    dynamic_k: bool = False,
 ) -> GemmCall:
     for name, flag in (("fast_accum", fast_accum), ("batch_invariant", batch_invariant), ("portable", portable)):
         if isinstance(flag, torch.Tensor) or flag not in (False, True):
@@ -43,7 +52,8 @@ def bind(
     if beta and "c" not in tensors:
         raise ValueError(f"beta={beta} multiplies c, and c is None; to add to out, pass it as c too")
     tensors = {name: layout for name, layout in tensors.items() if beta or name != "c"}
-    grouped, batch = "offsets" in tensors, batch_size(tensors)
+    grouped, grouped_k = "offsets" in tensors and not dynamic_k, "offsets" in tensors and dynamic_k
+    batch = batch_size(tensors, dynamic_k)
     if ("sfa" in tensors) != ("sfb" in tensors) and tensors["b"].dtype != torch.int8:  # a prepared weight has only sfb
         raise ValueError("sfa and sfb go together: give both or neither")
     a, b = placement.stacked(tensors["a"]), placement.stacked(tensors["b"])
@@ -51,6 +61,8 @@ def bind(
     m, n, k = _sizes(tensors["a"], tensors["b"], entry)
     if grouped and entry.scale:
         raise ValueError(f"grouped_gemm takes no block-scaled format such as {entry.name}; use fp8 with factors")
+    if dynamic_k:
+        _check_dynamic_k(entry, grouped_k)
     _check_block_scales(tensors, entry, m, n, k)
 
     fields, stacks = epilogue_arguments.bind_tensors(tensors, entry, batch, m, n, k, grouped)
@@ -64,22 +76,25 @@ def bind(
     if out.shape != shape:
         raise ValueError(f"out has shape {list(out.shape)}, but the product is {list(shape)}")
     stacks.update(a=a, b=b, out=placement.stacked(out))
-    if batch is not None and not grouped and (folded := _folded(stacks, batch, m, fields)):
+    if batch is not None and "offsets" not in tensors and (folded := _folded(stacks, batch, m, fields)):
         stacks, m, batch = folded, batch * m, None
     if batch is not None and entry.scale:
         raise ValueError(f"{entry.name} takes a batch only if it has one b and evenly spaced rows; use og.linear")
 
+    tuned_k = k_bucket(-(-k // batch) if grouped_k and batch else k) if dynamic_k else k
     problem = GemmProblem(
         arch=arch,
         dtype=entry.name,
         out=result.name,
         m=bucket(-(-m // batch) if grouped and batch else m),
         n=n,
-        k=k,
-        batch=0 if batch is None else _batch_bucket(batch, n * k),
+        k=tuned_k,
+        batch=0 if batch is None else _batch_bucket(batch, n * (max(m, tuned_k) if grouped_k else tuned_k)),
         shared_a=batch is not None and a.strides[0] == 0,
         shared_b=batch is not None and b.strides[0] == 0,
         grouped=grouped,
+        grouped_k=grouped_k,
+        dynamic_k=dynamic_k and k > 0,
         batch_invariant=bool(batch_invariant),
         portable=bool(portable),
         **fields,
@@ -90,7 +105,7 @@ def bind(
     for name in ("a", "b"):
         placed.update(placement.operand_flags(problem, name, stacks[name]))
     problem = replace(problem, fast_accum=bool(fast_accum) and has_narrow_accumulator(problem), **placed)
-    sizes = {"m": m} if batch is None else {"m": m, "batch": batch}
+    sizes = {"m": m, **({"k": k} if problem.dynamic_k else {}), **({} if batch is None else {"batch": batch})}
     return make_call(problem, sizes, {name: stack.strides for name, stack in stacks.items()}, alpha, beta)
 
 
@@ -99,12 +114,14 @@ def infer_outputs(given: Mapping[str, Layout], options: Mapping[str, Any]) -> di
     a, b = given["a"], given["b"]
     scales = given["sfa"].dtype if "sfa" in given else None
     entry = resolve_format(a.dtype, b.dtype, scales, options["atype"], options["btype"])
-    activation = epilogue_arguments.activation_name(options["activation"], 0)
+    activation = epilogue_arguments.activation_name(options.get("activation"), 0)
     in_floats = bool(given.keys() & {"c", "bias", "scale_a", "scale_b"}) or options.get("alpha", 1) != 1
     result = _result_type(entry, given.get("out"), options["out_dtype"], in_floats or activation != "none")
     batch = a.shape[:-2]
     if "offsets" not in given and len(b.shape) == 3 and (not batch or batch[0] == 1):
         batch = b.shape[:1]
+    elif "offsets" in given and len(b.shape) == 2:  # groups along K
+        batch = (given["offsets"].shape[0] - 1,)
     shape = (*batch, a.shape[-2], b.shape[-2] // 2 if activation in GATED else b.shape[-2])
     return {"out": (shape, result.dtype)}
 
@@ -121,12 +138,14 @@ def check_k(entry: Format, k: int) -> None:
         raise ValueError(f"k is {k}, but {entry.name} needs a multiple of {multiple} (whole {unit}); pad it with zeros")
 
 
-def batch_size(tensors: Mapping[str, Layout]) -> int | None:
+def batch_size(tensors: Mapping[str, Layout], dynamic_k: bool = False) -> int | None:
     """The number of products or groups, or None if both operands are matrices."""
     for name in ("a", "b"):
         if name not in tensors:
             raise TypeError(f"{name} must be a torch.Tensor, got None")
     a, b = tensors["a"].shape, tensors["b"].shape
+    if "offsets" in tensors and dynamic_k:
+        return _groups_along_k(a, b, tensors["offsets"])
     if "offsets" in tensors:
         _check_groups(a, b, tensors["offsets"])
     for name, shape in (("a", a), ("b", b)):
@@ -151,15 +170,36 @@ def _batch_bucket(batch: int, weights_each: int) -> int:
 def _check_groups(a: tuple[int, ...], b: tuple[int, ...], offsets: Layout) -> None:
     if len(a) != 2 or len(b) != 3:
         raise ValueError(f"a must be [rows, K] and b [groups, N, K]; got {list(a)} and {list(b)}")
+    _check_offsets(offsets, b[0])
+
+
+def _groups_along_k(a: tuple[int, ...], b: tuple[int, ...], offsets: Layout) -> int:
+    if len(a) != 2 or len(b) != 2:
+        raise ValueError(f"with offsets, a must be [M, K] and b [N, K]; got {list(a)} and {list(b)}")
+    groups = max(offsets.numel - 1, 0)
+    if groups > LARGEST_BATCH:
+        raise ValueError(f"offsets has shape {list(offsets.shape)}; there may be at most {LARGEST_BATCH} groups")
+    _check_offsets(offsets, groups)
+    return groups
+
+
+def _check_offsets(offsets: Layout, groups: int) -> None:
     if offsets.dtype != torch.int32:
         raise TypeError(f"offsets is {offsets.dtype}, and must be int32; use offsets.int(), as cumsum gives int64")
-    if offsets.shape != (b[0] + 1,):
+    if offsets.shape != (groups + 1,):
         raise ValueError(
-            f"offsets has shape {list(offsets.shape)}, but {b[0]} groups need [{b[0] + 1}]: "
+            f"offsets has shape {list(offsets.shape)}, but {groups} groups need [{groups + 1}]: "
             "where the first starts, usually 0, and then where each ends"
         )
-    if b[0] and offsets.strides != (1,):
+    if groups and offsets.strides != (1,):
         raise ValueError("offsets must be contiguous; pass offsets.contiguous()")
+
+
+def _check_dynamic_k(entry: Format, has_groups: bool) -> None:
+    if entry.name not in DYNAMIC_K_FORMATS:
+        raise TypeError(f"gemm_dynamic_k takes {', '.join(DYNAMIC_K_FORMATS)}; got {entry.name}, which gemm takes")
+    if has_groups and entry.bits != 16:  # a group may start at any K, and only these can be read transposed
+        raise TypeError(f"groups along K take bf16 or f16, got {entry.name}")
 
 
 def _sizes(a: Layout, b: Layout, entry: Format) -> tuple[int, int, int]:

@@ -41,6 +41,7 @@ def shared_context(
             "stdint.h",
             *["string.h"] * (a.is_repacked or b.is_repacked),
         ],
+        "groups_along_k": problem.grouped_k and problem.dynamic_k,
         "tiling": Tiling.of(config),
         "a": a,
         "b": b,

@@ -1,4 +1,4 @@
-"""The declarations of GEMM and of grouped GEMM."""
+"""The declarations of GEMM, of grouped GEMM, and of GEMM with a run-time K."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ import torch
 from opengemm.formats.table import DTYPES, parse_format
 from opengemm.ops.gemm import binding, peer, reference, samples, tensors, wording
 from opengemm.ops.gemm.kernels import KERNELS
-from opengemm.ops.gemm.problem import GemmProblem
+from opengemm.ops.gemm.problem import DYNAMIC_K_FORMATS, GemmProblem, k_bucket
 from opengemm.ops.gemm.tensors import GemmCall
 from opengemm.spec.layout import Layout
 from opengemm.spec.op import Op, Tensors
@@ -24,8 +24,9 @@ class Gemm(Op[GemmProblem]):
     kernels = KERNELS
     tensor_names: tuple[str, ...] = ("a", "b", "sfa", "sfb", "c", "bias", "scale_a", "scale_b", "out")
     option_names: tuple[str, ...] = ("atype", "btype", "out_dtype", "alpha", "beta", "activation", *_FLAGS)
+    required: tuple[str, ...] = ("a", "b")
     in_place = (("out", "c"),)
-    dtypes = tuple(DTYPES)
+    dtypes: tuple[str, ...] = tuple(DTYPES)
     size_names: tuple[str, ...] = ("m", "n", "k")
 
     bind = staticmethod(binding.bind)
@@ -41,16 +42,18 @@ class Gemm(Op[GemmProblem]):
             "atype": call.problem.format,
             "out_dtype": call.problem.out,
             **{name: call.others[name] for name in ("alpha", "beta") if name in call.others},
-            **{name: getattr(call.problem, name) for name in ("activation", *_FLAGS)},
+            **{name: getattr(call.problem, name) for name in ("activation", *_FLAGS) if name in self.option_names},
         }
 
     def call_for(self, arch: str, dtype: object, shape: Sequence[Any], **options: Any) -> GemmCall:
+        if "groups" in options:
+            raise ValueError(f"groups along K are for gemm_dynamic_k, not {self.name}")
         entry, groups = parse_format("dtype", dtype), shape[3] if len(shape) > 3 else None
         layouts = samples.sample_layouts(entry, shape[:3], groups, options)
         return binding.bind(arch, layouts, atype=entry, **options)
 
     def shape_of(self, call: GemmCall) -> tuple[int, ...]:
-        return call.sizes["m"], call.problem.n, call.problem.k
+        return call.sizes["m"], call.problem.n, tensors.k_of(call)
 
     def typical_call(self, problem: GemmProblem, rows: int | None = None) -> GemmCall:
         return samples.typical_call(problem, rows)
@@ -59,7 +62,7 @@ class Gemm(Op[GemmProblem]):
         return dataclasses.replace(problem, m=bucket(problem.m))
 
     def output_shape(self, name: str, call: GemmCall, given: Mapping[str, Layout]) -> tuple[int, ...]:
-        batch = None if call.problem.grouped else binding.batch_size(given)
+        batch = None if call.problem.grouped else binding.batch_size(given, call.problem.grouped_k)
         return (*(() if batch is None else (batch,)), given["a"].shape[-2], call.problem.out_cols)
 
     def has_work(self, call: GemmCall) -> bool:
@@ -72,27 +75,28 @@ class Gemm(Op[GemmProblem]):
         return {"out": reference.reference(call, inputs)}
 
     def flops(self, call: GemmCall) -> int:
-        products = 1 if call.problem.grouped else call.sizes.get("batch", 1)
-        return 2 * products * call.sizes["m"] * call.problem.n * call.problem.k
+        products = 1 if call.problem.grouped or call.problem.grouped_k else call.sizes.get("batch", 1)
+        return 2 * products * call.sizes["m"] * call.problem.n * tensors.k_of(call)
 
     def peer(self, call: GemmCall) -> Callable[[Tensors], object] | None:
         return peer.cublas(call)
 
     def entry_name(self, call: GemmCall) -> str:
         problem = call.problem
-        return f"{problem.format.impl}_{problem.dtype}_{call.sizes['m']}_{problem.n}_{problem.k}{_variant(call)}"
+        return "_".join(map(str, (problem.format.impl, problem.dtype, *self.shape_of(call)[:3]))) + _variant(call)
 
     def file_stem(self, call: GemmCall) -> str:
         problem, entry = call.problem, call.problem.format
         parts = [entry.a.name, entry.b.name, *([entry.scale.name] if entry.scale else [])]
         types = entry.name.split("x", 1) if entry.is_weight_only else parts  # the name has the size of a group
-        return "_".join(map(str, (*types, problem.out, call.sizes["m"], problem.n, problem.k))) + _variant(call)
+        return "_".join(map(str, (*types, problem.out, *self.shape_of(call)[:3]))) + _variant(call)
 
 
 class GroupedGemm(Gemm):
     name = "grouped_gemm"
     tensor_names = ("a", "b", "offsets", "bias", "scale_a", "scale_b", "out")
     option_names = ("atype", "btype", "out_dtype", "activation", *_FLAGS)
+    required = ("a", "b", "offsets")
     dtypes = tuple(name for name, entry in DTYPES.items() if entry.scale is None)
     size_names = ("m", "n", "k", "groups")  # m counts the rows of all groups
 
@@ -114,11 +118,34 @@ class GroupedGemm(Gemm):
         return *super().shape_of(call), call.sizes["batch"]
 
 
+class DynamicKGemm(Gemm):
+    name = "gemm_dynamic_k"
+    tensor_names = ("a", "b", "offsets", "c", "scale_a", "out")
+    option_names = ("atype", "btype", "out_dtype", "alpha", "beta", "portable")
+    dtypes = DYNAMIC_K_FORMATS
+
+    @staticmethod
+    def bind(arch: str, tensors: Mapping[str, Layout], *options: Any, **named_options: Any) -> GemmCall:
+        return binding.bind(arch, tensors, *options, **{**named_options, "dynamic_k": True})
+
+    def call_for(self, arch: str, dtype: object, shape: Sequence[Any], **options: Any) -> GemmCall:
+        """Its operands lie as in a weight's gradient, unless `layout` says otherwise. `groups` are along K."""
+        entry, options = parse_format("dtype", dtype), {"layout": "tn", **options}
+        if unknown := options.keys() - {*self.option_names, "layout", "batch", "groups", "column_major"}:
+            raise ValueError(f"gemm_dynamic_k takes no {min(unknown)}")
+        layouts = samples.dynamic_k_layouts(entry, shape, options)
+        return self.bind(arch, layouts, atype=entry, **options)
+
+    def in_buckets(self, problem: GemmProblem) -> GemmProblem:
+        return dataclasses.replace(super().in_buckets(problem), k=k_bucket(problem.k))
+
+
 def _variant(call: GemmCall) -> str:
     """Entries of one shape that take other arguments, or compute something else, need other names."""
     problem = call.problem
     words = {
-        f"{'groups' if problem.grouped else 'batch'}{call.sizes.get('batch')}": problem.batch,
+        "dynamic_k": problem.dynamic_k,
+        f"{'groups' if problem.grouped or problem.grouped_k else 'batch'}{call.sizes.get('batch')}": problem.batch,
         wording.layout(problem): problem.transposed_a or problem.transposed_b,
         "by_columns": problem.out_order == "col",
         "alpha": problem.alpha,
@@ -130,4 +157,4 @@ def _variant(call: GemmCall) -> str:
     return "".join(f"_{word}" for word, applies in words.items() if applies)
 
 
-GEMM, GROUPED_GEMM = Gemm(), GroupedGemm()
+GEMM, GROUPED_GEMM, GEMM_DYNAMIC_K = Gemm(), GroupedGemm(), DynamicKGemm()

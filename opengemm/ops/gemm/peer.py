@@ -22,7 +22,7 @@ def cublas(call: GemmCall) -> Peer | None:
     adds = problem.bias != "none" or problem.activation != "none"
     if problem.out_order == "col" or problem.alpha or problem.c != "none":
         return None
-    if problem.grouped:
+    if problem.grouped or problem.grouped_k:
         return _grouped_mm if (problem.dtype, problem.out) == ("bf16", "bf16") and not (scaled or adds) else None
     if problem.dtype in ("e4m3", "e4m3xe5m2", "e5m2xe4m3", "nvfp4", "mxfp8"):
         aligned = problem.n % 16 == 0 and problem.format.k_extent(problem.k) % 16 == 0

@@ -30,6 +30,8 @@ def alignment(problem: GemmProblem, name: str) -> int:
 
 def operand_flags(problem: GemmProblem, name: str, stack: Layout) -> dict[str, bool]:
     """The problem's fields that say how operand "a" or "b" is read."""
+    if problem.grouped_k and problem.dynamic_k:  # a group may start at any K, so each value of K needs a row
+        return {f"transposed_{name}": True, f"repack_{name}": not _has_aligned_rows(_transposed(stack), 16)}
     multiple = 128 if _tma_spreads(problem, name) else CHUNK if name in problem.decoded else 1
     whole = problem.k % multiple == 0 or problem.format.is_weight_only
     if problem.k == 0 or (whole and _has_aligned_rows(stack, alignment(problem, name))):

@@ -14,6 +14,7 @@ OUT_ORDERS = ("row", "col", "any")
 FLOAT_TYPES = ("f32", "bf16", "f16")
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}  # and the function of the gate
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", *GATED)
+DYNAMIC_K_FORMATS = ("bf16", "f16", "tf32", "f32")
 BLACKWELL_ARCHS = ("sm_100a", "sm_103a")
 _MOST_ROWS_FOR_MMA_SYNC = 64  # up to here, decoding in registers saves more than tcgen05 would
 _SCALINGS = ("none", "tensor", "row", "block")
@@ -33,7 +34,7 @@ class GemmProblem(Problem):
     out: str  # one of OUT_TYPES
     m: int  # the bucket of one matrix's rows, or of a group's average; the true M is a run-time value
     n: int
-    k: int
+    k: int  # with `dynamic_k`, the bucket of K, or of a group's average
     fast_accum: bool = False
     # Whether the kernel cannot read the operand where it lies.
     repack_a: bool = False
@@ -49,6 +50,8 @@ class GemmProblem(Problem):
     shared_a: bool = False
     shared_b: bool = False
     grouped: bool = False  # each product takes a range of the rows of one A and one C
+    grouped_k: bool = False  # each product takes a range of the K of one A and one B
+    dynamic_k: bool = False  # K is a run-time value
 
     alpha: bool = False
     c: str = "none"  # its type
@@ -64,6 +67,8 @@ class GemmProblem(Problem):
     def __post_init__(self) -> None:
         if self.format.name != self.dtype:
             raise ValueError(f"dtype={self.dtype} should be {self.format.name}")
+        if self.dynamic_k and (self.dtype not in DYNAMIC_K_FORMATS or self.grouped or self.has_block_factors):
+            raise ValueError(f"dynamic_k is for plain products in {', '.join(DYNAMIC_K_FORMATS)}")
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name}={getattr(self, name)} is not one of {', '.join(choices)}")
@@ -127,4 +132,10 @@ class GemmProblem(Problem):
 
     def matrices(self, operand: str) -> int:
         """How many of "a" or "b" a typical call reads."""
-        return 1 if getattr(self, f"shared_{operand}") and not self.grouped else max(self.batch, 1)
+        is_shared = getattr(self, f"shared_{operand}") and not (self.grouped or self.grouped_k)
+        return 1 if is_shared else max(self.batch, 1)
+
+
+def k_bucket(k: int) -> int:
+    """The K at which a config is tuned. There are few, since each costs a tuning, and a long K changes little."""
+    return 0 if k == 0 else 256 if k <= 256 else 1024 if k <= 1024 else 4096

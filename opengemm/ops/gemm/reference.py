@@ -1,5 +1,6 @@
 """Random inputs for a GEMM, the right answer to them, and how far from it a kernel may be."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -14,7 +15,7 @@ from opengemm.formats.scales import from_blocked, to_blocked
 from opengemm.formats.table import Format
 from opengemm.formats.weights import decode_weight, random_weight, stored_size
 from opengemm.ops.gemm.problem import GATED, GemmProblem
-from opengemm.ops.gemm.tensors import GemmCall, layouts
+from opengemm.ops.gemm.tensors import GemmCall, k_of, layouts
 from opengemm.spec.op import Tensors
 
 FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -32,7 +33,7 @@ _FURTHER_ADDITIONS = 16  # of the parts of a split K, and for the alignment of t
 
 
 def random_inputs(call: GemmCall, generator: torch.Generator) -> dict[str, torch.Tensor]:
-    problem, entry, tensors = call.problem, call.problem.format, layouts(call)
+    problem, entry, tensors = _with_true_k(call), call.problem.format, layouts(call)
     inputs: dict[str, torch.Tensor] = {}
 
     def uniform(shape: tuple[int, ...], low: float = -1.0, high: float = 1.0) -> torch.Tensor:
@@ -58,8 +59,9 @@ def random_inputs(call: GemmCall, generator: torch.Generator) -> dict[str, torch
             inputs[name], scales = encode(x * _range(problem, element) if problem.is_gated else x, element), None
         if scales is not None:
             inputs[f"sf{name}"] = scales
-    if problem.grouped:
-        inputs["offsets"] = _ragged_offsets(call.sizes["batch"], call.sizes["m"]).to(generator.device)
+    if "offsets" in tensors:
+        length = problem.k if problem.grouped_k else call.sizes["m"]
+        inputs["offsets"] = _ragged_offsets(call.sizes["batch"], length).to(generator.device)
     for name in filter(tensors.__contains__, ("c", "bias")):
         inputs[name] = uniform(tensors[name].shape).to(tensors[name].dtype)
     for name in filter(tensors.__contains__, ("scale_a", "scale_b")):
@@ -92,7 +94,7 @@ def activated(x: torch.Tensor, activation: str) -> torch.Tensor:
 
 def tolerance(call: GemmCall, output: str = "out") -> tuple[float, float]:
     """What the arithmetic can lose, so that a sum or a result that passed through a narrower type shows."""
-    problem = call.problem
+    problem = _with_true_k(call)
     rtol, atol = _error_of_sums(problem)
     if problem.has_epilogue:
         alpha, beta = abs(call.others.get("alpha", 1)), abs(call.others.get("beta", 0))
@@ -103,6 +105,10 @@ def tolerance(call: GemmCall, output: str = "out") -> tuple[float, float]:
         limits = torch.finfo(problem.out_element.dtype)
         rtol, atol = rtol + limits.eps / 2, atol * (1 + limits.eps) + limits.eps * limits.tiny / 2
     return rtol, atol
+
+
+def _with_true_k(call: GemmCall) -> GemmProblem:
+    return dataclasses.replace(call.problem, k=k_of(call))
 
 
 def _error_of_sums(problem: GemmProblem) -> tuple[float, float]:
@@ -123,12 +129,19 @@ def _error_of_sums(problem: GemmProblem) -> tuple[float, float]:
 def _product(call: GemmCall, inputs: Tensors) -> torch.Tensor:
     problem, operands = call.problem, []
     for name, height in (("a", 1), ("b", SCALE_BLOCK)):
-        values, kind = _values(problem.format, name, inputs, problem.k), getattr(problem, f"scale_{name}")
+        values, kind = _values(problem.format, name, inputs, k_of(call)), getattr(problem, f"scale_{name}")
         if kind != "none":
             factors = inputs[f"scale_{name}"].double()
             values = values * (spread_blocks(factors, height, *values.shape[-2:]) if kind == "block" else factors)
         operands.append(values)
-    result = operands[0] @ operands[1].mT
+    a, b = operands
+    if problem.grouped_k:
+        result = a.new_zeros(layouts(call)["out"].shape)
+        a = a.expand(len(result), -1, -1)  # each group may have its own factors
+        for group, (start, end) in enumerate(itertools.pairwise(inputs["offsets"].tolist())):
+            result[group] = a[group, :, start:end] @ b[:, start:end].T
+    else:
+        result = a @ b.mT
     if problem.alpha:
         result *= call.others["alpha"]
     if "c" in inputs:

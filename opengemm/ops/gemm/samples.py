@@ -68,9 +68,26 @@ def sample_layouts(entry: Format, shape: Sequence[Any], groups: Any, options: di
     return tensors
 
 
+def dynamic_k_layouts(entry: Format, shape: Sequence[Any], options: dict[str, Any]) -> dict[str, Layout]:
+    """As `sample_layouts`, and takes `groups` out of `options` too."""
+    groups = options.pop("groups", None)
+    if groups is None:
+        return sample_layouts(entry, shape, None, options)
+    if "batch" in options:
+        raise ValueError("a grouped product has groups, not a batch")
+    options["batch"] = groups = whole_number("groups", groups, LARGEST_BATCH)
+    tensors = sample_layouts(entry, shape, None, options)
+    shared = {name: Layout(x.shape[1:], x.strides[1:], x.dtype) for name, x in tensors.items() if name in ("a", "b")}
+    return {**tensors, **shared, "offsets": Layout.contiguous((groups + 1,), torch.int32)}
+
+
 def typical_call(problem: GemmProblem, rows: int | None) -> GemmCall:
     m = problem.m * (problem.batch if problem.grouped else 1) if rows is None else rows
-    sizes = {"m": m, "batch": problem.batch} if problem.batch else {"m": m}
+    sizes = {"m": m}
+    if problem.dynamic_k:  # with other rows than the bucket's comes another K, which seldom fills its last step
+        sizes["k"] = (problem.k if rows is None else rows % 251 + 1) * (problem.batch if problem.grouped_k else 1)
+    if problem.batch:
+        sizes["batch"] = problem.batch
     strides = {}
     for name, slot in slots(problem, sizes).items():
         by_columns = slot.fixed == ("row",) or (name, problem.scale_a) == ("scale_a", "block")

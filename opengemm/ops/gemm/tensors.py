@@ -24,9 +24,13 @@ class Slot(NamedTuple):
     fixed: tuple[str, ...] = ()  # the axes whose stride is 1, or does not matter
 
 
+def k_of(call: GemmCall) -> int:
+    return call.sizes.get("k", call.problem.k)
+
+
 def slots(problem: GemmProblem, sizes: Mapping[str, int]) -> dict[str, Slot]:
     """In the C entry's order."""
-    entry, m, n, k = problem.format, sizes["m"], problem.n, problem.k
+    entry, m, n, k = problem.format, sizes["m"], problem.n, sizes.get("k", problem.k)
     each = {"batch": sizes["batch"]} if problem.batch else {}
     each_with_rows = {} if problem.grouped else each  # groups share the tensors that have a row for each row of A
     found = {}
@@ -38,7 +42,7 @@ def slots(problem: GemmProblem, sizes: Mapping[str, int]) -> dict[str, Slot]:
     for name in entry.scaled_operands:
         size = blocked_size(m if name == "a" else n, entry.scale_columns(k))
         found[f"sf{name}"] = Slot(entry.sf_dtype or torch.uint8, {"col": size}, ("col",))
-    if problem.grouped:
+    if problem.grouped or problem.grouped_k:
         found["offsets"] = Slot(torch.int32, {"col": sizes["batch"] + 1}, ("col",))
     along_n = () if problem.strided_along_n else ("col",)
     if problem.c != "none":

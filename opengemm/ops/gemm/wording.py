@@ -2,7 +2,7 @@
 
 from opengemm.ops.gemm import placement
 from opengemm.ops.gemm.problem import GATED, GemmProblem
-from opengemm.ops.gemm.tensors import GemmCall, slots
+from opengemm.ops.gemm.tensors import GemmCall, k_of, slots
 
 
 def layout(problem: GemmProblem) -> str:
@@ -12,7 +12,7 @@ def layout(problem: GemmProblem) -> str:
 def label(call: GemmCall) -> str:
     problem, batch = call.problem, call.sizes.get("batch")
     remarks = {
-        f"{batch} groups" if problem.grouped else f"batch of {batch}": problem.batch,
+        f"{batch} groups" if problem.grouped or problem.grouped_k else f"batch of {batch}": problem.batch,
         f"layout {layout(problem)}": problem.transposed_a or problem.transposed_b,
         f"{problem.scale_a} scale_a": problem.scale_a != "none",
         f"{problem.scale_b} scale_b": problem.scale_b != "none",
@@ -25,13 +25,14 @@ def label(call: GemmCall) -> str:
         "batch_invariant": problem.batch_invariant,
         "portable": problem.portable,
     }
-    plain = f"{problem.dtype} {call.sizes['m']}x{problem.n}x{problem.k} -> {problem.out}"
+    plain = f"{problem.dtype} {call.sizes['m']}x{problem.n}x{k_of(call)} -> {problem.out}"
     return ", ".join([plain, *(remark for remark, applies in remarks.items() if applies)])
 
 
 def purpose(problem: GemmProblem) -> str:
     scope = ", by groups of rows" if problem.grouped else ", batched" if problem.batch else ""
-    product = f"A[M, {problem.k}] * B[{problem.n}, {problem.k}]^T"
+    scope, k = ", by groups along K" if problem.grouped_k else scope, "K" if problem.dynamic_k else problem.k
+    product = f"A[M, {k}] * B[{problem.n}, {k}]^T"
     if problem.has_epilogue:
         product = f"epilogue({product})"
     return f"C[M, {problem.out_cols}] = {product}{scope}, {problem.dtype} in, {problem.out} out, for {problem.arch}."
@@ -48,7 +49,7 @@ def formula(problem: GemmProblem) -> str:
 
 def contract(call: GemmCall) -> list[str]:
     problem, entry = call.problem, call.problem.format
-    tensors = slots(problem, call.sizes)
+    tensors, k = slots(problem, call.sizes), "k" if problem.dynamic_k else problem.k
 
     def shape(name: str, *sizes: object) -> str:
         return f"{name:<4} [{', '.join(map(str, ['batch'] * ('batch' in tensors[name].sizes) + list(sizes)))}]"
@@ -61,7 +62,7 @@ def contract(call: GemmCall) -> list[str]:
         if name == "b" and entry.is_weight_only:
             packing = ", the data of og.prepare_weight"
         lines.append(
-            f"{shape(name, rows, problem.k)} {element.name}{packing}; {rule if tensors[name].fixed else 'any strides'}"
+            f"{shape(name, rows, k)} {element.name}{packing}; {rule if tensors[name].fixed else 'any strides'}"
         )
     if entry.scale and entry.is_weight_only:
         lines.append("sfb: the scales of og.prepare_weight")
@@ -73,6 +74,9 @@ def contract(call: GemmCall) -> list[str]:
         lines.append("offsets [batch + 1] s32: rows offsets[g] to offsets[g + 1] - 1 of a are multiplied by b[g]")
         outcome = "the kernel traps" if problem.out_element.is_integer else "all of out is NaN"
         lines.append(f"     They lie from 0 to m and do not fall; else {outcome}. Rows in no group are not written")
+    if problem.grouped_k:
+        lines.append("offsets [batch + 1] s32: out[g] sums over columns offsets[g] to offsets[g + 1] - 1 of a and b")
+        lines.append("     They lie from 0 to k and do not fall; else the kernel traps")
     if problem.is_gated:
         lines.append("The rows of b alternate between the gate and the up projection, as og.interleave gives them")
     if problem.c != "none":
@@ -91,4 +95,5 @@ def contract(call: GemmCall) -> list[str]:
         f"{shape('out', 'm', problem.out_cols)} {problem.out}; {rules[problem.out_order]}{stacking}; overlaps no input"
     )
     unit = "elements (bytes, where packed)" if entry.a.is_packed or entry.b.is_packed else "elements"
-    return [*lines, f"Strides count {unit}. m is from 0 to 2^30{', and batch from 0 to 2^24' * (problem.batch > 0)}."]
+    others = ", k from 1 to 2^30" * problem.dynamic_k + ", and batch from 0 to 2^24" * (problem.batch > 0)
+    return [*lines, f"Strides count {unit}. m is from 0 to 2^30{others}."]

@@ -45,4 +45,4 @@ def _has_whole_steps(problem: GemmProblem, config: PortableConfig) -> bool:
     """Whether no copy can reach beyond the end of a row. A step of six-bit codes reads into the next."""
     reads_ahead = config.fused_decode and problem.format.b.bits == 6
     is_transposed = problem.transposed_a or problem.transposed_b
-    return problem.k % knobs.step_k(problem, config) == 0 and not (reads_ahead or is_transposed)
+    return problem.k % knobs.step_k(problem, config) == 0 and not (reads_ahead or is_transposed or problem.dynamic_k)
