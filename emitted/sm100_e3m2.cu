@@ -1,7 +1,7 @@
 // C[M, 2048] = A[M, 2048] * B[2048, 2048]^T, e3m2 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_e3m2.cu -o libsm100_e3m2.so
 //
-// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 pair=0xaa4b2846 checksum=37b29570
+// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 pair=0xaa4b2846 checksum=b0cec578
 // problem: arch=sm_100a dtype=e3m2 out=f32 m=2048 n=2048 k=2048
 // call: m=2048 a_row_stride=1536 b_row_stride=1536 out_row_stride=2048
 // config: block_m=128 block_n=240 stages=7 cluster_m=2 pair=true
@@ -970,8 +970,8 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
-  const Matrix a_matrix = {a, m, kK, a_row_stride};
-  const Matrix b_matrix = {b, kN, kK, b_row_stride};
+  Matrix a_matrix = {a, m, kK, a_row_stride};
+  Matrix b_matrix = {b, kN, kK, b_row_stride};
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};

@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, mxfp8 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_mxfp8.cu -o libsm100_mxfp8.so
 //
-// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0xf523723d checksum=94c2dd04
+// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0xf523723d checksum=f99f5e66
 // problem: arch=sm_100a dtype=mxfp8 out=bf16 m=512 n=4096 k=4096
 // call: m=512 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=8 cluster_m=2 cluster_n=2 pair=true
@@ -1086,8 +1086,8 @@ cudaError_t launch(const void* a, const void* b, const void* sfa, const void* sf
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
-  const Matrix a_matrix = {a, m, kK, a_row_stride};
-  const Matrix b_matrix = {b, kN, kK, b_row_stride};
+  Matrix a_matrix = {a, m, kK, a_row_stride};
+  Matrix b_matrix = {b, kN, kK, b_row_stride};
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};

@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, nvfp4 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_nvfp4.cu -o libsm100_nvfp4.so
 //
-// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0xc7301c96 checksum=95f272b3
+// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0xc7301c96 checksum=8b17597d
 // problem: arch=sm_100a dtype=nvfp4 out=bf16 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=2048 b_row_stride=2048 out_row_stride=4096
 // config: block_m=128 block_n=192 stages=6 cluster_m=2 pair=true
@@ -1086,8 +1086,8 @@ cudaError_t launch(const void* a, const void* b, const void* sfa, const void* sf
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
-  const Matrix a_matrix = {a, m, 2048, a_row_stride};
-  const Matrix b_matrix = {b, kN, 2048, b_row_stride};
+  Matrix a_matrix = {a, m, 2048, a_row_stride};
+  Matrix b_matrix = {b, kN, 2048, b_row_stride};
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};

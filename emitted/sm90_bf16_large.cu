@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_large.cu -o libsm90_bf16_large.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0xecbf0298 checksum=60209b67
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0xecbf0298 checksum=89a07dfc
 // problem: arch=sm_90a dtype=bf16 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=6 cluster_n=2 alternate=true
@@ -836,8 +836,8 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
-  const Matrix a_matrix = {a, m, kK, a_row_stride * 2};
-  const Matrix b_matrix = {b, kN, kK, b_row_stride * 2};
+  Matrix a_matrix = {a, m, kK, a_row_stride * 2};
+  Matrix b_matrix = {b, kN, kK, b_row_stride * 2};
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};

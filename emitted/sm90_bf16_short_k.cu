@@ -1,7 +1,7 @@
 // C[M, 24576] = A[M, 1536] * B[24576, 1536]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_short_k.cu -o libsm90_bf16_short_k.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x7ee83505 checksum=bcdd7f05
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x7ee83505 checksum=4e171e2d
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=4096 n=24576 k=1536
 // call: m=4096 a_row_stride=1536 b_row_stride=1536 out_row_stride=24576
 // config: block_m=128 block_n=176 stages=5 cluster_m=2 alternate=true
@@ -847,8 +847,8 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
-  const Matrix a_matrix = {a, m, kK, a_row_stride * 2};
-  const Matrix b_matrix = {b, kN, kK, b_row_stride * 2};
+  Matrix a_matrix = {a, m, kK, a_row_stride * 2};
+  Matrix b_matrix = {b, kN, kK, b_row_stride * 2};
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};

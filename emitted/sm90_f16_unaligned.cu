@@ -1,7 +1,7 @@
 // C[M, 4097] = A[M, 4093] * B[4097, 4093]^T, f16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_f16_unaligned.cu -o libsm90_f16_unaligned.so
 //
-// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xe2a97abf checksum=b537f863
+// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xe2a97abf checksum=85989931
 // problem: arch=sm_90a dtype=f16 out=f32 m=4096 n=4097 k=4093 repack_a=true repack_b=true out_order=any
 // call: m=4095 a_row_stride=4093 a_col_stride=1 b_row_stride=4093 b_col_stride=1 out_row_stride=4097 out_col_stride=1
 // config: block_m=128 block_n=128 stages=7 swap_ab=true cluster_m=2 alternate=true
@@ -805,13 +805,15 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 constexpr int kRepackThreads = 256;
 
 // The units in a row, and its bytes once it is padded with zeros. Dividing by a constant is quicker.
-template <int kCols, int64_t kPitch>
+template <typename UnitType, int kCols, int64_t kPitch>
 struct FixedWidth {
+  using Unit = UnitType;
   static constexpr int64_t cols = kCols, pitch = kPitch;
 };
 
-template <typename Unit>
+template <typename UnitType>
 struct Width {
+  using Unit = UnitType;
   int64_t cols, pitch = ceil_div(cols * int64_t{sizeof(Unit)}, 128) * 128;
 };
 
@@ -849,29 +851,38 @@ __global__ void __launch_bounds__(kRepackThreads)
   to[row * row_chunks + chunk] = bytes;
 }
 
-template <typename Unit, bool kIsStack, typename RowWidth>
-cudaError_t repack(cudaStream_t stream, void* to, const void* from, int64_t rows, RowWidth width, int64_t row_stride,
-                   int64_t col_stride, int64_t count, int64_t matrix_stride) {
-  const Launch launch = {ceil_div(count * rows * (width.pitch / 16), kRepackThreads), kRepackThreads, stream};
+// Leaves `matrix` describing the copy. `col_stride` counts units.
+template <bool kIsStack, typename RowWidth>
+cudaError_t repack(Matrix* matrix, int64_t col_stride, RowWidth width, void* to, cudaStream_t stream) {
+  using Unit = typename RowWidth::Unit;
+  constexpr int kUnitBytes = sizeof(Unit);
+  const Matrix from = *matrix;
+  *matrix = {to, from.rows, from.cols, width.pitch, from.count, from.rows * width.pitch};
+  const int64_t row_stride = from.row_bytes / kUnitBytes, matrix_stride = from.matrix_bytes / kUnitBytes;
+  const int64_t chunks = from.count * from.rows * (width.pitch / 16);
+  const Launch launch = {ceil_div(chunks, kRepackThreads), kRepackThreads, stream};
   return launch.run(repack_kernel<Unit, kIsStack, RowWidth>, static_cast<uint4*>(to),
-                    static_cast<const Unit*>(from), rows, row_stride, col_stride, count, matrix_stride, width);
+                    static_cast<const Unit*>(from.data), from.rows, row_stride, col_stride, from.count, matrix_stride,
+                    width);
 }
 
-// ---- Launch ----
+// ---- Workspace ----
 
 // Where its parts start, in bytes.
 struct Workspace {
   int64_t m;
   size_t end = 0;
-  FixedWidth<kK, 8192> a_width = {};
+  FixedWidth<uint16_t, 4093, 8192> a_width = {};
   size_t a_repacked = take(m * a_width.pitch);
-  FixedWidth<kK, 8192> b_width = {};
+  FixedWidth<uint16_t, 4093, 8192> b_width = {};
   size_t b_repacked = take(kN * b_width.pitch);
 
   size_t take(size_t bytes) { return (end += bytes) - bytes; }
 };
 
 size_t workspace_bytes(int64_t m) { return Workspace{m}.end; }
+
+// ---- Launch ----
 
 cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a_row_stride, int64_t a_col_stride,
                    int64_t b_row_stride, int64_t b_col_stride, int64_t out_row_stride, int64_t out_col_stride,
@@ -882,12 +893,10 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
 
   uint8_t* const scratch = static_cast<uint8_t*>(workspace);
   const Workspace parts = {m};
-  RETURN_IF_FAILED((repack<uint16_t, false>(stream, scratch + parts.a_repacked, a, m, parts.a_width, a_row_stride,
-                                            a_col_stride, 1, 0)));
-  const Matrix a_matrix = {scratch + parts.a_repacked, m, kK, parts.a_width.pitch};
-  RETURN_IF_FAILED((repack<uint16_t, false>(stream, scratch + parts.b_repacked, b, kN, parts.b_width, b_row_stride,
-                                            b_col_stride, 1, 0)));
-  const Matrix b_matrix = {scratch + parts.b_repacked, kN, kK, parts.b_width.pitch};
+  Matrix a_matrix = {a, m, kK, a_row_stride * 2};
+  RETURN_IF_FAILED(repack<false>(&a_matrix, a_col_stride, parts.a_width, scratch + parts.a_repacked, stream));
+  Matrix b_matrix = {b, kN, kK, b_row_stride * 2};
+  RETURN_IF_FAILED(repack<false>(&b_matrix, b_col_stride, parts.b_width, scratch + parts.b_repacked, stream));
 
   Arguments arguments;
   arguments.schedule = {kN, static_cast<int>(m)};

@@ -1,7 +1,7 @@
 // C[M, 768] = epilogue(A[M, 2048] * B[1536, 2048]^T), by groups of rows, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_grouped_swiglu.cu -o libsm90_grouped_swiglu.so
 //
-// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=dc605dbc
+// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=9206080e
 // problem: arch=sm_90a dtype=bf16 out=f32 m=32 n=1536 k=2048 batch=128 shared_a=true grouped=true activation=swiglu
 // call: m=4096 batch=128 a_row_stride=2048 b_batch_stride=3145728 b_row_stride=2048 out_row_stride=768
 // config: block_m=64 block_n=128 stages=8 alternate=true stream_b=true
@@ -975,7 +975,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   }
 }
 
-// ---- Launch ----
+// ---- Workspace ----
 
 // Where its parts start, in bytes.
 struct Workspace {
@@ -987,6 +987,8 @@ struct Workspace {
 };
 
 size_t workspace_bytes(int64_t m, int64_t batch) { return Workspace{m, batch}.end; }
+
+// ---- Launch ----
 
 cudaError_t launch(const void* a, const void* b, const void* offsets, void* out, int64_t m, int64_t batch,
                    int64_t a_row_stride, int64_t b_batch_stride, int64_t b_row_stride, int64_t out_row_stride,
@@ -1002,8 +1004,8 @@ cudaError_t launch(const void* a, const void* b, const void* offsets, void* out,
   RETURN_IF_FAILED(plan_groups(groups, offsets, batch, rows, zeroes_gaps, stream));
   if (batch == 0) return cudaSuccess;
 
-  const Matrix a_matrix = {a, m, kK, a_row_stride * 2};
-  const Matrix b_matrix = {b, kN, kK, b_row_stride * 2, batch, b_batch_stride * 2};
+  Matrix a_matrix = {a, m, kK, a_row_stride * 2};
+  Matrix b_matrix = {b, kN, kK, b_row_stride * 2, batch, b_batch_stride * 2};
 
   Arguments arguments;
   arguments.schedule = {{static_cast<int>(m), kN}, static_cast<int>(batch), groups};

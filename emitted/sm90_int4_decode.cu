@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 14336] * B[4096, 14336]^T), bf16xint4_g128 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_int4_decode.cu -o libsm90_int4_decode.so
 //
-// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=3835171a
+// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=3047e9f0
 // problem: arch=sm_90a dtype=bf16xint4_g128 out=bf16 m=16 n=4096 k=14336 scale_b=row
 // call: m=16 a_row_stride=14336 b_row_stride=7168 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 prefetch=2 alternate=true stream_b=true fused_decode=true
@@ -941,8 +941,8 @@ cudaError_t launch(const void* a, const void* b, const void* sfb, const void* sc
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
-  const Matrix a_matrix = {a, m, kK, a_row_stride * 2};
-  const Matrix b_matrix = {b, kN, 7168, b_row_stride};
+  Matrix a_matrix = {a, m, kK, a_row_stride * 2};
+  Matrix b_matrix = {b, kN, 7168, b_row_stride};
 
   Arguments arguments;
   arguments.schedule = {kN, static_cast<int>(m)};

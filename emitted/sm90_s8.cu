@@ -1,7 +1,7 @@
 // C[M, 8192] = A[M, 8192] * B[8192, 8192]^T, s8 in, s32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_s8.cu -o libsm90_s8.so
 //
-// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 pair=0xf5975fed checksum=1f9a2df5
+// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 pair=0xf5975fed checksum=5ca00047
 // problem: arch=sm_90a dtype=s8 out=s32 m=8192 n=8192 k=8192
 // call: m=8192 a_row_stride=8192 b_row_stride=8192 out_row_stride=8192
 // config: block_m=128 block_n=192 stages=5 cluster_m=2 alternate=true
@@ -842,8 +842,8 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
   if (m == 0) return cudaSuccess;
   RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
 
-  const Matrix a_matrix = {a, m, kK, a_row_stride};
-  const Matrix b_matrix = {b, kN, kK, b_row_stride};
+  Matrix a_matrix = {a, m, kK, a_row_stride};
+  Matrix b_matrix = {b, kN, kK, b_row_stride};
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};

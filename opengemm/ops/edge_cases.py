@@ -14,6 +14,7 @@ from opengemm.spec.problem import Call
 
 _MORE_ROWS, _FEWEST_ROWS, _MOST_GROUPS = 13, 3, 7
 _TALL_ROWS, _MOST_TALL_FLOPS, _MOST_TALL_BYTES = BAND_ROWS + 256 + _MORE_ROWS, 2**33, 2**26
+_MANY_KEYS = 2500
 _GAP = 128  # elements; a multiple of every alignment that a kernel is specialised for
 
 
@@ -96,7 +97,8 @@ def _other_sizes(op: Operator, call: Call[Any]) -> list[dict[str, int]]:
     if "keys" in sizes:
         found = [{**first, "keys": sizes["queries"] + 61}, {**first, "keys": sizes["queries"] // 3}]
     if "pages" in sizes:
-        found.append({"seqs": 11, "pages": 5})
+        # The long sequence is split so often that several warps merge its parts.
+        found += [{"seqs": 11, "pages": 5}, {"seqs": 1, "pages": -(-_MANY_KEYS // call.problem.block_size)}]
     return found + [{**first, "keys": 0}] * ("keys" in op.may_be_zero)
 
 

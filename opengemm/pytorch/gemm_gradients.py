@@ -1,5 +1,7 @@
 """The gradients of `gemm`, and so of `linear`."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -15,10 +17,11 @@ from opengemm.pytorch.autograd import Gradient
 
 _FLOAT_FORMATS = ("bf16", "f16", "tf32", "f32")
 _BEFORE_ACTIVATION = ("atype", "btype", "alpha", "beta", "c", "bias", "scale_a", "scale_b", "fast_accum", "portable")
+_format_of = functools.cache(resolve_format)  # which would take a tenth of a small layer's time
 
 
 def _gradients(v: Values) -> dict[str, Tensor | str]:
-    entry = resolve_format(v.a.dtype, v.b.dtype, None if v.sfa is None else v.sfa.dtype, v.atype, v.btype)
+    entry = _format_of(v.a.dtype, v.b.dtype, None if v.sfa is None else v.sfa.dtype, v.atype, v.btype)
     grad = v.grad_out if v.activation is None else _before_activation(v)
     found: dict[str, Tensor | str] = {}
     if "c" in v.shapes:

@@ -25,6 +25,8 @@ from tests.released import FOLDER
 PINNED = FOLDER / "interface.txt"
 USER_DOCS = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.stem != "architecture")]
 SHOWN = {word for page in USER_DOCS for word in re.findall(r"\w+", page.read_text())}
+# These classes have many members whose names the other pages use for other things.
+DECLARING = {*re.findall(r"`(\w+)[`=]", (ROOT / "docs" / "extending.md").read_text()), "may_be", "saves"}
 FORMAT_MEMBERS = "name impl bits block torch_dtype torch_dtype_b sf_dtype out_dtype"
 PRODUCTS = [
     *(("gemm", dtype, (16, 64, 128), {}) for dtype in og.DTYPES),
@@ -75,7 +77,8 @@ def python_facts():
         elif inspect.isclass(value):
             fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
             members = (member for member in (*vars(value), *fields) if not member.startswith("_"))
-            yield from ((name, f".{member}") for member in members if member in SHOWN or ".compat." in name)
+            shown = DECLARING if ".declare." in name else SHOWN
+            yield from ((name, f".{member}") for member in members if member in shown or ".compat." in name)
             yield from ((name, f"is a {base.__name__}") for base in (RuntimeError, Warning) if issubclass(value, base))
     for entry in og.DTYPES.values():
         yield (

@@ -5,13 +5,15 @@
 constexpr int kRepackThreads = 256;
 
 // The units in a row, and its bytes once it is padded with zeros. Dividing by a constant is quicker.
-template <int kCols, int64_t kPitch>
+template <typename UnitType, int kCols, int64_t kPitch>
 struct FixedWidth {
+  using Unit = UnitType;
   static constexpr int64_t cols = kCols, pitch = kPitch;
 };
 
-template <typename Unit>
+template <typename UnitType>
 struct Width {
+  using Unit = UnitType;
   int64_t cols, pitch = ceil_div(cols * int64_t{sizeof(Unit)}, 128) * 128;
 };
 
@@ -49,10 +51,17 @@ __global__ void __launch_bounds__(kRepackThreads)
   to[row * row_chunks + chunk] = bytes;
 }
 
-template <typename Unit, bool kIsStack, typename RowWidth>
-cudaError_t repack(cudaStream_t stream, void* to, const void* from, int64_t rows, RowWidth width, int64_t row_stride,
-                   int64_t col_stride, int64_t count, int64_t matrix_stride) {
-  const Launch launch = {ceil_div(count * rows * (width.pitch / 16), kRepackThreads), kRepackThreads, stream};
+// Leaves `matrix` describing the copy. `col_stride` counts units.
+template <bool kIsStack, typename RowWidth>
+cudaError_t repack(Matrix* matrix, int64_t col_stride, RowWidth width, void* to, cudaStream_t stream) {
+  using Unit = typename RowWidth::Unit;
+  constexpr int kUnitBytes = sizeof(Unit);
+  const Matrix from = *matrix;
+  *matrix = {to, from.rows, from.cols, width.pitch, from.count, from.rows * width.pitch};
+  const int64_t row_stride = from.row_bytes / kUnitBytes, matrix_stride = from.matrix_bytes / kUnitBytes;
+  const int64_t chunks = from.count * from.rows * (width.pitch / 16);
+  const Launch launch = {ceil_div(chunks, kRepackThreads), kRepackThreads, stream};
   return launch.run(repack_kernel<Unit, kIsStack, RowWidth>, static_cast<uint4*>(to),
-                    static_cast<const Unit*>(from), rows, row_stride, col_stride, count, matrix_stride, width);
+                    static_cast<const Unit*>(from.data), from.rows, row_stride, col_stride, from.count, matrix_stride,
+                    width);
 }
