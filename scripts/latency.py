@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures what calls cost on the host: a first call, a later process, a warm call beside torch.mm, and an emit."""
+"""Measures what calls cost on the host: a first call, a later process, an emit, a warm call and a training step."""
 
 import os
 import statistics
@@ -38,17 +38,38 @@ def in_new_process(function: Callable[[], float], **environment: str) -> float:
     return float(subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, check=True).stdout)
 
 
-def warm_calls() -> None:
-    """The product is small enough that the GPU keeps up, so the loop's time is the host's."""
-    a, b = (torch.randn(rows, 256, device="cuda", dtype=torch.bfloat16) for rows in (64, 256))
-    b_transposed = b.T
-    sides = {"og.gemm": lambda: og.gemm(a, b, out_dtype=torch.bfloat16), "torch.mm": lambda: torch.mm(a, b_transposed)}
+def in_turns(what: str, sides: dict[str, Callable[[], object]], calls: int) -> None:
+    """The work is small enough that the GPU keeps up, so a loop's time is the host's."""
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(41):
         for name, call in sides.items():
             torch.cuda.synchronize()
-            times[name].append(seconds(lambda call=call: [call().numel() for _ in range(200)]) / 200 * 1e6)
-    print("Host time of a warm call:", ", ".join(f"{name} {statistics.median(times[name]):.1f} us" for name in sides))
+            times[name].append(seconds(lambda call=call: [call() is None for _ in range(calls)]) / calls * 1e6)
+    print(f"{what}:", ", ".join(f"{name} {statistics.median(times[name]):.1f} us" for name in sides))
+
+
+def warm_calls() -> None:
+    a, b = (torch.randn(rows, 256, device="cuda", dtype=torch.bfloat16) for rows in (64, 256))
+    b_transposed = b.T
+    sides = {"og.gemm": lambda: og.gemm(a, b, out_dtype=torch.bfloat16), "torch.mm": lambda: torch.mm(a, b_transposed)}
+    in_turns("A warm call", sides, 200)
+
+
+def training_step(linear: type[torch.nn.Module], rows: tuple[int, ...]) -> Callable[[], None]:
+    model = torch.nn.Sequential(*(linear(256, 256, device="cuda", dtype=torch.bfloat16) for _ in range(8)))
+    x, upstream = torch.randn(2, *rows, 256, device="cuda", dtype=torch.bfloat16)
+
+    def step() -> None:
+        model(x).backward(upstream)
+        model.zero_grad()
+
+    return step
+
+
+def training_steps() -> None:
+    for rows in ((64,), (4, 25)):
+        sides = {"opengemm": training_step(og.nn.Linear, rows), "torch": training_step(torch.nn.Linear, rows)}
+        in_turns(f"Eight linear layers, forward and backward, on {list(rows)} tokens", sides, 10)
 
 
 if __name__ == "__main__":
@@ -63,3 +84,4 @@ if __name__ == "__main__":
     print(f"First emit of a process: {in_new_process(first_emit):.3f} s")
     print(f"Later emits: {statistics.median(first_emit() for _ in range(9)):.3f} s")
     warm_calls()
+    training_steps()

@@ -1,7 +1,6 @@
 """Pictures of benchmarks. The times here are made up."""
 
 import json
-import runpy
 import statistics
 import sys
 
@@ -9,7 +8,7 @@ import pytest
 import torch
 
 from opengemm.cli import bench, pictures, requests
-from opengemm.cli.results import make_row
+from opengemm.cli.results import make_row, read_results
 from opengemm.ops.gemm.op import GEMM
 from opengemm.spec.gpu import typical_gpu
 from opengemm.verify.bench import Measurement
@@ -65,8 +64,6 @@ def test_a_missing_matplotlib_is_named_before_the_benchmark(capfd, monkeypatch):
 
 
 def test_the_readmes_picture_is_drawn_from_the_figures_that_it_states():
-    speedups = [
-        row["speedup"] for row in runpy.run_path(ROOT / "scripts" / "draw_readme_picture.py")["measured_rows"]()
-    ]
+    speedups = [row["speedup"] for row in read_results(ROOT / "docs" / "bf16-h200.json")[1].values()]
     figures = f"| {statistics.geometric_mean(speedups):.2f}x, {min(speedups):.2f}x |"
     assert f"{len(speedups)} square and LLM shapes: geomean, and lowest {figures}" in (ROOT / "README.md").read_text()

@@ -23,7 +23,8 @@ from tests.declared_cases import PLAIN
 from tests.released import FOLDER
 
 PINNED = FOLDER / "interface.txt"
-USER_DOCS = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.stem != "architecture")]
+OF_THE_CODE = ("architecture", "kernels", "glossary")
+USER_DOCS = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.stem not in OF_THE_CODE)]
 SHOWN = {word for page in USER_DOCS for word in re.findall(r"\w+", page.read_text())}
 # These classes have many members whose names the other pages use for other things.
 DECLARING = {*re.findall(r"`(\w+)[`=]", (ROOT / "docs" / "extending.md").read_text()), "may_be", "saves"}
