@@ -10,6 +10,7 @@ from opengemm.dispatch.emit import target_gpu
 from opengemm.formats.table import DTYPES, Format, format_named
 from opengemm.formats.weights import WEIGHT_FORMATS
 from opengemm.ops.declared import Operator
+from opengemm.ops.gemm.op import Gemm
 from opengemm.ops.registry import OPS, find_op
 from opengemm.spec.fields import format_fields
 from opengemm.spec.gpu import SHARED_KIB, Gpu
@@ -84,7 +85,7 @@ def _operator(op: Op[Any]) -> dict[str, Any]:
         options = [
             {"name": name, "flag": requests.flag(name), "values": settings.get("choices")}
             for name, settings in requests.GEMM_FLAGS.items()
-            if op.name == "gemm" or name not in ("alpha", "beta", "batch")
+            if isinstance(op, Gemm) and name not in op.lacks
         ]
     return {
         "name": op.name,

@@ -6,6 +6,7 @@ Jinja's own delimiters collide with PTX and C++, so templates write `${value}`, 
 import functools
 import re
 import shlex
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -97,7 +98,15 @@ def _render(op: Op[Any], template: str, values: Mapping[str, Any], **more: Any) 
         pasted.add(name)
         return environment.get_template(name).render(parameters, paste=paste)
 
-    return re.sub(r"\n{3,}", "\n\n", environment.get_template(template).render(values, paste=paste, **more))
+    try:
+        return re.sub(r"\n{3,}", "\n\n", environment.get_template(template).render(values, paste=paste, **more))
+    except jinja2.TemplateError as error:
+        if op.templates is None:
+            raise
+        # Jinja puts the templates' own lines into the traceback.
+        places = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.endswith(".py")]
+        where = f"{places[-1].filename}, line {places[-1].lineno}" if places else f"the template of {op.name}"
+        raise ValueError(f"{where}: {error.message}") from None
 
 
 class _Loader(jinja2.FileSystemLoader):
@@ -105,6 +114,7 @@ class _Loader(jinja2.FileSystemLoader):
         text, path, is_current = super().get_source(environment, template)
         # Jinja's own line statements would swallow the blank lines that follow them.
         text = re.sub(r"^//%(.*\n)", r"<%\1%>", text, flags=re.MULTILINE)
+        text = re.sub(r"\$\{(?=[-+])", "${ ", text)  # or Jinja would take the sign for a rule about white space
         return re.sub(r"^//#.*\n", "<#\n#>", text, flags=re.MULTILINE), path, is_current
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opengemm.dispatch.routing import run
+from opengemm.dispatch.routing import DISPATCHER, run, way_for
 from opengemm.ops.attention import flash
 from opengemm.ops.declared import Values
 from opengemm.ops.f16_range import F16_PEAK, factor_for, largest_row
@@ -52,8 +52,8 @@ def _readable(grad: Tensor) -> Tensor:
     """A copy only if the kernel cannot read it where it lies. A model's gradient usually has its heads transposed."""
     *outer, last = grad.stride()
     has_rows = last == 1 and all(stride > 0 and stride * grad.itemsize % 16 == 0 for stride in outer)
-    is_aligned = grad.storage_offset() * grad.itemsize % 16 == 0  # a slice of a larger gradient may not be
-    if has_rows and is_aligned and (grad.ndim <= 4 or grad.is_contiguous()):
+    start = grad.data_ptr() if way_for([grad]) != DISPATCHER else grad.storage_offset() * grad.itemsize
+    if has_rows and start % 16 == 0 and (grad.ndim <= 4 or grad.is_contiguous()):
         return grad
     return grad.clone(memory_format=torch.contiguous_format)
 

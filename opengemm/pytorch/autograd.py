@@ -70,7 +70,12 @@ class _Rule:
         for name, grad in upstream.items():
             grad = grad if self._gradient.takes_strides or grad.is_contiguous() else grad.contiguous()
             known[f"grad_{name}"] = grad.resolve_neg() if grad.is_neg() else grad
-        found, gradients = self._gradient.formula(values), {}
+        try:
+            found, gradients = self._gradient.formula(values), {}
+        except AttributeError as error:
+            if error.obj is not values:
+                raise
+            raise AttributeError(f"{self.name}'s gradient reads {error.name}, which is not in its `saves`") from None
         for name, like in wanted.items():
             answer = found.get(name, f"has no gradient for {name}")
             gradients[name] = self._refuse(list(upstream.values()), like, answer) if type(answer) is str else answer

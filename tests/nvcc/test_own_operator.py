@@ -9,8 +9,11 @@ import pytest
 import torch
 
 import opengemm as og
+from opengemm.codegen.render import jit_source
 from opengemm.declare import Gradient, Input, MapKernel, Operator, Output, run
 from opengemm.ops.registry import OPS
+from opengemm.spec.gpu import typical_gpu
+from opengemm.tuning.selection import untuned_config
 from tests.commands import ask, parse_answer
 from tests.conftest import ROOT
 
@@ -99,6 +102,30 @@ def test_a_bad_declaration_is_refused_and_changes_nothing(arguments, cause):
     with pytest.raises((TypeError, ValueError, FileNotFoundError), match=cause):
         og.register(*arguments)
     assert before == OPS
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("${size.col}", "k.j2, line 2: .*'col'"),
+        ("//% iff x", "k.j2, line 2: .*'iff'"),
+        ('//% include "gone"', "'gone'"),
+    ],
+)
+def test_a_fault_in_a_template_is_placed(line, cause, tmp_path):
+    (tmp_path / "k.j2").write_text(f"// first\n{line}\n")
+    with pytest.raises(ValueError, match=cause):
+        text_of(declared(templates=tmp_path))
+
+
+def test_a_value_in_a_template_keeps_its_sign(tmp_path):
+    (tmp_path / "k.j2").write_text("x * ${-1}\n")
+    assert "x * -1" in text_of(declared(templates=tmp_path))
+
+
+def text_of(op):
+    call = op.call_for("sm_80", "f32", (8, 8))
+    return jit_source(op, call, untuned_config(op, call.problem, typical_gpu("sm_80"))).cu
 
 
 def test_no_gradient_is_lost_for_want_of_registering():

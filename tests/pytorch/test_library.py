@@ -111,6 +111,28 @@ def test_fake_results_of_any_rank(call, launches):
     assert shapes == [each.shape for each in flat(call(x))]
 
 
+@pytest.mark.parametrize("leading", [(3, 0), (0, 3), (1, 1), (3, 1), (3, 5)])
+def test_linear_takes_any_batch_as_one_product(leading, launches):
+    x, weight = torch.ones(*leading, 128).bfloat16(), torch.ones(64, 128).bfloat16()
+    for each in (weight, og.prepare_weight(weight, "int4")):
+        assert og.linear(x, each).shape == (*leading, 64)
+    assert not any(call.problem.batch for _, call, _ in launches)
+    with pytest.raises(ValueError, match=r"must be \[64\]:"):
+        og.linear(x, weight, torch.ones(3, 64))
+
+
+def test_a_backward_pass_compiles_nothing_for_a_new_length_and_copies_no_gradient(launches):
+    layer = og.nn.Linear(64, 64, dtype=torch.bfloat16)
+    for tokens in (300, 333):
+        layer(torch.ones(tokens, 64).bfloat16()).sum().backward()
+    first, second = (call for name, call, _ in launches if name == "gemm_dynamic_k")
+    assert first.problem == second.problem and (first.sizes["k"], second.sizes["k"]) == (300, 333)
+
+    q = torch.ones(2, 8, 4, 64).bfloat16().requires_grad_()
+    og.flash_attn(q, q, q).backward(torch.ones(2, 4, 8, 64).bfloat16().transpose(1, 2))
+    assert launches[-1][1].others["grad_out_head_stride"] == 8 * 64
+
+
 def test_eager_calls_keep_clear_of_the_dispatcher(launches):
     x, weight = torch.ones(8, 64).bfloat16(), torch.nn.Parameter(torch.ones(64, 64).bfloat16())
 

@@ -99,7 +99,7 @@ def linear(
         raise ValueError(f"x is {list(x.shape)} and weight is {list(weight.shape)}; they must be [..., K] and [N, K]")
     if isinstance(weight, torch.Tensor) and weight.dtype != x.dtype:
         raise TypeError(f"x is {x.dtype} and weight is {weight.dtype}; convert one, or use og.prepare_weight")
-    is_flat = x.ndim == 2 or _folds_by_itself(x, bias)
+    is_flat = x.ndim == 2 or _folds_by_itself(x, bias, weight.shape[0])
     if not is_flat and not x.is_contiguous() and way_for([x]) != DISPATCHER:
         require_memory(x=x)  # before torch copies it
     try:
@@ -121,11 +121,12 @@ def linear(
     return result if is_flat else result.view(*x.shape[:-1], result.shape[1])
 
 
-def _folds_by_itself(x: torch.Tensor, bias: object) -> bool:
+def _folds_by_itself(x: torch.Tensor, bias: object, n: int) -> bool:
     """`gemm` takes such a batch as one tall product, which saves two views, and their steps in a backward pass."""
     if torch.compiler.is_compiling() or type(x) is not torch.Tensor or x.ndim != 3:
         return False
-    return 0 < x.shape[0] <= LARGEST_BATCH and x.is_contiguous() and getattr(bias, "ndim", 1) == 1
+    has_plain_bias = bias is None or getattr(bias, "shape", None) == (n,)  # `gemm` would also take one for each matrix
+    return has_plain_bias and x.is_contiguous() and x.numel() > 0 and x.shape[0] <= LARGEST_BATCH
 
 
 def grouped_gemm(
@@ -182,7 +183,7 @@ def gemm_dynamic_k(
 
     The operands are bf16, f16 or f32. With `offsets`, which are int32 [E + 1], the result is [E, M, N]: matrix e sums
     over K from offsets[e] up to offsets[e + 1]. Only the GPU reads them. If they fall, or lie outside 0 to K, they stop
-    the kernel, as a device assert does. Such groups need bf16 or f16. The rest is as in `gemm`.
+    the kernel, as a device assert does. Such groups need bf16 or f16. It has no gradient. The rest is as in `gemm`.
     """
     options = (atype, btype, out_dtype, alpha, 0.0 if beta is None else beta, portable)
     return run(GEMM_DYNAMIC_K, (a, b, offsets, c_if_read(c, beta), scale_a, out), options, config)

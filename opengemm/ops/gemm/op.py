@@ -25,6 +25,7 @@ class Gemm(Op[GemmProblem]):
     tensor_names: tuple[str, ...] = ("a", "b", "sfa", "sfb", "c", "bias", "scale_a", "scale_b", "out")
     option_names: tuple[str, ...] = ("atype", "btype", "out_dtype", "alpha", "beta", "activation", *_FLAGS)
     required: tuple[str, ...] = ("a", "b")
+    lacks: tuple[str, ...] = ("groups",)  # of the options with which calls are made from sizes
     in_place = (("out", "c"),)
     dtypes: tuple[str, ...] = tuple(DTYPES)
     size_names: tuple[str, ...] = ("m", "n", "k")
@@ -46,11 +47,14 @@ class Gemm(Op[GemmProblem]):
         }
 
     def call_for(self, arch: str, dtype: object, shape: Sequence[Any], **options: Any) -> GemmCall:
-        if "groups" in options:
-            raise ValueError(f"groups along K are for gemm_dynamic_k, not {self.name}")
+        self._refuse_lacking(options)
         entry, groups = parse_format("dtype", dtype), shape[3] if len(shape) > 3 else None
         layouts = samples.sample_layouts(entry, shape[:3], groups, options)
         return binding.bind(arch, layouts, atype=entry, **options)
+
+    def _refuse_lacking(self, options: Mapping[str, Any]) -> None:
+        if given := [name for name in self.lacks if options.get(name) is not None]:
+            raise ValueError(f"{self.name} takes no {' or '.join(given)}")
 
     def shape_of(self, call: GemmCall) -> tuple[int, ...]:
         return call.sizes["m"], call.problem.n, tensors.k_of(call)
@@ -97,6 +101,7 @@ class GroupedGemm(Gemm):
     tensor_names = ("a", "b", "offsets", "bias", "scale_a", "scale_b", "out")
     option_names = ("atype", "btype", "out_dtype", "activation", *_FLAGS)
     required = ("a", "b", "offsets")
+    lacks = ("alpha", "beta", "batch", "groups")
     dtypes = tuple(name for name, entry in DTYPES.items() if entry.scale is None)
     size_names = ("m", "n", "k", "groups")  # m counts the rows of all groups
 
@@ -105,11 +110,6 @@ class GroupedGemm(Gemm):
         if "offsets" not in tensors:
             raise TypeError("offsets must be a torch.Tensor, got None")
         return binding.bind(arch, tensors, *options, **named_options)
-
-    def call_for(self, arch: str, dtype: object, shape: Sequence[Any], **options: Any) -> GemmCall:
-        if options.keys() & {"alpha", "beta"}:
-            raise ValueError("grouped_gemm takes no alpha or beta")
-        return super().call_for(arch, dtype, shape, **options)
 
     def leaves_gaps(self, call: GemmCall) -> bool:
         return True
@@ -122,6 +122,7 @@ class DynamicKGemm(Gemm):
     name = "gemm_dynamic_k"
     tensor_names = ("a", "b", "offsets", "c", "scale_a", "out")
     option_names = ("atype", "btype", "out_dtype", "alpha", "beta", "portable")
+    lacks = ("bias", "activation", "scales", "fast_accum", "batch_invariant")
     dtypes = DYNAMIC_K_FORMATS
 
     @staticmethod
@@ -131,8 +132,7 @@ class DynamicKGemm(Gemm):
     def call_for(self, arch: str, dtype: object, shape: Sequence[Any], **options: Any) -> GemmCall:
         """Its operands lie as in a weight's gradient, unless `layout` says otherwise. `groups` are along K."""
         entry, options = parse_format("dtype", dtype), {"layout": "tn", **options}
-        if unknown := options.keys() - {*self.option_names, "layout", "batch", "groups", "column_major"}:
-            raise ValueError(f"gemm_dynamic_k takes no {min(unknown)}")
+        self._refuse_lacking(options)
         layouts = samples.dynamic_k_layouts(entry, shape, options)
         return self.bind(arch, layouts, atype=entry, **options)
 

@@ -43,8 +43,6 @@ def sample_layouts(entry: Format, shape: Sequence[Any], groups: Any, options: di
         raise ValueError(f"layout must be one of {', '.join(LAYOUTS)}, and scales one of {', '.join(SCALINGS)}")
     each_a = each_b = () if batch is None else (whole_number("batch", batch, LARGEST_BATCH),)
     if groups is not None:
-        if batch is not None:
-            raise ValueError("a grouped product has groups, not a batch")
         each_b = (whole_number("groups", groups, LARGEST_BATCH),)
         tensors["offsets"] = Layout.contiguous((each_b[0] + 1,), torch.int32)
     for name, each, by_columns in (("a", each_a, order[0] == "t"), ("b", each_b, order[1] == "n")):
