@@ -16,7 +16,6 @@ PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
 _PART = re.compile(r"(<!-- Generated from ops/(\w+) -->\n).*?(<!-- End -->)", re.DOTALL)
 _WIDTH = 120
 _FUNCTIONS = [*(op.function for op in OPS.values()), og.fused_linear_cross_entropy, og.global_grad_norm]
-_DIFFERENTIABLE = {*GRADIENTS, "fused_linear_cross_entropy"}
 
 
 def regenerated(page: str) -> str:
@@ -31,7 +30,7 @@ def _entries(family: str) -> Iterator[str]:
             points = [point for point in rest if point not in ("Args:", "Returns:")]
             if isinstance(op := OPS.get(name.rstrip("_")), Operator) and "`[" not in "".join(points):
                 points.append(_shapes(op))
-            gradient = " It is [differentiable](pytorch.md#gradients)." * (name in _DIFFERENTIABLE)
+            gradient = " It is [differentiable](pytorch.md#gradients)." * (name in GRADIENTS)
             yield _wrapped(f"`og.{name}{_parameters(name)}`: {summary}{gradient}", "- ")
             yield from (_wrapped(point, "  - ") for point in points if point)
 

@@ -69,7 +69,7 @@ def read_manifest(path: Path, ops: Mapping[str, Op[Any]]) -> Manifest:
     try:
         manifest = _parse(text, ops)
     except _UnknownOperator as error:
-        raise ValueError(f"{path} is for another operator: {error}. {FOR_OWN_OPERATORS}") from None
+        raise ValueError(f"the head of {path} is damaged, or its operator is not loaded: {error}") from None
     except (TypeError, ValueError) as error:
         raise ValueError(f"the head of {path} is damaged: {error}. Restore it from a newly emitted file.") from None
     _require_own_header(path, text)
@@ -122,7 +122,7 @@ def _parse(text: str, ops: Mapping[str, Op[Any]]) -> Manifest:
     if about.get("version") != VERSION:
         raise ValueError(f"it has version={about.get('version')}, and this opengemm reads version {VERSION}")
     if about.get("op") not in ops:
-        raise _UnknownOperator(f"op={about.get('op')} is not one of {', '.join(ops)}")
+        raise _UnknownOperator(f"op={about.get('op')} is not one of {', '.join(ops)}. {FOR_OWN_OPERATORS}")
     if not C_IDENTIFIER.fullmatch(str(about.get("entry", ""))):
         raise ValueError(f"entry={about.get('entry')} is not a C name")
     op = ops[about["op"]]

@@ -98,7 +98,7 @@ def _other_sizes(op: Operator, call: Call[Any]) -> list[dict[str, int]]:
         found = [{**first, "keys": sizes["queries"] + 61}, {**first, "keys": sizes["queries"] // 3}]
     if "pages" in sizes:
         # The long sequence is split so often that several warps merge its parts.
-        found += [{"seqs": 11, "pages": 5}, {"seqs": 1, "pages": -(-_MANY_KEYS // call.problem.block_size)}]
+        found += [{"seqs": 1, "pages": -(-_MANY_KEYS // call.problem.block_size)}, {"seqs": 11, "pages": 5}]
     return found + [{**first, "keys": 0}] * ("keys" in op.may_be_zero)
 
 

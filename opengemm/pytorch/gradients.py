@@ -81,7 +81,9 @@ GRADIENTS = {
     "rope": Gradient(_rope, "cos sin positions"),
     "embedding_lookup": Gradient(_embedding, "indices"),
     "cross_entropy": Gradient(_cross_entropy, "logits targets", first_order="grad_logits"),
+    "fused_linear_cross_entropy": Gradient(
+        _fused_cross_entropy, "hidden weight targets", first_order="grad_hidden grad_weight"
+    ),
     "flash_attn": DENSE_GRADIENT,
     "flash_attn_varlen": PACKED_GRADIENT,
 }
-FUSED_LOSS_GRADIENT = Gradient(_fused_cross_entropy, "hidden weight targets", first_order="grad_hidden grad_weight")

@@ -5,7 +5,7 @@ from opengemm.ops.registry import OPS, add_operator
 from opengemm.pytorch import composites
 from opengemm.pytorch.autograd import Gradient, differentiate
 from opengemm.pytorch.flops import register_flops
-from opengemm.pytorch.gradients import FUSED_LOSS_GRADIENT, GRADIENTS
+from opengemm.pytorch.gradients import GRADIENTS
 from opengemm.pytorch.operator import TorchOperator
 from opengemm.pytorch.refusals import refuse_in_place
 
@@ -30,7 +30,8 @@ def register(op: Operator, gradient: Gradient | None = None) -> Operator:
 def register_own() -> None:
     for op in OPS.values():
         op.in_torch = TorchOperator(op, GRADIENTS.get(op.name))
-    differentiate(composites.FUSED_LOSS, composites.FUSED_RESULTS, FUSED_LOSS_GRADIENT)
-    refuse_in_place(composites.FUSED_LOSS_IN_PLACE, "fused_linear_cross_entropy", is_differentiable=True)
+    name = "fused_linear_cross_entropy"
+    differentiate(composites.FUSED_LOSS, composites.FUSED_RESULTS, GRADIENTS[name])
+    refuse_in_place(composites.FUSED_LOSS_IN_PLACE, name, is_differentiable=True)
     refuse_in_place(composites.GRAD_NORM_IN_PLACE, "global_grad_norm", is_differentiable=False)
     register_flops()

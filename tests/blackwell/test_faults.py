@@ -38,11 +38,16 @@ FAULTS = {
     ),
     "dropped wait for tcgen05.ld": (FP6, "tcgen05.wait::ld.sync.aligned;", "", "race"),
     "dropped commit": (FP6, "commit(shared.accumulator_full[accumulator.slot]);", "", "deadlock"),
-    "arrival in place of a commit": (FP6, "commit(shared.stage_empty", "arrive(shared.stage_empty", "race"),
+    "arrival in place of a commit": (
+        FP6,
+        "commit(shared.stage_empty[ring.slot])",
+        "shared.stage_empty[ring.slot].arrive()",
+        "race",
+    ),
     "commit that misses the peer": (SCALED, "((1 << kMmaCtas) - 1) << work.rank", "1 << work.rank", "deadlock"),
     "dropped fence before a barrier": (FP6, "tcgen05.fence::before_thread_sync;", "", "missing-fence"),
     "dropped fence after a barrier": (FP6, "tcgen05.fence::after_thread_sync;", "", "missing-fence"),
-    "dropped proxy fence": (FP6, "    publish_to_tma();\n", "", "missing-fence"),
+    "dropped proxy fence": (FP6, "    hand_over_to_tma();\n", "__syncwarp();", "missing-fence"),
     "dropped fences around an answer": (STEALING, '"fence.proxy.async::generic', '"// ', "missing-fence"),
     "partial sums read too soon": (SPLIT, "partials_arrived[strip], 0)", "partials_arrived[strip], 1)", "race"),
     "bytes counted with their padding": (FP6, "kBitsX = 6", "kBitsX = 8", "deadlock"),
@@ -51,12 +56,12 @@ FAULTS = {
     "descriptor without its version": (FP6, "uint64_t{1} << 46", "0", "descriptor"),
     "descriptor with another swizzle": (FP6, "uint64_t{2} << 61", "uint64_t{4} << 61", WRONG),
     "wrong operand type": (FP6, "kTypeX = 4", "kTypeX = 3", WRONG),
-    "wrong scale id": (SCALED, "first_byte << 29", "0 << 29", WRONG),
+    "wrong scale id": (SCALED, "scales.first_byte << 29", "0 << 29", WRONG),
     "scales of the tile before": (SCALED, " + y_skip", "", WRONG),
     "MMAs beyond K": (SCALED, "i >= kLastStepMmas", "i >= kLastStepMmas + 1", WRONG),
     "scale padding not cleared": (FP4, "? kRealScales :", "? ~0u :", WRONG),
     "accumulator not reset": (FP6, "step > first_step || i > 0", "true", "poison"),
-    "tensor memory not freed": (FP6, "if (warp == kMultiplier) free_", "if (warp < 0) free_", "tensor-memory"),
+    "tensor memory not freed": (FP6, "if (warp == kMmaWarp) free_", "if (warp < 0) free_", "tensor-memory"),
 }
 
 

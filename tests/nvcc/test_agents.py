@@ -128,7 +128,7 @@ def test_build_reports_spills_warnings_refused_launches_and_compiler_errors(capf
     ask(capfd, "emit --op rms_norm --dtype f32 --shape 256 1001 --config row_threads=32 --arch sm_80 --file k")
     source = (tmp_path / "k.cu").read_text().replace("__launch_bounds__(kBlockThreads)", "__maxnreg__(24)")
     (tmp_path / "k.cu").write_text(
-        source.replace("unsigned count = 0;", "int idle; unsigned count = 0, threads = 2048;")
+        source.replace("unsigned count = 0;", "int idle; idle = 1; unsigned count = 0, threads = 2048;")
     )
     (result,) = ask(capfd, "build k.cu")["results"]
     (kernel,), (fault,) = result["kernels"], result["faults"]

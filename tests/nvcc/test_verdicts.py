@@ -78,11 +78,11 @@ def test_rows_that_an_entry_leaves_out_are_found(capfd, old, new, statuses, unwr
 @pytest.mark.parametrize(
     "flags, old, new, rows",
     [
-        (BLACKWELL, "tile.row + x_slice;", "tile.row + x_slice - half * kTileRows;", [[128, 255], [384, 511]]),
+        (BLACKWELL, "x, tile.row, x_slice", "x, tile.row - half * kTileRows, x_slice", [[128, 255], [384, 511]]),
         (BLACKWELL, "store(d, tile", "if (warp != 3) store(d, tile", [[96, 127], [224, 255], [352, 383], [480, 511]]),
         (HOPPER, " + in_band % height;", ";", [[64, 319]]),
     ],
-    ids=["a pair's second CTA loads the first one's rows", "a storer is idle", "a band has only its first row"],
+    ids=["a pair's second CTA loads the first one's rows", "an epilogue warp is idle", "a band has only its first row"],
 )
 def test_a_fault_beyond_the_first_rows_is_found_with_its_place(capfd, flags, old, new, rows):
     emit(flags, old, new)

@@ -26,7 +26,7 @@ def test_a_files_edits_count(tmp_path, capsys):
 
     for edit, finding in (
         (("kK = 128", "kK = 120"), "elements of out are wrong"),
-        (("(x_rows + y_rows) * kStepBytes)", "(x_rows + y_rows) * kStepBytes + 16)"), "deadlock"),
+        (("(x.rows + y.rows) * kStepBytes)", "(x.rows + y.rows) * kStepBytes + 16)"), "deadlock"),
         (("namespace {", "namespace { nonsense"), "nvcc failed on k.cu"),
     ):
         path.write_text(source.replace(*edit))

@@ -17,7 +17,7 @@ def inputs(*tracked):
 
 
 def products(launches):
-    return [(call.sizes["m"], call.problem.n) for name, call, _ in launches if name == "gemm"]
+    return [(call.sizes["m"], call.problem.n) for name, call, _ in launches if name.startswith("gemm")]
 
 
 @pytest.mark.parametrize("compiled", [False, True])

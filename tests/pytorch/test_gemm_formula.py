@@ -86,11 +86,11 @@ def test_no_rows_give_a_zero_gradient():
     assert x.grad.shape == (0, 16) and torch.equal(weight.grad, torch.zeros_like(weight))
 
 
-def test_the_weights_gradient_needs_few_kernels_for_many_lengths(launches):
+def test_the_weights_gradient_needs_one_kernel_for_many_lengths(launches):
     weight = torch.ones(8, 8).bfloat16().requires_grad_()
     for rows in range(1025, 2048, 37):
         og.linear(torch.ones(rows, 8).bfloat16(), weight).sum().backward()
-    assert {call.problem.k for _, call, _ in launches} == {8, 1280, 1536, 1792, 2048}
+    assert len({call.problem for name, call, _ in launches if name == "gemm_dynamic_k"}) == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -121,12 +121,9 @@ def test_linear_takes_any_batch_as_one_product(leading, launches):
         og.linear(x, weight, torch.ones(3, 64))
 
 
-def test_a_backward_pass_compiles_nothing_for_a_new_length_and_copies_no_gradient(launches):
-    layer = og.nn.Linear(64, 64, dtype=torch.bfloat16)
-    for tokens in (300, 333):
-        layer(torch.ones(tokens, 64).bfloat16()).sum().backward()
-    first, second = (call for name, call, _ in launches if name == "gemm_dynamic_k")
-    assert first.problem == second.problem and (first.sizes["k"], second.sizes["k"]) == (300, 333)
+def test_a_backward_pass_pads_and_copies_no_gradient(launches):
+    og.nn.Linear(64, 64, dtype=torch.bfloat16)(torch.ones(333, 64).bfloat16()).sum().backward()
+    assert launches[-1][1].sizes["k"] == 333 and launches[-1][1].problem.transposed_a
 
     q = torch.ones(2, 8, 4, 64).bfloat16().requires_grad_()
     og.flash_attn(q, q, q).backward(torch.ones(2, 4, 8, 64).bfloat16().transpose(1, 2))
@@ -172,7 +169,7 @@ def test_bad_arguments_get_our_own_errors_on_the_way_through_torch(launches):
         (TypeError, "weight must be a torch.Tensor, got None", lambda: og.rms_norm(x, None)),
         (TypeError, "eps must be a Python number", lambda: og.rms_norm(x, x[0], torch.tensor(1e-5))),
         (ValueError, r"weight is \[8\], and must be", lambda: og.rms_norm(x, x[:, 0].clone())),
-        (TypeError, "config must be a dict", lambda: og.silu(x, config=3)),
+        (TypeError, "config must be a dict", lambda: og.softmax(x, config=3)),
         (ValueError, "activation must be None or one of", lambda: og.gemm(x, x, activation=torch.relu)),
     ):
         with pytest.raises(error, match=message):

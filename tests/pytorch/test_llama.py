@@ -82,4 +82,5 @@ def test_it_compiles_whole(launches):
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     compiled(tokens, labels=tokens, use_cache=False).loss.backward()
     names = [name for name, _, _ in launches]
-    assert [names.count(name) for name in ("gemm", "rms_norm", "rms_norm_backward")] == [3 * 8, 3, 3]
+    expected = {"gemm": 2 * 8, "gemm_dynamic_k": 8, "rms_norm": 3, "rms_norm_backward": 3}
+    assert {name: names.count(name) for name in expected} == expected

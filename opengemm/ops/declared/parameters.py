@@ -31,6 +31,7 @@ class Values:
 
 
 def require(condition: object, complaint: str) -> None:
+    """Raises ValueError with the complaint, unless the condition holds."""
     if not condition:
         raise ValueError(complaint)
 

@@ -38,6 +38,9 @@ class Gemm(Op[GemmProblem]):
     label = staticmethod(wording.label)
     contract = staticmethod(wording.contract)
 
+    def __reduce__(self) -> str:
+        return self.name.upper()  # as the variable that holds it
+
     def options_of(self, call: GemmCall) -> dict[str, Any]:
         return {
             "atype": call.problem.format,
