@@ -45,6 +45,8 @@ SMALL_FILES = {
     "--config block_m=256,block_n=128,stages=4,cluster_n=2",
     "sm90_grouped_swiglu": "sm_90a --op grouped_gemm --shape 400 272 640 8 --activation swiglu "
     "--config block_m=64,block_n=128,stages=8,alternate=true,stream_b=true",
+    "sm90_groups_along_k": "sm_90a --op gemm_dynamic_k --shape 200 136 700 --groups 4 "
+    "--config block_m=128,block_n=128,stages=4",
     "sm80_bias_gelu": "sm_80 --shape 300 264 256 --bias --activation gelu --out-dtype bf16 "
     "--config block_m=128,block_n=128,stages=2",
     "sm100_bf16": f"sm_100a --shape 768 504 640 --config block_m=128,block_n=240,stages=7,{_PAIR}",
@@ -142,7 +144,7 @@ def _device_code(path: Path, arch: str) -> str:
 
 def _is_host_code(mutant: Mutant) -> bool:
     heading = next(line for line in reversed(mutant.text.splitlines()[: mutant.line]) if re.match(r"\w", line))
-    return heading.startswith(("cudaError_t", "size_t", "extern"))
+    return heading.startswith(("cudaError_t", "size_t", "extern", "struct Launch", "struct Workspace"))
 
 
 def _verdict(path: Path, seed: int) -> str:
