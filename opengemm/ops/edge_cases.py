@@ -12,9 +12,11 @@ from opengemm.spec.layout import Layout
 from opengemm.spec.op import Op
 from opengemm.spec.problem import Call
 
-_MORE_ROWS, _FEWEST_ROWS, _MOST_GROUPS = 13, 3, 7
-_TALL_ROWS, _MOST_TALL_FLOPS, _MOST_TALL_BYTES = BAND_ROWS + 256 + _MORE_ROWS, 2**33, 2**26
-_MANY_KEYS = 2500
+_MORE_ROWS, _FEWEST_ROWS = 13, 3
+_FEW_GROUPS, _MANY_GROUPS = 7, 37  # the second are more than a warp takes at once
+_TALL_ROWS = BAND_ROWS + 256 + _MORE_ROWS
+_MOST_FLOPS, _MOST_BYTES = 2**33, 2**26  # of a call that is quick to simulate
+_LONG_SEQUENCE_BYTES = 2**25
 _GAP = 128  # elements; a multiple of every alignment that a kernel is specialised for
 
 
@@ -38,16 +40,20 @@ def edge_calls(op: Op[Any], call: Call[Any]) -> list[Call[Any]]:
     if isinstance(op, Operator):
         calls = [_resized(op, other, sizes) for sizes in _other_sizes(op, other)]
     elif "offsets" in op.layouts(call):
-        calls = [dataclasses.replace(other, sizes={**other.sizes, "batch": min(other.sizes["batch"], _MOST_GROUPS)})]
-    else:
-        calls = [other, *_tall_calls(op, call)]
-    return [_with_gaps(op, each) for each in calls]
+        calls = [_with_groups(other, min(other.sizes["batch"], _FEW_GROUPS))]
+        calls += _if_quick(op, _with_groups(other, _MANY_GROUPS))
+    else:  # the tiles of the tall one end partway through a second band
+        calls = [other, *_if_quick(op, op.typical_call(call.problem, _TALL_ROWS))]
+    calls = [_with_gaps(op, each) for each in (*calls, *_smallest_calls(op, calls[0]))]
+    return [each for each in calls if each != call]
 
 
 def edge_inputs(op: Op[Any], call: Call[Any], generator: torch.Generator) -> dict[str, torch.Tensor]:
     draw = EdgeDraw(generator)
     inputs = op.drawn_inputs(call, draw) if isinstance(op, Operator) else op.random_inputs(call, generator)
-    if "offsets" in inputs and len(offsets := inputs["offsets"]) > _MOST_GROUPS:
+    if op.shape_of(call)[0] < _FEWEST_ROWS and "seq_lens" not in inputs:
+        return inputs
+    if "offsets" in inputs and len(offsets := inputs["offsets"]) > _FEW_GROUPS:
         offsets[1], offsets[3], offsets[-2] = 0, offsets[2], offsets[-1]  # the first, the third and the last are idle
     if "cu_seqlens_q" in inputs:
         inputs["cu_seqlens_q"][1] = 0
@@ -81,10 +87,20 @@ def _at_another_size(op: Op[Any], call: Call[Any]) -> Call[Any]:
     return other if op.shape_of(other)[0] != own else op.typical_call(call.problem, own + _MORE_ROWS)
 
 
-def _tall_calls(op: Op[Any], call: Call[Any]) -> list[Call[Any]]:
-    """A product whose tiles end partway through a second band, if that is quick."""
-    tall = op.typical_call(call.problem, _TALL_ROWS)
-    return [tall] if op.flops(tall) <= _MOST_TALL_FLOPS and op.bytes_moved(tall) <= _MOST_TALL_BYTES else []
+def _smallest_calls(op: Op[Any], like: Call[Any]) -> list[Call[Any]]:
+    """One row, and none. An empty call writes nothing, so it is left out where an output would not be empty too."""
+    one, none = (op.typical_call(like.problem, rows) for rows in (1, 0))
+    if not isinstance(op, Operator) and "offsets" in op.layouts(like):
+        one, none = (_with_groups(each, like.sizes["batch"]) for each in (one, none))
+    return [*_if_quick(op, one), *(_if_quick(op, none) if op.has_empty_outputs(none) else ())]
+
+
+def _with_groups(call: Call[Any], groups: int) -> Call[Any]:
+    return dataclasses.replace(call, sizes={**call.sizes, "batch": groups})
+
+
+def _if_quick(op: Op[Any], call: Call[Any]) -> list[Call[Any]]:
+    return [call] if op.flops(call) <= _MOST_FLOPS and op.bytes_moved(call) <= _MOST_BYTES else []
 
 
 def _other_sizes(op: Operator, call: Call[Any]) -> list[dict[str, int]]:
@@ -97,8 +113,9 @@ def _other_sizes(op: Operator, call: Call[Any]) -> list[dict[str, int]]:
     if "keys" in sizes:
         found = [{**first, "keys": sizes["queries"] + 61}, {**first, "keys": sizes["queries"] // 3}]
     if "pages" in sizes:
-        # The long sequence is split so often that several warps merge its parts.
-        found += [{"seqs": 1, "pages": -(-_MANY_KEYS // call.problem.block_size)}, {"seqs": 11, "pages": 5}]
+        # Several warps merge the long sequence's parts, and each part goes round its ring of stages.
+        pages = 64 * _LONG_SEQUENCE_BYTES // op.bytes_moved(_resized(op, call, {"seqs": 1, "pages": 64}))
+        found += [{"seqs": 11, "pages": 5}, {"seqs": 1, "pages": max(pages, 1)}]
     return found + [{**first, "keys": 0}] * ("keys" in op.may_be_zero)
 
 

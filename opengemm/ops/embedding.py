@@ -77,5 +77,5 @@ EMBEDDING_BACKWARD = Operator(
     ],
     formula=_table_gradient,
     samples=_indices,
-    atol=lambda v: {"out": 1e-6 * (2 + v.rows / v.vocab)},
+    atol=lambda v: {"out": 1e-6 * (2 + v.rows / max(v.vocab, 1))},
 )

@@ -115,6 +115,9 @@ class Op(ABC, Generic[P]):
         """If not, no kernel runs, and the outputs are zeros, but for those that it `updates`."""
         return all(layout.numel for layout in self.layouts(call).values())
 
+    def has_empty_outputs(self, call: Call[P]) -> bool:
+        return not any(layout.numel for name, layout in self.layouts(call).items() if name in self.outputs)
+
     def updates(self, call: Call[P], output: str) -> bool:
         """Whether the kernel builds on what this output holds."""
         return False

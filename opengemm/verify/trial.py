@@ -58,6 +58,11 @@ class Guarded:
         return int(self.buffer.min()) == _POISON
 
 
+def _zeros(op: Op[Any], call: Call[Any], device: torch.device) -> dict[str, torch.Tensor]:
+    inputs = {name: layout for name, layout in op.layouts(call).items() if name not in op.outputs}
+    return {name: torch.zeros(x.shape, dtype=_BITS[x.dtype.itemsize], device=device) for name, x in inputs.items()}
+
+
 class Trial:
     """Random inputs for one call, with the right answer."""
 
@@ -70,12 +75,15 @@ class Trial:
         reference: Reference | None = None,
         inputs: Inputs | None = None,
     ) -> None:
-        values = (inputs or op.random_inputs)(call, torch.Generator(device).manual_seed(seed))
+        is_empty = op.has_empty_outputs(call)  # then there is nothing to compare, and formulas need not cope
+        generator = torch.Generator(device).manual_seed(seed)
+        values = _zeros(op, call, device) if is_empty else (inputs or op.random_inputs)(call, generator)
         self._guarded = {name: Guarded(layout, device, values.get(name)) for name, layout in op.layouts(call).items()}
         self.tensors = {name: guarded.tensor for name, guarded in self._guarded.items()}
-        self._expected = op.reference(call, self.tensors)
+        outputs = {name: tensor for name, tensor in self.tensors.items() if name in op.outputs}
+        self._expected = outputs if is_empty else op.reference(call, self.tensors)
         self._tolerances = {name: op.tolerance(call, name) for name in self._expected}
-        if reference:
+        if reference and not is_empty:
             self._expect(
                 reference({name: each for name, each in self.tensors.items() if name in values}, self._expected)
             )

@@ -25,14 +25,14 @@ def test_unedited_kernels_are_right_on_them(case):
             assert trial.fault_of(functools.partial(plan.run, call)) is None
 
 
-def last_inputs(case):
-    return edge_inputs(case.op, edge_calls(case.op, case.call())[-1], torch.Generator().manual_seed(0))
+def inputs_of(case, number=0):
+    return edge_inputs(case.op, edge_calls(case.op, case.call())[number], torch.Generator().manual_seed(0))
 
 
 def test_there_are_idle_groups_empty_sequences_and_negative_ids():
-    sizes = last_inputs(grouped("bf16", 64, 64, 128))["offsets"].diff().tolist()
+    sizes = inputs_of(grouped("bf16", 64, 64, 128))["offsets"].diff().tolist()
     assert [size > 0 for size in sizes] == [False, True, False, True, True, True, False]
-    paged = last_inputs(row("paged_attn_decode"))
+    paged = inputs_of(row("paged_attn_decode"), 1)
     assert {0, 1} < set(paged["seq_lens"].tolist()) and -1 in paged["block_tables"][0]
-    assert 0 in last_inputs(row("flash_attn_varlen"))["cu_seqlens_q"].diff()
-    assert -1 in last_inputs(row("embedding_lookup", shape="1x8x4"))["indices"]
+    assert 0 in inputs_of(row("flash_attn_varlen"))["cu_seqlens_q"].diff()
+    assert -1 in inputs_of(row("embedding_lookup", shape="1x8x4"))["indices"]

@@ -48,6 +48,8 @@ def test_both_entries_run_and_a_users_reference_takes_the_place_of_ours(capfd):
         ("mm_bf16_320_64_128", 320, "ok"),
         ("mm_bf16_320_64_128_general", 333, "ok"),
         ("mm_bf16_320_64_128_general", 2317, "ok"),
+        ("mm_bf16_320_64_128_general", 1, "ok"),
+        ("mm_bf16_320_64_128_general", 0, "ok"),
     ]
     emit(HOPPER, "{to_output(first), to_output(second)}", "{1000 * first, 1000 * second}")
     Path("mine.py").write_text("def scaled(a, b):\n    return 1000 * a @ b.T\n\n\ndef wide(a, b):\n    return a\n")
@@ -146,7 +148,7 @@ def test_a_loop_that_never_ends_is_a_fault_with_its_line_and_a_slow_run_is_no_ve
 def test_a_file_too_large_for_the_time_is_not_called_correct(capfd):
     emit(HOPPER.replace("320", "30000000"))
     exit_code, result = checked(capfd)
-    assert (exit_code, [run["status"] for run in result["runs"]]) == (2, ["skipped", "ok", "ok"])
+    assert (exit_code, [run["status"] for run in result["runs"]]) == (2, ["skipped", *["ok"] * 4])
     assert "--timeout " in result["message"] and result["checked_shape"] is None
 
 
