@@ -20,7 +20,8 @@ from opengemm.cli.user_reference import UserReference
 from opengemm.codegen.manifest import recorded_knobs
 from opengemm.dispatch.emit import emit_pair, pair_paths, target_gpu
 from opengemm.dispatch.emitted import EmittedKernel
-from opengemm.ops.edge_cases import edge_calls, edge_inputs
+from opengemm.files.reading import read_text
+from opengemm.ops.edge_cases import edge_calls, edge_inputs, stray_offsets
 from opengemm.ops.registry import OPS, find_op
 from opengemm.runtime.plan import build_plan
 from opengemm.runtime.simulation import simulator
@@ -32,12 +33,13 @@ from opengemm.spec.op import Op
 from opengemm.spec.problem import Call
 from opengemm.tuning.selection import tuned_config, untuned_config
 from opengemm.verify.faults import Fault
-from opengemm.verify.trial import Trial, in_words
+from opengemm.verify.trial import Inputs, Trial, in_words
 from opengemm.verify.worker import WorkerHung, WorkerKilled
 
 _TIMEOUT_SECONDS = {"cuda": 60, "cpu": 600}
 # Round figures for the simulator with its reference, which only decide whether to start.
 _FLOPS_A_SECOND, _ELEMENTS_A_SECOND, _BYTES_AN_ELEMENT = 2e10, 5e6, 16
+_ZEROING = "_general_zeroing"
 _FILE_WORDS = {"ok": "CORRECT", "incorrect": "INCORRECT", "skipped": "NOT CHECKED"}
 
 Result = dict[str, Any]
@@ -147,36 +149,53 @@ def run(arguments: argparse.Namespace) -> Answer:
     return Answer(exit_code, {"seed": seed, "results": results})
 
 
+class Run(NamedTuple):
+    """Of one of a file's entries."""
+
+    suffix: str  # of its name
+    call: Call[Any]
+    inputs: Inputs | None = None
+
+
+def _runs_of(kernel: EmittedKernel, has_reference: bool) -> list[Run]:
+    op, emitted, entry = kernel.manifest.op, kernel.manifest.call, kernel.manifest.entry
+    calls = edge_calls(op, emitted)
+    if has_reference:  # a user's function need not know the special cases
+        return [Run("", emitted), Run("_general", calls[0])]
+    runs = [Run("", emitted), *(Run("_general", call, functools.partial(edge_inputs, op)) for call in calls)]
+    if f"{entry}{_ZEROING}" in read_text(kernel.path):
+        runs += [Run(_ZEROING, calls[0], inputs) for inputs in stray_offsets(op, calls[0])]
+    return runs
+
+
 def _check_file(kernel: EmittedKernel, venue: Venue, reference: UserReference | None) -> Result:
     """The fixed entry runs on all of a GPU's SMs. The general one gets few, so that its persistent loops wrap."""
     op, emitted, entry = kernel.manifest.op, kernel.manifest.call, kernel.manifest.entry
-    outcomes: list[tuple[Call[Any], Outcome]] = []
-    inputs = None if reference else functools.partial(edge_inputs, op)  # a user's function need not know such cases
+    outcomes: list[tuple[Run, Outcome]] = []
     with contextlib.closing(TransparentWorker(venue.device)) as worker:
 
-        def find_faults(call: Call[Any]) -> list[Fault]:
-            tile = tile_of(call, recorded_knobs(kernel.path))
+        def find_faults(run: Run) -> list[Fault]:
+            tile, settings = tile_of(run.call, recorded_knobs(kernel.path)), venue.settings(with_all_sms=not run.suffix)
             try:
-                worker.hold(LoadedFile, kernel, call, venue.device, tile, venue.settings(with_all_sms=call is emitted))
+                worker.hold(LoadedFile, kernel, run.call, venue.device, tile, settings, run.suffix == _ZEROING)
             except WorkerHung as error:
                 raise ToolchainError(f"{kernel.path} was not built and loaded in time: {error}") from None
-            worker.ask("prepare", venue.seed, reference, None if call is emitted else inputs, seconds=None)
+            worker.ask("prepare", venue.seed, reference, run.inputs, seconds=None)
             worker.ask("launch", seconds=venue.seconds)
             return list(worker.ask("faults", seconds=None))
 
-        for call in (emitted, *edge_calls(op, emitted)[: 1 if reference else None]):
-            outcomes.append((call, venue.outcome(op, call, functools.partial(find_faults, call))))
+        for run in _runs_of(kernel, reference is not None):
+            outcomes.append((run, venue.outcome(op, run.call, functools.partial(find_faults, run))))
             if outcomes[-1][1].faults:
                 break
     sentences, runs = [f"{op.name} {op.label(emitted)} {venue}" + (f", against {reference}" if reference else "")], []
-    for call, outcome in outcomes:
-        name = entry if call is emitted else f"{entry}_general"
-        which = "The fixed entry" if call is emitted else f"The general entry, at {op.label(call)},"
+    for (suffix, call, _), outcome in outcomes:
+        which = f"The {suffix.rpartition('_')[2]} entry, at {op.label(call)}," if suffix else "The fixed entry"
         verdict = {"ok": "is right", "incorrect": "is wrong: ", "skipped": "was not checked: "}[outcome.status]
         sentences.append(f"{which} {verdict}{outcome.detail}")
-        runs.append({"entry": name, "shape": op.shape_of(call), "status": outcome.status})
-    call, outcome = min(outcomes, key=lambda run: ("incorrect", "skipped", "ok").index(run[1].status))
-    result = _result(op, emitted, outcome, ". ".join(sentences), venue, call)
+        runs.append({"entry": entry + suffix, "shape": op.shape_of(call), "status": outcome.status})
+    worst, outcome = min(outcomes, key=lambda each: ("incorrect", "skipped", "ok").index(each[1].status))
+    result = _result(op, emitted, outcome, ". ".join(sentences), venue, worst.call)
     return {**result, "file": kernel.path, "runs": runs}
 
 

@@ -76,10 +76,12 @@ class LoadedFile:
         device: torch.device,
         tile: Tile | None,
         settings: Mapping[str, Any] | None = None,
+        zeroes_gaps: bool = False,
     ) -> None:
         self._op, self._call, self._device, self._tile = kernel.manifest.op, call, device, tile
         with simulator(call.problem.arch, **settings or {}) if device.type == "cpu" else contextlib.nullcontext():
-            self._plan = kernel.plan(call, device)
+            plan = kernel.plan(call, device)
+        self._plan = plan.zeroing() if zeroes_gaps else plan
 
     # A check has three steps, since only the second runs the file, and only that has a time limit.
 

@@ -1,6 +1,7 @@
 """Calls and inputs for checking a general entry. They reach code that those of the tuner and the benchmarks do not."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from opengemm.ops.gemm.tiling import BAND_ROWS
 from opengemm.spec.layout import Layout
 from opengemm.spec.op import Op
 from opengemm.spec.problem import Call
+from opengemm.verify.trial import Inputs
 
 _MORE_ROWS, _FEWEST_ROWS = 13, 3
 _FEW_GROUPS, _MANY_GROUPS = 7, 37  # the second are more than a warp takes at once
@@ -60,17 +62,38 @@ def edge_inputs(op: Op[Any], call: Call[Any], generator: torch.Generator) -> dic
         inputs["cu_seqlens_k"][2] = inputs["cu_seqlens_k"][1]
     if "seq_lens" in inputs:
         _vary_pages(call, inputs["block_tables"], inputs["seq_lens"], draw)
+        for name in inputs.keys() & {"k_cache", "v_cache", "kv_cache"}:
+            inputs[name][:1] = torch.nan
     if op.name in ("softmax", "log_softmax"):
         inputs["x"][0, : inputs["x"].shape[1] // 2] = -torch.inf
     return inputs
 
 
+def stray_offsets(op: Op[Any], call: Call[Any]) -> list[Inputs]:
+    """For the entry that zeroes gaps: groups that leave rows out at both ends, and a last offset past the rows."""
+    if isinstance(op, Operator) or not op.leaves_gaps(call):
+        return []
+    traps = call.problem.out_element.is_integer
+    return [functools.partial(_strayed, op, is_valid) for is_valid in ((True,) if traps else (True, False))]
+
+
+def _strayed(op: Op[Any], is_valid: bool, call: Call[Any], generator: torch.Generator) -> dict[str, torch.Tensor]:
+    inputs, rows = op.random_inputs(call, generator), call.sizes["m"]
+    inputs["offsets"].clamp_(rows // 4, rows - rows // 4)
+    if not is_valid:
+        inputs["offsets"][-1] = rows + 1
+    return inputs
+
+
 def _vary_pages(call: Call[Any], tables: torch.Tensor, lengths: torch.Tensor, draw: Draw) -> None:
-    """The fourth sequence is longer than its table, and the fifth has a block past the cache's end."""
+    """The fourth sequence is longer than its table, the next two have a block past the end, and 0 is unused."""
     longest = call.sizes["pages"] * call.problem.block_size
-    lengths[:] = _starting_with(draw.integers(0, longest + 1, len(lengths)), longest, 0, 1, longest + 1, longest)
+    lengths[:] = _starting_with(
+        draw.integers(0, longest + 1, len(lengths)), longest, 0, 1, longest + 1, longest, longest
+    )
     tables[::2, 1::3] = -1
-    tables[1:5:3, 2:3] = call.sizes["blocks"]
+    tables[tables == 0] = -1
+    tables[1:5:3, 2:3] = tables[5:6, 3:4] = call.sizes["blocks"]
 
 
 def _starting_with(values: torch.Tensor, *first: int) -> torch.Tensor:
@@ -88,11 +111,13 @@ def _at_another_size(op: Op[Any], call: Call[Any]) -> Call[Any]:
 
 
 def _smallest_calls(op: Op[Any], like: Call[Any]) -> list[Call[Any]]:
-    """One row, and none. An empty call writes nothing, so it is left out where an output would not be empty too."""
-    one, none = (op.typical_call(like.problem, rows) for rows in (1, 0))
+    """One row; and 0 for each size that leaves the outputs empty."""
+    one = op.typical_call(like.problem, 1)
     if not isinstance(op, Operator) and "offsets" in op.layouts(like):
-        one, none = (_with_groups(each, like.sizes["batch"]) for each in (one, none))
-    return [*_if_quick(op, one), *(_if_quick(op, none) if op.has_empty_outputs(none) else ())]
+        one = _with_groups(one, like.sizes["batch"])
+    zeroed = (dataclasses.replace(one, sizes={**one.sizes, name: 0}) for name in one.sizes)
+    empty = [call for call in zeroed if op.has_empty_outputs(call) and not op.has_work(call)]
+    return [each for call in (one, *empty) for each in _if_quick(op, call)]
 
 
 def _with_groups(call: Call[Any], groups: int) -> Call[Any]:
@@ -115,7 +140,7 @@ def _other_sizes(op: Operator, call: Call[Any]) -> list[dict[str, int]]:
     if "pages" in sizes:
         # Several warps merge the long sequence's parts, and each part goes round its ring of stages.
         pages = 64 * _LONG_SEQUENCE_BYTES // op.bytes_moved(_resized(op, call, {"seqs": 1, "pages": 64}))
-        found += [{"seqs": 11, "pages": 5}, {"seqs": 1, "pages": max(pages, 1)}]
+        found += [{"seqs": 11, "pages": 5}, {"seqs": 1, "pages": max(pages, 1)}, {"seqs": 3, "pages": 0}]
     return found + [{**first, "keys": 0}] * ("keys" in op.may_be_zero)
 
 

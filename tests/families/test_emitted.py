@@ -59,7 +59,7 @@ def test_check_runs_a_file_as_it_was_edited(tmp_path, capsys):
 def test_the_general_entrys_other_size_has_whole_vectors(tmp_path, capfd):
     ask(capfd, "emit --op transpose --shape 64 40 1 --arch sm_80 --file", tmp_path / "k.cu")
     (result,) = ask(capfd, "check", tmp_path / "k.cu")["results"]
-    assert [run["shape"][0] for run in result["runs"] if run["status"] == "ok"] == [64, 80, 8, 0]
+    assert [run["shape"][0] for run in result["runs"] if run["status"] == "ok"] == [64, 80, 8, 0, 8, 8]
 
 
 def test_check_through_the_fixed_entry_with_a_workspace(capsys):

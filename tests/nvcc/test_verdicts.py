@@ -16,6 +16,7 @@ from tests.released import FOLDER
 HOPPER = "--arch sm_90a --shape 320 64 128 --config block_m=64,block_n=32,stages=2,multipliers=1"
 BLACKWELL = "--arch sm_100a --shape 512 240 128 --config block_m=128,block_n=240,stages=7,cluster_m=2,pair=true"
 ATTENTION = "--op flash_attn --shape 40 40 2 1 32 1"
+GROUPED = "--arch sm_90a --op grouped_gemm --shape 400 64 64 8"
 PAGED = "--arch sm_80 --op paged_attn_decode --shape 4 24 16 8 2 64 96"
 FIXED_ENTRY = "void* out, cudaStream_t stream) {\n"
 KERNEL = "  wait_for_previous_kernel();\n"
@@ -106,12 +107,15 @@ def test_a_fault_in_a_last_band_that_is_not_full_is_found(capfd):
     [
         (HOPPER, "if (m < 0", "if (m <= 0"),
         (HOPPER, "if (m == 0", "if (m <= 1"),
-        ("--arch sm_90a --op grouped_gemm --shape 400 64 64 8", "lane >= distance", "lane > distance"),
+        (GROUPED, "lane >= distance", "lane > distance"),
+        (GROUPED, "rows.fill(offsets[count]", "rows.fill(offsets[0]"),
+        (GROUPED, "index <= count; index += 32", "index < count; index += 32"),
+        (PAGED, "pages[i] < args.blocks", "pages[0] < args.blocks"),
         (PAGED, "step < kStages - 1; ++step) loader", "step < kStages + 1; ++step) loader"),
     ],
-    ids=["no rows", "one row", "many groups", "a long sequence"],
+    ids=["no rows", "one row", "many groups", "rows in no group", "bad offsets", "a bad page", "a long sequence"],
 )
-def test_faults_at_other_sizes_than_the_files_are_found(capfd, flags, old, new):
+def test_faults_that_the_files_own_call_does_not_reach_are_found(capfd, flags, old, new):
     emit(flags, old, new)
     exit_code, result = checked(capfd)
     assert (exit_code, result["runs"][0]["status"]) == (1, "ok")

@@ -77,7 +77,10 @@ def reference(call: GemmCall, inputs: Tensors) -> torch.Tensor:
         return _product(call, inputs)
     a = inputs["a"]
     out = torch.zeros(len(a), call.problem.out_cols, dtype=torch.float64, device=a.device)
-    for group, (start, end) in enumerate(itertools.pairwise(inputs["offsets"].tolist())):
+    offsets = inputs["offsets"].tolist()
+    if any(start > end for start, end in itertools.pairwise([0, *offsets, len(a)])):
+        return out.fill_(torch.nan)
+    for group, (start, end) in enumerate(itertools.pairwise(offsets)):
         part = {name: inputs[name][group] for name in inputs.keys() & {"bias", "scale_b"}}
         part.update(a=a[start:end], b=inputs["b"] if call.problem.shared_b else inputs["b"][group])
         if "scale_a" in inputs:
