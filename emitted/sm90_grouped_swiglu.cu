@@ -1,7 +1,7 @@
 // C[M, 768] = epilogue(A[M, 2048] * B[1536, 2048]^T), by groups of rows, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_grouped_swiglu.cu -o libsm90_grouped_swiglu.so
 //
-// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=9206080e
+// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=d9b2aa3d
 // problem: arch=sm_90a dtype=bf16 out=f32 m=32 n=1536 k=2048 batch=128 shared_a=true grouped=true activation=swiglu
 // call: m=4096 batch=128 a_row_stride=2048 b_batch_stride=3145728 b_row_stride=2048 out_row_stride=768
 // config: block_m=64 block_n=128 stages=8 alternate=true stream_b=true
@@ -578,7 +578,7 @@ plan_kernel(Group* groups, const int* offsets, int count, Rows rows, bool zeroes
   if (!__all_sync(0xffffffff, are_bounds)) {
     // Offsets that fall or leave the rows mean nothing. So there are no patches, and every row is NaN.
     if (blockIdx.x == 0 && threadIdx.x == 0) groups[count] = {0, 0};
-    return rows.fill(0, rows.count, 0xffffffff);
+    return rows.fill(0, rows.count, 0x7fff7fff);  // in f32, f16 and bf16 alike
   }
   if (blockIdx.x == 0) write_table(groups, offsets, count);
   if (zeroes_gaps) {

@@ -122,6 +122,13 @@ def test_faults_that_the_files_own_call_does_not_reach_are_found(capfd, flags, o
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("flags", [GROUPED, f"{GROUPED} --out-dtype bf16", f"{GROUPED} --dtype s8", PAGED])
+def test_unedited_files_pass_those_runs(capfd, flags):
+    emit(flags)
+    assert checked(capfd)[0] == 0
+
+
+@pytest.mark.exhaustive
 def test_a_sequence_that_reads_the_first_ones_query_is_found(capfd):
     emit("--arch sm_80 --op paged_attn_decode --shape 8 64 16 8 2 128 512", "args.q[seq]", "args.q[0]")
     exit_code, result = checked(capfd)
