@@ -108,7 +108,7 @@ def test_a_fault_in_a_last_band_that_is_not_full_is_found(capfd):
         (HOPPER, "if (m < 0", "if (m <= 0"),
         (HOPPER, "if (m == 0", "if (m <= 1"),
         (GROUPED, "lane >= distance", "lane > distance"),
-        (GROUPED, "rows.fill(offsets[count]", "rows.fill(offsets[0]"),
+        (GROUPED, "rows.fill(0, offsets[0]", "rows.fill(1, offsets[0]"),
         (GROUPED, "index <= count; index += 32", "index < count; index += 32"),
         (PAGED, "pages[i] < args.blocks", "pages[0] < args.blocks"),
         (PAGED, "step < kStages - 1; ++step) loader", "step < kStages + 1; ++step) loader"),
