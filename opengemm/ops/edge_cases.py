@@ -16,7 +16,7 @@ from opengemm.verify.trial import Inputs
 
 _MORE_ROWS, _FEWEST_ROWS = 13, 3
 _FEW_GROUPS, _MANY_GROUPS = 7, 37  # the second are more than a warp takes at once
-_TALL_ROWS = BAND_ROWS + 256 + _MORE_ROWS
+_TALL_ROWS = BAND_ROWS + 256 + _MORE_ROWS  # its tiles end partway through a second band
 _MOST_FLOPS, _MOST_BYTES = 2**33, 2**26  # of a call that is quick to simulate
 _LONG_SEQUENCE_BYTES = 2**25
 _GAP = 128  # elements; a multiple of every alignment that a kernel is specialised for
@@ -44,7 +44,8 @@ def edge_calls(op: Op[Any], call: Call[Any]) -> list[Call[Any]]:
     elif "offsets" in op.layouts(call):
         calls = [_with_groups(other, min(other.sizes["batch"], _FEW_GROUPS))]
         calls += _if_quick(op, _with_groups(other, _MANY_GROUPS))
-    else:  # the tiles of the tall one end partway through a second band
+        calls += _if_quick(op, _with_groups(op.typical_call(call.problem, _TALL_ROWS), 1))
+    else:
         calls = [other, *_if_quick(op, op.typical_call(call.problem, _TALL_ROWS))]
     calls = [_with_gaps(op, each) for each in (*calls, *_smallest_calls(op, calls[0]))]
     return [each for each in calls if each != call]
