@@ -10,7 +10,10 @@ from opengemm.ops.attention.common import bounded, peaked_queries, weights_of
 from opengemm.ops.declared import Draw, Values
 from opengemm.ops.declared.types import TYPES
 
-_SCORES_AT_ONCE = 2**26
+# At once. A CPU spends most of its time on page faults if the temporaries are too large for malloc to reuse.
+_SCORES_ON_GPU, _SCORES_ON_CPU = 2**26, 2**20
+_MOST_ROWS = 256  # so that a causal mask skips most of what it hides
+_Part = tuple[slice, slice, slice]  # of [batch, heads, rows]
 
 
 def _by_head(x: Tensor, v: Values) -> Tensor:
@@ -27,23 +30,28 @@ def seen_keys(v: Values, queries: int, keys: int, rows: slice, device: torch.dev
     return torch.arange(keys, device=device) <= torch.arange(queries, device=device)[rows, None] + shift
 
 
-def _score_blocks(v: Values, q: Tensor, k: Tensor) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+def _score_blocks(v: Values, q: Tensor, k: Tensor) -> Iterator[tuple[_Part, _Part, Tensor, Tensor]]:
     """A few queries at a time: which they are, the keys within their reach, the scaled scores, and what they see."""
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
-    count = max(_SCORES_AT_ONCE // max(batch * heads * keys, 1), 1)
-    for first in range(0, queries, count):
-        rows = slice(first, first + count)
+    rows_of_all_heads = max((_SCORES_ON_GPU if q.is_cuda else _SCORES_ON_CPU) // max(batch * keys, 1), 1)
+    row_count = min(rows_of_all_heads, _MOST_ROWS)
+    head_count = rows_of_all_heads // row_count
+    for first_row in range(0, queries, row_count):
+        rows = slice(first_row, first_row + row_count)
         reach = slice(max(rows.stop + _shift(v, queries, keys), 1))
-        scores = v.softmax_scale * q[:, :, rows] @ k[:, :, reach].mT
-        yield rows, reach, scores, seen_keys(v, queries, keys, rows, q.device)[:, reach]
+        seen = seen_keys(v, queries, keys, rows, q.device)[:, reach]
+        for first_head in range(0, heads, head_count):
+            some_heads = slice(None), slice(first_head, first_head + head_count)
+            asking, reached = (*some_heads, rows), (*some_heads, reach)
+            yield asking, reached, v.softmax_scale * q[asking] @ k[reached].mT, seen
 
 
 def _attended(v: Values, *qkv: Tensor) -> tuple[Tensor, Tensor]:
     q, k, values = (_by_head(each, v) for each in qkv)
     out, lse = torch.empty_like(q), q.new_empty(q.shape[:3])
-    for rows, reach, scores, seen in _score_blocks(v, q, k):
-        weights, lse[:, :, rows] = weights_of(scores, seen)
-        out[:, :, rows] = weights @ values[:, :, reach]
+    for asking, reached, scores, seen in _score_blocks(v, q, k):
+        weights, lse[asking] = weights_of(scores, seen)
+        out[asking] = weights @ values[reached]
     return out.transpose(1, 2), lse
 
 
@@ -67,13 +75,13 @@ def packed(v: Values) -> tuple[Tensor, Tensor]:
 def gradients(v: Values) -> tuple[Tensor, ...]:
     q, k, values, out, grad_out = (_by_head(each, v) for each in (v.q, v.k, v.v, v.out, v.grad_out))
     grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, values))
-    for rows, reach, scores, seen in _score_blocks(v, q, k):
-        weights, upstream = torch.where(seen, (scores - v.lse[:, :, rows, None]).exp(), 0), grad_out[:, :, rows]
-        delta = (upstream * out[:, :, rows]).sum(3, keepdim=True)
-        grad_scores = v.softmax_scale * weights * (upstream @ values[:, :, reach].mT - delta)
-        grad_q[:, :, rows] = grad_scores @ k[:, :, reach]
-        grad_k[:, :, reach] += grad_scores.mT @ q[:, :, rows]
-        grad_v[:, :, reach] += weights.mT @ upstream
+    for asking, reached, scores, seen in _score_blocks(v, q, k):
+        weights, upstream = torch.where(seen, (scores - v.lse[asking][..., None]).exp(), 0), grad_out[asking]
+        delta = (upstream * out[asking]).sum(3, keepdim=True)
+        grad_scores = v.softmax_scale * weights * (upstream @ values[reached].mT - delta)
+        grad_q[asking] = grad_scores @ k[reached]
+        grad_k[reached] += grad_scores.mT @ q[asking]
+        grad_v[reached] += weights.mT @ upstream
     return grad_q.transpose(1, 2), *(_summed_by_group(each, v) for each in (grad_k, grad_v))
 
 
