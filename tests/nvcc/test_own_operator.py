@@ -58,8 +58,7 @@ def test_it_is_tuned_and_timed(tmp_path, monkeypatch):
     assert command(f"tune {IMPORT} --op normalize --shape 4096 128")["ok"]
     (store,) = tmp_path.glob("*.json")
     assert [entry["op"] for entry in json.loads(store.read_text())["entries"]] == ["normalize"]
-    bench = [sys.executable, "-m", "opengemm", "bench", *IMPORT.split(), "--op", "normalize", "--shape", "4096", "128"]
-    assert json.loads(subprocess.check_output([*bench, "--json"]))["rows"][0]["kernel_us"] > 0
+    assert command(f"bench {IMPORT} --op normalize --shape 4096 128")["rows"][0]["kernel_us"] > 0
 
 
 @pytest.mark.parametrize(
