@@ -10,6 +10,8 @@ from opengemm.formats.quantization import quantize
 from opengemm.formats.scales import to_blocked
 from opengemm.formats.table import DTYPES, dtype_name
 from opengemm.formats.weights import QuantizedWeight, prepare_weight
+from opengemm.fusion.function import fuse
+from opengemm.fusion.refusals import FuseError
 from opengemm.messages import OpenGemmWarning
 from opengemm.ops.activation import (
     geglu,
@@ -80,6 +82,7 @@ __version__ = VERSION
 __all__ = [
     "DTYPES",
     "FrozenError",
+    "FuseError",
     "OpenGemmWarning",
     "QuantizedWeight",
     "abs",
@@ -113,6 +116,7 @@ __all__ = [
     "flash_attn",
     "flash_attn_backward",
     "flash_attn_varlen",
+    "fuse",
     "fused_linear_cross_entropy",
     "gate_sigmoid_group_topk",
     "gate_softmax_topk",

@@ -22,7 +22,7 @@ from opengemm.dispatch.emit import emit_pair, pair_paths, target_gpu
 from opengemm.dispatch.emitted import EmittedKernel
 from opengemm.files.reading import read_text
 from opengemm.ops.edge_cases import edge_calls, edge_inputs, stray_offsets
-from opengemm.ops.registry import OPS, find_op
+from opengemm.ops.registry import OF_FILES, find_op
 from opengemm.runtime.plan import build_plan
 from opengemm.runtime.simulation import simulator
 from opengemm.sim import Settings, UnsupportedError, WorkLimitError
@@ -38,7 +38,7 @@ from opengemm.verify.worker import WorkerHung, WorkerKilled
 
 _TIMEOUT_SECONDS = {"cuda": 60, "cpu": 600}
 # Round figures for the simulator with its reference, which only decide whether to start.
-_FLOPS_A_SECOND, _ELEMENTS_A_SECOND, _BYTES_AN_ELEMENT = 2e10, 5e6, 16
+_FLOF_FILES_A_SECOND, _ELEMENTS_A_SECOND, _BYTES_AN_ELEMENT = 2e10, 5e6, 16
 _ZEROING = "_general_zeroing"
 _FILE_WORDS = {"ok": "CORRECT", "incorrect": "INCORRECT", "skipped": "NOT CHECKED"}
 
@@ -91,7 +91,7 @@ class Venue:
         if not self.is_simulated:
             return None
         elements = sum(layout.numel for layout in op.layouts(call).values())
-        seconds = op.flops(call) / _FLOPS_A_SECOND + elements / _ELEMENTS_A_SECOND
+        seconds = op.flops(call) / _FLOF_FILES_A_SECOND + elements / _ELEMENTS_A_SECOND
         needed, memory = elements * _BYTES_AN_ELEMENT, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         reasons = {
             f"it would take about {seconds:.0f} s, and the limit is {self.seconds:g}; "
@@ -161,7 +161,7 @@ def _runs_of(kernel: EmittedKernel, has_reference: bool) -> list[Run]:
     op, emitted, entry = kernel.manifest.op, kernel.manifest.call, kernel.manifest.entry
     calls = edge_calls(op, emitted)
     if has_reference:  # a user's function need not know the special cases
-        return [Run("", emitted), Run("_general", calls[0])]
+        return [Run("", emitted), *(Run("_general", call) for call in calls[:1])]
     runs = [Run("", emitted), *(Run("_general", call, functools.partial(edge_inputs, op)) for call in calls)]
     if f"{entry}{_ZEROING}" in read_text(kernel.path):
         runs += [Run(_ZEROING, calls[0], inputs) for inputs in stray_offsets(op, calls[0])]
@@ -214,7 +214,7 @@ def _check_call(op: Op[Any], call: Call[Any], gpu: Gpu, config: Config | None, v
             if emits:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="opengemm-"))
                 emit_pair(op, call, gpu, folder, chosen)
-                plan = EmittedKernel.read(pair_paths(op, call, folder)[0], OPS).plan(call, venue.device)
+                plan = EmittedKernel.read(pair_paths(op, call, folder)[0], OF_FILES).plan(call, venue.device)
             else:
                 plan = build_plan(op, call, chosen, venue.device)
             trial = Trial(op, call, venue.device, venue.seed)

@@ -13,7 +13,7 @@ from opengemm.ops.declared import Operator
 from opengemm.ops.gemm.op import Gemm
 from opengemm.ops.gemm.problem import ACTIVATIONS
 from opengemm.ops.gemm.samples import LAYOUTS, SCALINGS
-from opengemm.ops.registry import OPS, find_op
+from opengemm.ops.registry import OF_FILES, OPS, find_op
 from opengemm.spec.fields import parse_fields, whole_number
 from opengemm.spec.gpu import Gpu, gpu_of, local_device, parse_arch
 from opengemm.spec.kernel import Config
@@ -111,7 +111,7 @@ def requested_file(arguments: argparse.Namespace, times_calls: bool = False) -> 
         raise ValueError("give FILE or --file, not both")
     if given := given_problem_flags(arguments):
         raise ValueError(f"an emitted file fixes its own problem and config, so drop {given[0]}")
-    kernel = EmittedKernel.read(arguments.emitted or arguments.file, OPS)
+    kernel = EmittedKernel.read(arguments.emitted or arguments.file, OF_FILES)
     arch = kernel.manifest.call.problem.arch
     if arguments.arch and parse_arch(arguments.arch) != arch:
         raise ValueError(f"{kernel.path} is for {arch}, not --arch {arguments.arch}")

@@ -20,6 +20,7 @@ VERSION = 1
 _UNSEALED = "checksum=00000000"
 _CHECKSUM = re.compile(r"checksum=\w{8}")
 _PAIR_MARK = re.compile(r"\bpair=(\w+)")
+_STEP = re.compile(r"^[ \t]*//[ \t]*step:(.*)$", re.MULTILINE)
 _INCLUDED_HEADER = re.compile(r'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+\.cuh)"', re.MULTILINE)
 
 
@@ -125,7 +126,7 @@ def _parse(text: str, ops: Mapping[str, Op[Any]]) -> Manifest:
         raise _UnknownOperator(f"op={about.get('op')} is not one of {', '.join(ops)}. {FOR_OWN_OPERATORS}")
     if not C_IDENTIFIER.fullmatch(str(about.get("entry", ""))):
         raise ValueError(f"entry={about.get('entry')} is not a C name")
-    op = ops[about["op"]]
+    op = ops[about["op"]].defined_by(_STEP.findall(text))
     problem = from_fields(op.problem_type, fields("problem"), "problem")
     if parse_arch(problem.arch) != problem.arch:
         raise ValueError(f"arch={problem.arch} should be {parse_arch(problem.arch)}")

@@ -4,10 +4,11 @@ Jinja's own delimiters collide with PTX and C++, so templates write `${value}`, 
 """
 
 import functools
+import itertools
 import re
 import shlex
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from opengemm.spec.problem import Call, Problem
 TEMPLATES = Path(__file__).parent.parent / "templates"
 JIT_ENTRY = "opengemm_launch"
 WIDTH = 120
+_SHARED_FOLDERS = ("device/", "skeletons/")  # whose files know nothing of the kernel that pastes them
 
 
 def jit_source(op: Op[Any], call: Call[Any], config: Config) -> Source:
@@ -48,12 +50,31 @@ def render_pair(
         header=f"{stem}.cuh" if spellable else None,
         build_line=shlex.join(build),
         manifest=manifest,
+        definition=op.definition(),
         pair_mark=pair_mark,
         contract=op.contract(call),
         fixed_scalars=call.scalars,
         **_targets(op, call.problem),
     )
     return _render(op, "entry.cu.j2", values), _render(op, "entry.cuh.j2", values)
+
+
+def render_together(kernels: Sequence[tuple[Op[Any], Call[Any], Config]]) -> tuple[str, list[dict[str, Any]]]:
+    """For one file: the helpers that the kernels can share, and each kernel's values, with the rest of its `text`."""
+    contexts = [_values(*each) for each in kernels]
+    asked: list[dict[str, Any]] = [{} for _ in kernels]
+    for (op, *_), values, pasted in zip(kernels, contexts, asked, strict=True):
+        _render(op, values["kernel_template"], values, pasted)
+    shared = {name: values for pasted in asked for name, values in pasted.items() if name.startswith(_SHARED_FOLDERS)}
+    shared = {name: values for name, values in shared.items() if all(x.get(name, values) == values for x in asked)}
+    # A helper may need any that came before it.
+    while late := {name for pasted in asked for name in itertools.dropwhile(shared.__contains__, pasted)} & set(shared):
+        shared = {name: values for name, values in shared.items() if name not in late}
+    hoisted: dict[str, Any] = {}
+    helpers = _render(kernels[0][0], "helpers.j2", {"helpers": shared}, hoisted)
+    for (op, *_), values in zip(kernels, contexts, strict=True):
+        values["text"] = _render(op, values["kernel_template"], values, dict(hoisted))
+    return helpers, contexts
 
 
 def _values(op: Op[Any], call: Call[Any], config: Config) -> dict[str, Any]:
@@ -88,14 +109,17 @@ def _targets(op: Op[Any], problem: Problem) -> dict[str, Any]:
     }
 
 
-def _render(op: Op[Any], template: str, values: Mapping[str, Any], **more: Any) -> str:
-    environment, pasted = _environment(op.templates), set()
+def _render(
+    op: Op[Any], template: str, values: Mapping[str, Any], before: dict[str, Any] | None = None, **more: Any
+) -> str:
+    """`before` has the files that are pasted already, with their parameters, and gains this template's."""
+    environment, pasted = _environment(op.templates), {} if before is None else before
 
     def paste(name: str, **parameters: Any) -> str:
         """A file of helpers, the first time that it is asked for. It sees these parameters, and no other values."""
         if name in pasted:
             return ""
-        pasted.add(name)
+        pasted[name] = parameters
         return environment.get_template(name).render(parameters, paste=paste)
 
     try:

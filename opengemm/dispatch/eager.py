@@ -143,7 +143,7 @@ def _prepare(
     plan, settled = None, device.type == "cuda"
     entry_layouts = op.layouts(call)
     if op.has_work(call):
-        plan, settled = _plan_for(op, call, gpu, device, config)
+        plan, settled = plan_for(op, call, gpu, device, config)
     gapped = set(op.gapped_outputs if op.leaves_gaps(call) else ())
     if plan is not None and gapped & entry_layouts.keys() - tensors.keys():
         plan = plan.zeroing()
@@ -172,7 +172,11 @@ def _prepare(
     return recipe
 
 
-def _plan_for(op: Op[Any], call: Call[Any], gpu: Gpu, device: torch.device, given: Any) -> tuple[Plan, bool]:
+def is_planned(problem: Problem, device: torch.device) -> bool:
+    return (problem, device, None, _is_deterministic()) in _plans
+
+
+def plan_for(op: Op[Any], call: Call[Any], gpu: Gpu, device: torch.device, given: Any) -> tuple[Plan, bool]:
     """The plan, and whether it is the one to keep using."""
     problem = call.problem
     config = None if given is None else op.kernel_for(problem).parse_config(problem, given)
@@ -182,6 +186,6 @@ def _plan_for(op: Op[Any], call: Call[Any], gpu: Gpu, device: torch.device, give
     if key not in _plans:
         config = config or tuned_config(op, problem, device)
         if config is None:
-            return _plan_for(op, call, gpu, device, untuned_config(op, problem, gpu))[0], False
+            return plan_for(op, call, gpu, device, untuned_config(op, problem, gpu))[0], False
         _plans[key] = build_plan(op, call, config)
     return _plans[key], True

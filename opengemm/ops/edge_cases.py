@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from opengemm.ops.declared import Draw, Operator
+from opengemm.ops.fused.program import Program
 from opengemm.ops.gemm.tensors import slots
 from opengemm.ops.gemm.tiling import BAND_ROWS
 from opengemm.spec.layout import Layout
@@ -38,6 +39,8 @@ class EdgeDraw(Draw):
 
 def edge_calls(op: Op[Any], call: Call[Any]) -> list[Call[Any]]:
     """Other calls of the same problem. They are quick to simulate, and have gaps between their rows."""
+    if isinstance(op, Program):
+        return [each for each in op.other_calls(call) if each != call]
     other = _at_another_size(op, call)
     if isinstance(op, Operator):
         calls = [_resized(op, other, sizes) for sizes in _other_sizes(op, other)]
@@ -52,6 +55,8 @@ def edge_calls(op: Op[Any], call: Call[Any]) -> list[Call[Any]]:
 
 
 def edge_inputs(op: Op[Any], call: Call[Any], generator: torch.Generator) -> dict[str, torch.Tensor]:
+    if isinstance(op, Program):
+        return op.random_inputs(call, generator)
     draw = EdgeDraw(generator)
     inputs = op.drawn_inputs(call, draw) if isinstance(op, Operator) else op.random_inputs(call, generator)
     if op.shape_of(call)[0] < _FEWEST_ROWS and "seq_lens" not in inputs:

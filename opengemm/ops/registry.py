@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,7 @@ from opengemm.ops import (
 from opengemm.ops.attention import decode, flash
 from opengemm.ops.declared import Operator
 from opengemm.ops.delta_rule import models, stages
+from opengemm.ops.fused.program import Program
 from opengemm.ops.gemm import api
 from opengemm.ops.gemm.api import c_if_read
 from opengemm.ops.gemm.epilogue_arguments import check_gate_layout
@@ -50,6 +52,9 @@ _FAMILIES += [moe, norm, optimizer, quantization, rope, scan, triangular]
 
 OPS: dict[str, Op[Any]] = {op.name: op for family in _FAMILIES for op in vars(family).values() if isinstance(op, Op)}
 
+# Those that an emitted file may name. A traced function is defined by the file itself.
+OF_FILES: Mapping[str, Op[Any]] = ChainMap(OPS, {Program.name: Program.blank()})
+
 _MADE_OF = {
     "linear": "gemm",
     "fused_linear_cross_entropy": "gemm and cross_entropy",
@@ -61,7 +66,7 @@ def add_operator(op: Operator) -> None:
     """One that is declared outside the package."""
     if not (op.name.isascii() and op.name.isidentifier()) or op.name.startswith("_"):
         raise ValueError(f"an operator takes its function's name, which must suit C too; got {op.function.__name__!r}")
-    if op.name in OPS or op.name in _MADE_OF:
+    if op.name in OF_FILES or op.name in _MADE_OF:
         raise ValueError(f"there is an operator named {op.name} already; give the function another name")
     parameters = inspect.signature(op.function).parameters
     if missing := [name for name in (*op.tensor_names, *op.option_names) if name not in parameters]:

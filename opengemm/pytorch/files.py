@@ -15,7 +15,7 @@ from opengemm.dispatch.routing import DIRECT, way_for
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.gemm.api import unwrap_weight
 from opengemm.ops.gemm.epilogue_arguments import check_gate_layout
-from opengemm.ops.registry import OPS
+from opengemm.ops.registry import OF_FILES
 from opengemm.pytorch.library import define, no_results
 from opengemm.pytorch.refusals import refuse_in_place
 from opengemm.spec.op import as_result
@@ -29,7 +29,7 @@ def run_kernel(file: str | os.PathLike[str], *arguments: Any, **named: Any) -> A
     """
     if torch.compiler.is_dynamo_compiling():  # the file may change between calls, which a graph would not notice
         return torch.compiler.disable(run_kernel)(file, *arguments, **named)
-    kernel = EmittedKernel.read(file, OPS)
+    kernel = EmittedKernel.read(file, OF_FILES)
     op, by_name = kernel.manifest.op, _by_name(kernel, arguments, named)
     given = named_tensors(op, [by_name.pop(name, None) for name in op.tensor_names])
     way = way_for(list(given.values()))
@@ -66,7 +66,7 @@ def _by_name(kernel: EmittedKernel, arguments: Sequence[Any], named: Mapping[str
 
 
 def _run_file(read: Sequence[Tensor], written: Sequence[Tensor], names: Sequence[str], file: str, options: str) -> None:
-    EmittedKernel.read(file, OPS).run(dict(zip(names, (*read, *written), strict=True)), json.loads(options))
+    EmittedKernel.read(file, OF_FILES).run(dict(zip(names, (*read, *written), strict=True)), json.loads(options))
 
 
 _RUN_FILE = define(

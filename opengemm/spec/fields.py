@@ -40,7 +40,7 @@ def from_fields(kind: type[Record], values: Mapping[str, Any], what: str) -> Rec
 
 @functools.cache
 def _fields_of(kind: Any) -> Mapping[str, dataclasses.Field[Any]]:
-    return {field.name: field for field in dataclasses.fields(kind)}
+    return {field.name: field for field in dataclasses.fields(kind) if field.compare}
 
 
 def _checked(name: str, kind: Any, value: Any) -> Any:

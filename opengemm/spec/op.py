@@ -103,6 +103,18 @@ class Op(ABC, Generic[P]):
     def contract(self, call: Call[P]) -> list[str]:
         """What the header says of the arguments, line by line."""
 
+    def reference_with_slack(self, call: Call[P], inputs: Tensors) -> tuple[dict[str, torch.Tensor], Tensors]:
+        """With what each element may differ by beyond `tolerance`, for outputs that no one tolerance suits."""
+        return self.reference(call, inputs), {}
+
+    def definition(self) -> list[str]:
+        """The lines of an emitted file's head that say what it computes, if its name does not."""
+        return []
+
+    def defined_by(self, definition: Sequence[str]) -> "Op[P]":
+        """The operator of a file whose head has these lines."""
+        return self
+
     def in_buckets(self, problem: P) -> P:
         """A hand-written problem, with its run-time sizes as a call would round them."""
         return problem

@@ -81,7 +81,7 @@ class Trial:
         self._guarded = {name: Guarded(layout, device, values.get(name)) for name, layout in op.layouts(call).items()}
         self.tensors = {name: guarded.tensor for name, guarded in self._guarded.items()}
         outputs = {name: tensor for name, tensor in self.tensors.items() if name in op.outputs}
-        self._expected = outputs if is_empty else op.reference(call, self.tensors)
+        self._expected, self._slack = (outputs, {}) if is_empty else op.reference_with_slack(call, self.tensors)
         self._tolerances = {name: op.tolerance(call, name) for name in self._expected}
         if reference and not is_empty:
             self._expect(
@@ -129,6 +129,8 @@ class Trial:
         result, expected = torch.atleast_1d(self.tensors[name], self._expected[name])
         if result.numel() == 0:
             return None
+        if result.dtype == torch.bool:
+            result, expected = result.view(torch.uint8), expected.to(torch.uint8)
         if result.itemsize == 1:  # torch cannot subtract these types; a reference gives packed values as bytes
             result = (result.view(torch.uint8) if expected.dtype == torch.uint8 else result).float()
         rtol, atol = self._tolerances[name]
@@ -138,6 +140,9 @@ class Trial:
         wrong = ~torch.cat(
             [(got == want) | ((got - want).abs() <= atol + rtol * want.abs().nan_to_num(0, 0)) for got, want in pieces]
         )
+        if name in self._slack:  # where it is infinite, f32 may overflow, and any value that was written will do
+            slack = self._slack[name]
+            wrong &= ~(((result - expected).abs() <= slack) | (slack.isinf() & ~self._guarded[name].poisoned()))
         if wrong.any():  # a NaN is right where one is due, if the kernel wrote it
             wrong &= ~(result.isnan() & expected.isnan() & ~self._guarded[name].poisoned())
         if not wrong.any():

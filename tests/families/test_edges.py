@@ -66,7 +66,7 @@ def test_sums_do_not_depend_on_the_order_in_which_warps_run(name):
 
 @pytest.mark.parametrize("case", PLAIN, ids=name_of)
 def test_an_empty_batch_builds_nothing_and_leaves_updated_tensors_alone(case, monkeypatch):
-    monkeypatch.setattr(eager, "_plan_for", None)
+    monkeypatch.setattr(eager, "plan_for", None)
     empty = case._replace(shape=(0, *case.shape[1:]))
     call, layouts = empty.call(), empty.op.layouts(empty.call())
     tensors = {name: torch.full((each.span,), 1, dtype=torch.uint8) for name, each in layouts.items()}

@@ -96,7 +96,7 @@ def test_nothing_that_a_config_names_is_fetched_or_run(tmp_path):
 @pytest.mark.filterwarnings("ignore:swap_modules left")
 def test_every_kernel_of_a_swapped_model_is_covered(kind, format, dtype, saved, monkeypatch):
     met = set()
-    monkeypatch.setattr(eager, "_plan_for", lambda op, call, *_: (met.add((op, call.problem)), False))
+    monkeypatch.setattr(eager, "plan_for", lambda op, call, *_: (met.add((op, call.problem)), False))
     config = transformers.AutoConfig.for_model(
         **{**SMALL, "model_type": kind, "torch_dtype": saved}, num_hidden_layers=1
     )
@@ -121,7 +121,7 @@ def test_ranks_share_heads_columns_and_the_vocabulary():
 @pytest.mark.parametrize("dtype", ["bf16", "int4", "bf16xnvfp4", "bf16xe4m3", "e4m3"])
 def test_every_m_of_a_real_call_is_covered(dtype, monkeypatch):
     met = set()
-    monkeypatch.setattr(eager, "_plan_for", lambda op, call, *_: (met.add(call.problem), False))
+    monkeypatch.setattr(eager, "plan_for", lambda op, call, *_: (met.add(call.problem), False))
     weight, warmed = torch.ones(72, 256).bfloat16(), problems(SMALL, dtype=dtype)
     if dtype not in ("bf16", "e4m3"):
         weight = og.prepare_weight(weight, dtype.removeprefix("bf16x"))
@@ -138,7 +138,7 @@ def test_every_m_of_a_real_call_is_covered(dtype, monkeypatch):
 
 def test_every_number_of_routed_rows_is_covered(monkeypatch):
     met = set()
-    monkeypatch.setattr(eager, "_plan_for", lambda op, call, *_: (met.add(call.problem), False))
+    monkeypatch.setattr(eager, "plan_for", lambda op, call, *_: (met.add(call.problem), False))
     experts, offsets = torch.ones(6, 768, 256).bfloat16(), torch.zeros(7, dtype=torch.int32)
     with og.simulator("sm_90a"):
         for m in (1, 5, 49, 1000, 5000):
@@ -239,7 +239,7 @@ def test_a_quantised_models_own_groups_and_blocks_are_used(dtype, fields, expect
 
 def test_a_factor_for_all_inputs_with_one_for_each_weight_row_is_a_real_calls_problem(monkeypatch):
     met = set()
-    monkeypatch.setattr(eager, "_plan_for", lambda op, call, *_: (met.add(call.problem), False))
+    monkeypatch.setattr(eager, "plan_for", lambda op, call, *_: (met.add(call.problem), False))
     a, b = (torch.ones(rows, 256).to(torch.float8_e4m3fn) for rows in (9, 72))
     with og.simulator("sm_90a"):
         og.gemm(a, b, scale_a=torch.ones(()), scale_b=torch.ones(72, 1), out_dtype="bf16")

@@ -11,9 +11,9 @@ from tests.conftest import ROOT
 
 PACKAGE = ROOT / "opengemm"
 # In the order of the data: call, Problem, Config, Source, library, Plan, launch; then what is made of those.
-GENERAL = ["spec", "codegen", "build", "sim", "runtime", "verify", "tuning", "dispatch"]
+GENERAL = ["spec", "expr", "codegen", "build", "sim", "runtime", "verify", "tuning", "dispatch"]
 LAYERS = ["version", "messages", "environment", "files", "formats", *GENERAL]
-LAYERS += ["ops", "pytorch", "declare", "nn", "compat", "workloads", "cli"]
+LAYERS += ["ops", "pytorch", "fusion", "declare", "nn", "compat", "workloads", "cli"]
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
@@ -70,7 +70,7 @@ def test_a_first_call_imports_no_more_of_torch():
     program = """
 import sys, torch, opengemm as og
 from opengemm.dispatch import eager
-eager._plan_for = lambda *_: (None, False)
+eager.plan_for = lambda *_: (None, False)
 x, before = torch.ones(2, 8, 64).bfloat16(), set(sys.modules)
 with og.simulator("sm_90a"):
     og.gemm(x[0], x[1]), og.gemm(x, x, c=x[0, :, :8], beta=1), og.grouped_gemm(x[0], x, torch.zeros(3).int())

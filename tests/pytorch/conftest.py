@@ -56,7 +56,7 @@ class Recorder:
 def launches(monkeypatch):
     """For what does not depend on a kernel's arithmetic: calls are validated and listed, and nothing is compiled."""
     log = []
-    monkeypatch.setattr(eager, "_plan_for", lambda op, call, *rest: (Recorder(op, call, rest[-1], log), False))
+    monkeypatch.setattr(eager, "plan_for", lambda op, call, *rest: (Recorder(op, call, rest[-1], log), False))
     with og.simulator("sm_90a"):
         yield log
 
@@ -79,7 +79,7 @@ class Reference:
 
 @pytest.fixture
 def references(monkeypatch):
-    monkeypatch.setattr(eager, "_plan_for", lambda op, call, *_: (Reference(op, call), False))
+    monkeypatch.setattr(eager, "plan_for", lambda op, call, *_: (Reference(op, call), False))
     with og.simulator("sm_90a"):
         yield
 

@@ -154,7 +154,7 @@ def test_a_first_training_step_does_not_import_the_compiler():
     program = """
 import sys, torch, opengemm as og
 from opengemm.dispatch import eager
-eager._plan_for = lambda *_: (None, False)
+eager.plan_for = lambda *_: (None, False)
 with og.simulator("sm_90a"):
     og.nn.Linear(8, 8)(og.nn.RMSNorm(8)(torch.ones(2, 8))).sum().backward()
 print(sys.modules.keys() & {"torch._dynamo", "sympy"})

@@ -114,7 +114,7 @@ def test_a_storage_that_has_shrunk_is_refused(function, size, launches):
 @pytest.fixture
 def warm(launches, monkeypatch):
     """Recipes are kept, as on a GPU."""
-    monkeypatch.setattr(eager, "_plan_for", lambda op, call, *_: (Recorder(op, call, None, launches), True))
+    monkeypatch.setattr(eager, "plan_for", lambda op, call, *_: (Recorder(op, call, None, launches), True))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

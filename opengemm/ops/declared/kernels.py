@@ -11,8 +11,8 @@ from opengemm.ops.declared.types import TYPES
 from opengemm.spec.gpu import SHARED_KIB, Gpu
 from opengemm.spec.kernel import Config, Kernel
 
-_BEFORE_HOPPER = ("sm_80", "sm_86", "sm_87", "sm_88", "sm_89")
-_WITH_CLUSTERS = ("sm_90a", "sm_100a", "sm_103a")
+BEFORE_HOPPER = ("sm_80", "sm_86", "sm_87", "sm_88", "sm_89")
+WITH_CLUSTERS = ("sm_90a", "sm_100a", "sm_103a")
 _POWERS_OF_TWO = tuple(2**exponent for exponent in range(11))
 _SM_REGISTERS = 65536
 
@@ -29,7 +29,7 @@ class Pointer(NamedTuple):
 class Skeleton(Kernel[Any, Any]):
     """`body` defines the host functions that `steps` names. Each enqueues a kernel, and they are called in order."""
 
-    archs = (*_BEFORE_HOPPER, *_WITH_CLUSTERS, "sm_110", "sm_120", "sm_121")
+    archs = (*BEFORE_HOPPER, *WITH_CLUSTERS, "sm_110", "sm_120", "sm_121")
     revision = 1
 
     body: str
@@ -85,6 +85,7 @@ class Skeleton(Kernel[Any, Any]):
             "has_leftovers": values.count is not None and problem.vector > 1,
             "scalar_access": not op.vector_along,
             "pairs": [(each.c_name, each.from_floats) for each in map(TYPES.__getitem__, written) if each.from_floats],
+            "has_default_width": True,
             "keeps_infinity": False,  # in fp8 results
             "has_bf16": "bf16" in values.types.values(),
             "tensors": tensors,
@@ -94,7 +95,7 @@ class Skeleton(Kernel[Any, Any]):
             "output_dims": {
                 each.name: op.dims_of(each, values) for each in op.present(values) if each.name in op.outputs
             },
-            "dependent_launch": problem.arch not in _BEFORE_HOPPER,
+            "dependent_launch": problem.arch not in BEFORE_HOPPER,
             "dynamic_shared": False,
             "shared_kib": SHARED_KIB[problem.arch],
             **self.constants,
@@ -197,7 +198,7 @@ class RowKernel(Skeleton):
             return not self._keeps_row(problem, config)
 
         shapes = [RowConfig(threads) for threads in _POWERS_OF_TWO]
-        if problem.arch in _WITH_CLUSTERS:
+        if problem.arch in WITH_CLUSTERS:
             shapes += [RowConfig(threads, ctas) for threads in (256, 512, 1024) for ctas in (2, 4, 8)]
         ranked = sorted((each for each in shapes if each.row_threads * each.ctas < 2 * vectors), key=cost)
         chosen = ranked[:5] + [each for each in ranked[5:] if rereads(each) and each.row_threads == 1024][:1]
@@ -218,8 +219,8 @@ class RowKernel(Skeleton):
     def config_refusal(self, problem: Any, config: RowConfig) -> str | None:
         if config.row_threads not in _POWERS_OF_TWO or config.ctas not in (1, 2, 4, 8):
             return "row_threads must be a power of two up to 1024, and ctas 1, 2, 4 or 8"
-        if config.ctas > 1 and (problem.arch not in _WITH_CLUSTERS or config.row_threads <= 32):
-            return f"CTAs share a row only on {', '.join(_WITH_CLUSTERS)}, and with more than 32 row_threads"
+        if config.ctas > 1 and (problem.arch not in WITH_CLUSTERS or config.row_threads <= 32):
+            return f"CTAs share a row only on {', '.join(WITH_CLUSTERS)}, and with more than 32 row_threads"
         if self.sums_rows != (config.teams > 0) or config.teams > 2**20:
             return "teams must be from 1 to 1048576" if self.sums_rows else "teams is for the norms' backward passes"
         return None

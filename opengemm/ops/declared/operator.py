@@ -84,7 +84,7 @@ class Operator(Signature):
             name: tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
             for name, tensor in read.items()
         }
-        results = self._evaluate(self.formula, self.values_of(call), wide)
+        results = self.evaluate(self.formula, self.values_of(call), wide)
         return {name: result.reshape(inputs[name].shape) for name, result in results.items()}
 
     def tolerance(self, call: Call[Any], output: str) -> tuple[float, float]:
@@ -103,7 +103,7 @@ class Operator(Signature):
         """Another way to do a call's work, as a benchmark takes it."""
         values = self.values_of(call)
         read = [name for name in values.types if name not in self.outputs or self.updates(call, name)]
-        return lambda tensors: tuple(self._evaluate(formula, values, {name: tensors[name] for name in read}).values())
+        return lambda tensors: tuple(self.evaluate(formula, values, {name: tensors[name] for name in read}).values())
 
     def flops(self, call: Call[Any]) -> int:
         """One for each element of the largest tensor: these operators are bound by memory."""
@@ -154,7 +154,7 @@ class Operator(Signature):
             lines.append(f"Pointers, and the starts of rows, are aligned to {call.problem.vector} elements.")
         return lines
 
-    def _evaluate(self, formula: Formula, values: Values, tensors: Tensors) -> dict[str, torch.Tensor]:
+    def evaluate(self, formula: Formula, values: Values, tensors: Tensors) -> dict[str, torch.Tensor]:
         results = formula(Values(**vars(values), **{name: tensors.get(name) for name in self.tensor_names}))
         pairs = zip(self.outputs, results if isinstance(results, tuple) else (results,), strict=True)
         return {name: result for name, result in pairs if name in values.types}

@@ -56,6 +56,7 @@ def shared_context(
         "is_persistent": False,
         "paces_epilogue": False,
         "copies_scales": False,
+        "prefetched": (),
     }
 
 
@@ -91,7 +92,7 @@ def _store(problem: GemmProblem, config: TiledConfig, piece_buffers: int | None)
     unit_of_c = {"row": "col", "col": "row"}.get(problem.out_order)
     return Store(
         by_tma=by_tma,
-        is_direct=not by_tma or problem.out_order == "col" or problem.grouped,
+        is_direct=(not by_tma and not problem.traced) or problem.out_order == "col" or problem.grouped,
         by_pairs=contiguous and not by_tma and problem.out_order == "row" and not problem.is_gated,
         checks_alignment=by_tma and problem.out_order == "col",
         is_stack=is_stack,

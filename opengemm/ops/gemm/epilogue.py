@@ -22,6 +22,16 @@ class Step(NamedTuple):
     scalar: str | None = None
 
 
+class Traced(NamedTuple):
+    """What the choice of a config has to know of traced steps."""
+
+    part_cols: int  # a warp's columns are a multiple of this, unless the sums are swapped
+    may_swap: bool
+    bytes_moved: float  # for each sum, as are the next
+    instructions: float
+    registers: float = 0  # that a part's loads take
+
+
 @dataclass(frozen=True)
 class Epilogue:
     """The steps in order, and then the function. It is false if it leaves the sums as they are."""

@@ -36,7 +36,7 @@ class Operand(NamedTuple):
             is_stack=problem.batch > 0 and not getattr(problem, f"shared_{name}"),
             is_repacked=getattr(problem, f"repack_{name}"),
             is_decoded_first=name in decoded_first(problem, fused),
-            has_edge=not is_transposed and not (problem.grouped and name == "a"),
+            has_edge=not is_transposed and not {"a": problem.grouped, "b": problem.takes_halves}[name],
             unit_bytes=stored.dtype.itemsize,
             stored_columns=problem.format.columns(name, problem.k),
             columns=padded_k if is_spread else stored.columns(padded_k),

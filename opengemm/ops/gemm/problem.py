@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from opengemm.formats.elements import ELEMENTS, Element
 from opengemm.formats.table import DTYPES, Format, format_named
+from opengemm.ops.gemm.epilogue import Traced
 from opengemm.spec.problem import Problem
 
 LARGEST_SIZE = 2**30  # keeps every coordinate within the int that TMA takes
@@ -64,6 +65,16 @@ class GemmProblem(Problem):
     batch_invariant: bool = False
     portable: bool = False  # the caller asked for the portable kernel
 
+    @property
+    def traced(self) -> Traced | None:
+        """The steps after the product, if they were traced from a function. They store their own results."""
+        return None
+
+    @property
+    def takes_halves(self) -> bool:
+        """Whether the rows of B's two halves are taken in turn, so that neighbouring sums pair their columns."""
+        return False
+
     def __post_init__(self) -> None:
         if self.format.name != self.dtype:
             raise ValueError(f"dtype={self.dtype} should be {self.format.name}")
@@ -98,7 +109,7 @@ class GemmProblem(Problem):
     def has_epilogue(self) -> bool:
         """Whether finished sums need more than rounding."""
         parts = {self.c, self.bias, self.activation, self.scale_a, self.scale_b}
-        return self.alpha or not parts <= {"none", "block"}
+        return self.alpha or self.traced is not None or not parts <= {"none", "block"}
 
     @functools.cached_property
     def family(self) -> str:

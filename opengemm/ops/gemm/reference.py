@@ -132,7 +132,7 @@ def _error_of_sums(problem: GemmProblem) -> tuple[float, float]:
 def _product(call: GemmCall, inputs: Tensors) -> torch.Tensor:
     problem, operands = call.problem, []
     for name, height in (("a", 1), ("b", SCALE_BLOCK)):
-        values, kind = _values(problem.format, name, inputs, k_of(call)), getattr(problem, f"scale_{name}")
+        values, kind = decoded_values(problem.format, name, inputs, k_of(call)), getattr(problem, f"scale_{name}")
         if kind != "none":
             factors = inputs[f"scale_{name}"].double()
             values = values * (spread_blocks(factors, height, *values.shape[-2:]) if kind == "block" else factors)
@@ -155,7 +155,7 @@ def _product(call: GemmCall, inputs: Tensors) -> torch.Tensor:
     return result if problem.grouped else result.expand(layouts(call)["out"].shape)
 
 
-def _values(entry: Format, name: str, inputs: Tensors, k: int) -> torch.Tensor:
+def decoded_values(entry: Format, name: str, inputs: Tensors, k: int) -> torch.Tensor:
     data, scales = inputs[name], inputs.get(f"sf{name}")
     if name == "b" and entry.is_weight_only:
         return decode_weight(entry, data, scales, k)

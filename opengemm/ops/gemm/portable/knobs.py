@@ -57,6 +57,8 @@ def config_refusal(problem: GemmProblem, config: PortableConfig) -> str | None:
             return f"block_{name} must be a multiple of {16 * warps} (16 per warp), up to 256"
     if reason := problem_refusal(problem, config) or (config.fused_decode and decoding.fusion_refusal(problem, config)):
         return reason
+    if problem.traced and not config.swap_ab and warp_share(config)[1] % problem.traced.part_cols:
+        return f"these traced steps need a multiple of {problem.traced.part_cols} columns for each warp"
     if registers(problem, config) > _MOST_REGISTERS:
         return (
             f"a thread would hold {registers(problem, config)} sums and operands, and more than {_MOST_REGISTERS} spill"

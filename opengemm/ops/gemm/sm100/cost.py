@@ -71,7 +71,11 @@ def _step_cycles(problem: GemmProblem, config: BlackwellConfig, busy_sms: float)
 
 def _store_cycles(problem: GemmProblem, config: BlackwellConfig) -> float:
     elements = min(problem.m, config.block_m) * min(problem.n, config.block_n) / config.split_k
-    rate = _TMA_STORE_BYTES if stores_by_tma(problem, config.swap_ab) else _DIRECT_STORE_BYTES
+    rate = (
+        _TMA_STORE_BYTES
+        if stores_by_tma(problem, config.swap_ab) or (problem.traced and not config.swap_ab)
+        else _DIRECT_STORE_BYTES
+    )
     reduction = _REDUCTION + config.block_m * config.block_n * 4 / _REDUCTION_BYTES if config.split_k > 1 else 0
     return _EPILOGUE + elements * problem.out_element.bits / 8 / rate + reduction
 

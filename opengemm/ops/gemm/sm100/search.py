@@ -1,5 +1,6 @@
 """The Blackwell configs worth trying for a problem."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -84,6 +85,8 @@ def _configs(problem: GemmProblem, sms: int) -> Iterator[BlackwellConfig]:
                 multiple = step_k(entry) * (2 if pair else 1)
             elif problem.is_gated and not swap:
                 multiple = max(multiple, 16)
+            if problem.traced and not swap:
+                multiple = math.lcm(multiple, problem.traced.part_cols)
             if cols % multiple or cols - d_cols >= max(multiple, cols // 2):
                 continue
             # With one accumulator the tensor cores wait while it is read, and eight storers read it in one go.

@@ -47,7 +47,7 @@ _FULL_PREFETCH = 64 * 1024
 _USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
 # Not fitted: cycles of an SM for each element that the epilogue finishes, and for each instruction that decodes.
 _INPUT_CYCLES, _ACTIVATION_CYCLES = 0.04, 0.12
-_DECODE_CYCLES = 0.0105
+_DECODE_CYCLES = _INSTRUCTION_CYCLES = 0.0105
 _MMA_SYNC_CYCLES = 1 / 1365  # per product; it does not overlap decoding
 _CROWDING = 1.25  # CTAs that start early take whatever room is free, and double up although other SMs have none
 _LONE_WARP = 1.25  # with one warp to a scheduler, latency shows
@@ -110,7 +110,11 @@ def _step(problem: GemmProblem, config: HopperConfig, rates: Rates, busy_sms: fl
 def _epilogue(problem: GemmProblem, config: HopperConfig, rates: Rates) -> float:
     sums, results = config.block_m * config.block_n, min(problem.m, config.block_m) * config.block_n
     result_bytes = results * problem.out_element.bits / 8
-    if stores_by_tma(problem, config.swap_ab):
+    if problem.traced:
+        moved = results * problem.traced.bytes_moved
+        cycles = moved / 2 / rates.transposed_stores if config.swap_ab else moved / rates.tma_store_bytes
+        cycles += sums * problem.traced.instructions * _INSTRUCTION_CYCLES
+    elif stores_by_tma(problem, config.swap_ab):
         cycles = result_bytes / rates.tma_store_bytes
     else:
         cycles = results / rates.transposed_stores if config.swap_ab else result_bytes / rates.direct_store_bytes

@@ -64,8 +64,8 @@ def _tiles(problem: GemmProblem, sms: int) -> Iterator[HopperConfig]:
 def _plain_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
     for swap_ab in (False, True):
         d_rows, d_cols = (problem.n, problem.m) if swap_ab else (problem.m, problem.n)
-        if d_cols > 256 and stores_by_tma(problem, not swap_ab):
-            continue  # it would give up TMA stores for nothing
+        if d_cols > 256 and (stores_by_tma(problem, not swap_ab) or (problem.traced and swap_ab)):
+            continue  # it would give up wide stores for nothing
         # Of the widths that need equally many tiles, the narrowest. Groups vary in size, up to twice their average.
         d_cols *= 2 if swap_ab and problem.grouped else 1
         widths = {-(-d_cols // width): width for width in reversed(_widths(problem, swap_ab))}.values()

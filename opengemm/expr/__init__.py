@@ -1,0 +1,1 @@
+"""A traced expression: its graph, its indices, its text and its CUDA."""

@@ -1,0 +1,7 @@
+"""Torch's operators as nodes. Those that have no rule here are first decomposed by torch."""
+
+from opengemm.fusion.aten import indexing, pointwise, pooling, products, reductions, views
+from opengemm.fusion.aten.rules import RULES, Lowerer
+from opengemm.fusion.aten.views import VIEWS, View
+
+__all__ = ["RULES", "VIEWS", "Lowerer", "View", "indexing", "pointwise", "pooling", "products", "reductions", "views"]

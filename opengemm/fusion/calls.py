@@ -1,0 +1,115 @@
+"""One trace, made ready to run: directly, under autograd, or as an operator in the graph of torch's compiler."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from opengemm.fusion.arguments import LEAF, Spec, rebuild
+from opengemm.fusion.partition import partition
+from opengemm.fusion.passes import Differentiable, Run, runner_for, through_dispatcher
+from opengemm.fusion.specialising import (
+    Specialiser,
+    Traced,
+    holds_for_other_sizes,
+    other_size,
+    sizes_in,
+    with_fixed_sizes,
+)
+from opengemm.spec.layout import ALIGNMENT
+
+# Python's `apply` adds only what functorch needs, and doubles the time.
+_record = super(torch.autograd.Function, Differentiable).apply
+
+
+def described(tensor: Tensor) -> tuple[Any, ...]:
+    """All that a trace reads of a real tensor."""
+    try:
+        place = tensor.stride(), tensor.data_ptr() % ALIGNMENT, tensor.get_device(), tensor.is_cuda
+        return tensor.shape, tensor.dtype, tensor.requires_grad, tensor.is_neg(), *place
+    except RuntimeError:  # it is sparse or nested, as the trace will say
+        return (None,)
+
+
+class Call:
+    def __init__(self, traced: Traced) -> None:
+        self.trace, self._watch, self._constants = (trace := traced.trace), traced.watch, traced.constants
+        self._device, self._captured = traced.request.device, trace.captured
+        grads = 0 if trace.no_gradient else len(trace.differentiable)
+        self.passes = partition(trace.graph, grads, len(trace.differentiated))
+        self._is_one_tensor = trace.results is LEAF
+        self._facts: list[tuple[Any, ...]] | None = None
+
+    @functools.cached_property
+    def forward(self) -> Run:
+        self._facts = list(map(described, self._captured))
+        return runner_for(self.passes.forward, self.trace.symbols, self._device)
+
+    @functools.cached_property
+    def backward(self) -> Run:
+        runner = runner_for(self.passes.backward, self.trace.symbols, self._device)
+        return lambda inputs, numbers: runner(runner.conformed(inputs), numbers)
+
+    def holds(self) -> bool:
+        return self._watch.holds() and list(map(described, self._captured)) == self._facts
+
+    def run(self, tensors: list[Tensor], numbers: list[float]) -> Any:
+        trace = self.trace
+        tensors += self._captured
+        if trace.scalars or self._constants:
+            numbers = self._with_scalars(numbers, tensors)
+        if len(tensors) != len(trace.places):
+            tensors = [tensors[place] for place in trace.places]
+        results = _record(self, numbers, *tensors) if trace.differentiable else self.forward(tensors, numbers)
+        if self._is_one_tensor:
+            return results[0]
+        found = iter(results)
+        return rebuild(trace.results, (next(found) if each is ... else each for each in trace.others))
+
+    def _with_scalars(self, numbers: list[float], tensors: Sequence[Tensor]) -> list[float]:
+        return [*numbers, *(float(tensors[place]) for place in self.trace.scalars), *self._constants]
+
+
+def symbolic_call(specialiser: Specialiser, structure: Any, leaves: Sequence[Any]) -> Any:
+    """For fake tensors, whose sizes may be symbolic, and under torch's modes."""
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        raise RuntimeError("a fused function has no rule for forward-mode gradients, vmap or torch.func's transforms")
+    leaves = [float(leaf) if isinstance(leaf, torch.SymFloat) else leaf for leaf in leaves]
+    traced, tensors = specialiser.traced(structure, leaves), [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    sizes = [
+        x
+        for leaf in leaves
+        for x in (leaf.shape if isinstance(leaf, Tensor) else [leaf])
+        if isinstance(x, torch.SymInt)
+    ]
+    if sizes and not holds_for_other_sizes(traced, functools.partial(_with_other_sizes, traced, leaves, sizes)):
+        traced = with_fixed_sizes(traced)
+        list(map(int, sizes))  # which guards them
+    call = Call(traced)
+    symbols = sizes_in(traced.trace.graph, tensors, traced.trace.symbols)
+    vars(call).update(forward=through_dispatcher(call.passes.forward, symbols))
+    if traced.trace.differentiated:
+        vars(call).update(backward=through_dispatcher(call.passes.backward, symbols))
+    return call.run(tensors, [leaf for place, leaf in enumerate(leaves) if specialiser.takes_at_run_time(place, leaf)])
+
+
+def _with_other_sizes(traced: Traced, leaves: Sequence[Any], sizes: Sequence[Any], scale: int) -> list[Any]:
+    """Only the sizes that are run-time in the graph move. The others are guarded here."""
+    sizes_in(traced.trace.graph, [leaf for leaf in leaves if isinstance(leaf, Tensor)], {})
+    hints = {
+        symbol: int(size.node.shape_env.size_hint(symbol)) for size in sizes for symbol in size.node.expr.free_symbols
+    }
+    values = {symbol: other_size(hints[symbol], place, scale) for place, symbol in enumerate(sorted(hints, key=str))}
+
+    def moved(size: Any) -> Any:
+        return int(size.node.expr.subs(values)) if isinstance(size, torch.SymInt) else size
+
+    def leaf_at(leaf: Any, stand_in: Any) -> Any:
+        if isinstance(stand_in, Spec):
+            return stand_in._replace(shape=tuple(map(moved, leaf.shape)), strides=tuple(map(moved, leaf.stride())))
+        return moved(leaf) if isinstance(leaf, torch.SymInt) else stand_in
+
+    return list(map(leaf_at, leaves, traced.request.leaves))

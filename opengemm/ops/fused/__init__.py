@@ -1,0 +1,1 @@
+"""Cuts a traced graph into kernels, and generates them."""

@@ -1,0 +1,198 @@
+"""A product with traced steps in its epilogue: any of the GEMM kernels, which then stores nothing itself."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from opengemm.expr.functions import FUNCTIONS
+from opengemm.expr.graph import Node
+from opengemm.expr.index import Index
+from opengemm.ops.fused import epilogues
+from opengemm.ops.fused.accesses import Run, loaded_runs
+from opengemm.ops.fused.body import Body, Placement
+from opengemm.ops.fused.code import Code, includes
+from opengemm.ops.fused.generated import EXAMPLE_NUMBER, Stage
+from opengemm.ops.fused.reference import Bounded, exactly, product
+from opengemm.ops.gemm import tensors
+from opengemm.ops.gemm.epilogue import Traced
+from opengemm.ops.gemm.op import GEMM
+from opengemm.ops.gemm.portable.kernel import PortableGemm
+from opengemm.ops.gemm.problem import ACTIVATIONS, GemmProblem
+from opengemm.ops.gemm.sm90.kernel import HopperGemm
+from opengemm.ops.gemm.sm100.kernel import BlackwellGemm
+from opengemm.ops.gemm.tensors import GemmCall
+from opengemm.spec.layout import Layout
+from opengemm.spec.op import Tensors
+from opengemm.spec.problem import Call
+
+PREFIX = "traced_"  # of the entry's parameters that the epilogue adds
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_REGISTERS_AHEAD = {"sm90": 48, "sm100": 32, "portable": 16}  # for the loads of the turns to come
+_EXCHANGE_INSTRUCTIONS = 4
+
+
+class BuiltIn(NamedTuple):
+    """An epilogue that `gemm` has already, with its stored configs."""
+
+    out: Node
+    bias: Placement | None
+    activation: str | None
+
+
+def built_in(body: Body) -> BuiltIn | None:
+    assert body.product
+    (store, *others), cols = body.stores, body.product.cols
+    col, value = Index.over("col", cols), store.value
+    if others or not epilogues.is_elementwise(body) or store.index != body.space.start(cols) + col:
+        return None
+    activation, bias = value.op if value.op in ACTIVATIONS else None, None
+    value = value.args[0] if activation else value
+    if value.op == "add":
+        load, value = sorted(value.args, key=lambda node: node.op)
+        if load.op != "load" or load.dtype not in _FLOATS or load.attrs[1].terms != col.terms:
+            return None
+        bias = Placement(load.attrs[0], Index(offset=load.attrs[1].offset), (cols,), (1,))
+    is_plain = value.op == "sum" and store.buffer.dtype in (*_FLOATS, body.product.node.dtype)
+    return BuiltIn(store.buffer, bias, activation) if is_plain else None
+
+
+@dataclass(frozen=True)
+class TracedProblem(GemmProblem):
+    steps: str = ""  # the fingerprint of its body
+    body: Any = field(default=None, compare=False, repr=False)
+    facts: Any = field(default=None, compare=False, repr=False)
+
+    @property
+    def traced(self) -> Traced:
+        return self.facts  # type: ignore[no-any-return]
+
+    @property
+    def takes_halves(self) -> bool:
+        return bool(self.body.product.takes_halves)
+
+
+def _vector(body: Body, swaps: bool) -> int:
+    return 1 if swaps or any(cols % epilogues.VECTOR for cols in body.widths) else epilogues.VECTOR
+
+
+def _part_cols(body: Body, vector: int) -> int:
+    return 1 if vector == 1 else epilogues.run_width(body)
+
+
+def _part_registers(body: Body, vector: int) -> float:
+    """That the loads of one part take in a lane."""
+    assert body.product
+    cols = _part_cols(body, vector) if epilogues.is_in_parts(body) else body.product.cols
+    slots = _part_cols(body, vector) / cols / (4 * vector if vector > 1 else 1)
+    singles = sum(not node.shape for node in body.of_kind("load"))
+    return singles + sum(run.registers(vector) * run.cols * slots for run in loaded_runs(body, vector))
+
+
+def _facts(body: Body) -> Traced:
+    assert body.product
+    vector, cols = _vector(body, swaps=False), body.product.cols / body.space.parts
+    moved = [(run.buffer, run.cols * run.step) for run in loaded_runs(body, vector) if run.is_by_row]
+    moved += [(store.buffer, max(store.cols, 16)) for store in body.stores]
+    work = sum(FUNCTIONS[node.op].instructions * math.prod(node.shape) for node in body.nodes if node.op in FUNCTIONS)
+    work += sum((6 if node.attrs[0] == "exp_sum" else 1) * node.attrs[1] for node in body.of_kind("across"))
+    return Traced(
+        part_cols=_part_cols(body, vector),
+        may_swap=epilogues.is_elementwise(body),
+        bytes_moved=sum(buffer.dtype.itemsize * count for buffer, count in moved) / cols,
+        instructions=work / cols + _EXCHANGE_INSTRUCTIONS,
+        registers=_part_registers(body, vector),
+    )
+
+
+class _WithSteps:
+    """Adds the traced code to a GEMM kernel's values."""
+
+    def context(self, problem: TracedProblem, config: Any) -> dict[str, Any]:
+        context, body = super().context(problem, config), problem.body  # type: ignore[misc]
+        vector, steps = _vector(body, config.swap_ab), {epilogues.step_of(node) for node in body.of_kind("sum")}
+        code = Code(body, vector, keeps=lambda run: True).context()
+        tiles = [run for run in loaded_runs(body, vector) if run.is_by_row and run.step and vector > 1]
+        return {
+            **context,
+            "purpose": f"{', '.join(body.steps)}: {context['purpose']}",
+            "formula": "the product, with its factors",
+            "includes": sorted({*context["includes"], *includes(code)}),
+            "code": code,
+            "steps": ", ".join(body.steps),
+            "is_epilogue": True,
+            "is_in_parts": epilogues.is_in_parts(body),
+            "part_cols": _part_cols(body, vector),
+            "takes_singles": 1 in steps or not steps,
+            "takes_pairs": 2 in steps,
+            "ahead": min(max(int(_REGISTERS_AHEAD[problem.family] / max(_part_registers(body, vector), 1)), 1), 16),
+            "prefetched": [_prefetched(body, run) for run in tiles if _is_prefetched(body, run)],
+        }
+
+
+def _is_prefetched(body: Body, run: Run) -> bool:
+    """Those that are as large as the product. Smaller ones are shared, and soon in L2."""
+    assert body.product
+    whole_rows = [digit.size for digit, _ in run.start.along("row")] == [body.space.rows]
+    return whole_rows and (body.space.parts == 1 or bool(run.start.along("part")))
+
+
+def _prefetched(body: Body, run: Run) -> dict[str, Any]:
+    assert body.product
+    width = body.product.cols // body.space.parts
+    index = run.start.spelled(body.space.extents(run.cols), {}, "args.")
+    return {"name": run.buffer.name, "step": max(width // run.cols, 1), "index": index}
+
+
+class _Hopper(_WithSteps, HopperGemm): ...  # type: ignore[misc]
+
+
+class _Blackwell(_WithSteps, BlackwellGemm): ...  # type: ignore[misc]
+
+
+class _Portable(_WithSteps, PortableGemm): ...  # type: ignore[misc]
+
+
+class TracedGemm(Stage[Any]):
+    name = "fused_gemm"
+    problem_type = TracedProblem
+    kernels = (_Hopper(), _Blackwell(), _Portable())
+
+    def __init__(self, body: Body, plain: GemmCall, symbols: Mapping[str, int]) -> None:
+        """`plain` is the call that would store the product in f32."""
+        fields = {each.name: getattr(plain.problem, each.name) for each in dataclasses.fields(plain.problem)}
+        problem = TracedProblem(**{**fields, "out_order": "any"}, steps=body.fingerprint, body=body, facts=_facts(body))
+        others = {name: value for name, value in plain.others.items() if not name.startswith("out_")}
+        others |= {PREFIX + name: symbols[name] for name in body.symbols}
+        others |= {PREFIX + number.name: EXAMPLE_NUMBER for number in body.numbers}
+        super().__init__(body, symbols, Call(problem, plain.sizes, others), PREFIX)
+        self._plain = plain
+
+    def layouts(self, call: Call[Any]) -> dict[str, Layout]:
+        operands = {name: layout for name, layout in tensors.layouts(self._plain).items() if name != "out"}
+        return {**operands, **super().layouts(call)}
+
+    def shape_of(self, call: Call[Any]) -> tuple[int, ...]:
+        return GEMM.shape_of(self._plain)
+
+    def has_work(self, call: Call[Any]) -> bool:
+        return not self.has_empty_outputs(call)
+
+    def flops(self, call: Call[Any]) -> int:
+        return GEMM.flops(self._plain)
+
+    def drawn(self, call: Call[Any], generator: torch.Generator, is_positive: bool) -> dict[str, torch.Tensor]:
+        operands = GEMM.random_inputs(self._plain, generator)
+        if operands["a"].dtype in _FLOATS:  # so that the sums are about 1, as a function's steps expect
+            operands["a"] *= 3 / math.sqrt(max(tensors.k_of(self._plain), 1))
+        return {**operands, **super().drawn(call, generator, is_positive)}
+
+    def results(self, call: Call[Any], inputs: Tensors, sums: Bounded | None = None) -> dict[str, Bounded]:
+        operands = {name: exactly(inputs[name]) for name in tensors.layouts(self._plain) if name != "out"}
+        sums = product(call.problem.dtype, operands, inputs["a"].shape[-1])
+        if call.problem.takes_halves:
+            sums = sums.mapped(lambda x: torch.stack(x.chunk(2, -1), -1))
+        return super().results(call, inputs, sums)

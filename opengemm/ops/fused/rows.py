@@ -1,0 +1,170 @@
+"""The kernel for traced steps that follow no product: teams of threads that take rows, or parts of rows."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from opengemm.expr.sizes import factor_of, value_of
+from opengemm.expr.text import TYPE_NAMES
+from opengemm.ops.declared.kernels import BEFORE_HOPPER, WITH_CLUSTERS, Skeleton
+from opengemm.ops.fused.accesses import best_vector, loaded_runs
+from opengemm.ops.fused.body import Body
+from opengemm.ops.fused.code import Code, includes
+from opengemm.ops.fused.generated import EXAMPLE_NUMBER, Stage
+from opengemm.spec.gpu import Gpu
+from opengemm.spec.kernel import Config, Kernel
+from opengemm.spec.problem import Call, Problem, bucket
+
+_POWERS_OF_TWO = tuple(2**exponent for exponent in range(11))
+_SM_REGISTERS, _SM_THREADS = 65536, 2048
+_OTHER_REGISTERS = 32  # beside those that hold the row
+_BYTES_IN_FLIGHT = 64  # that a thread should load at once, where there are rows enough
+_MOST_UNPACKED = 32  # registers of a kept row, beyond which it has to stay packed
+
+
+@dataclass(frozen=True)
+class RowsProblem(Problem):
+    steps: str  # the fingerprint of its body
+    rows: int  # the bucket
+
+
+@dataclass(frozen=True)
+class RowsConfig(Config):
+    row_threads: int  # in each of the CTAs that share a row
+    slots: int = 0  # where no row is reduced: the vectors that a thread takes of a row
+    ctas: int = 1
+    teams: int = 0  # where rows are folded: about so many partial results
+
+
+class RowsKernel(Kernel[RowsProblem, RowsConfig]):
+    name = "fused.rows"
+    archs = Skeleton.archs
+    revision = 1
+    config_type = RowsConfig
+
+    def __init__(self, body: Body) -> None:
+        self._body, self._vector, self._reduces = body, best_vector(body), bool(body.of_kind("across"))
+        self._vectors = max(body.widths, default=1) // self._vector or 1
+        runs = [run for run in loaded_runs(body, self._vector) if run.is_by_row]
+        # Of one slot, in the widest pass.
+        shares = [(run, run.cols / body.widths[-1]) for run in runs]
+        self._packed = sum(run.registers(self._vector) * share for run, share in shares)
+        self._unpacked = sum(run.length(self._vector) * share for run, share in shares)
+        self._totals = sum(self._vector * fold.cols / body.widths[-1] for fold in body.folds if fold.cols > 1)
+
+    def candidates(self, problem: RowsProblem, gpu: Gpu) -> list[RowsConfig]:
+        legal = (
+            each
+            for each in self._shapes(problem)
+            if each.row_threads * each.ctas * max(each.slots, 1) < 2 * self._vectors
+        )
+        ranked = sorted(legal, key=lambda config: self._cost(problem, config, gpu))[: 4 if self._body.folds else 8]
+        if not self._body.folds:
+            return ranked
+        return [replace(each, teams=teams) for each in ranked for teams in self._team_counts(each, gpu)]
+
+    def _shapes(self, problem: RowsProblem) -> Iterator[RowsConfig]:
+        if not self._reduces:
+            yield from (RowsConfig(threads, slots) for threads in _POWERS_OF_TWO[:9] for slots in (1, 2, 4, 8))
+            return
+        yield from map(RowsConfig, _POWERS_OF_TWO)
+        if problem.arch in WITH_CLUSTERS:
+            yield from (RowsConfig(threads, ctas=ctas) for threads in (256, 512, 1024) for ctas in (2, 4, 8))
+
+    def _cost(self, problem: RowsProblem, config: RowsConfig, gpu: Gpu) -> float:
+        """Many rows want several loads in flight for each thread; few rows want many threads."""
+        team, slots = config.row_threads * config.ctas, self._slots(config)
+        wanted = max(_BYTES_IN_FLIGHT / (1 if self._reduces else 2) / max(4 * self._packed, 2), 1)
+        wanted = min(wanted, max(problem.rows * self._vectors / (gpu.sms * _SM_THREADS / 2), 1))
+        idle = 1 - self._vectors / (team * slots * self._parts(config))
+        cost = abs(math.log2(slots / wanted)) + 2 * idle + 3 * (not self._keeps(config))
+        cost += 4 * (team * self._vector < min(self._vectors * self._vector, 64))  # it would leave sectors half used
+        if not self._reduces:
+            return cost + 0.1 * abs(math.log2(config.row_threads / 128))
+        if config.ctas > 1 and problem.rows > gpu.sms:
+            cost += 1.1 * math.log2(config.row_threads / 256)  # several small CTAs on an SM overlap loads and stores
+        return cost + 1.5 * (config.ctas > 1) + 0.6 * (config.row_threads == 1024)
+
+    def _team_counts(self, config: RowsConfig, gpu: Gpu) -> list[int]:
+        """As many as the GPU holds at once, and fewer, which leave less to fold."""
+        block, team = max(config.row_threads, 128 * (config.row_threads <= 32)), config.row_threads * config.ctas
+        blocks = self._resident_blocks(config)
+        return [max(gpu.sms * each * block // team, 1) for each in dict.fromkeys([blocks, -(-blocks // 2)])]
+
+    def _resident_blocks(self, config: RowsConfig) -> int:
+        block = max(config.row_threads, 128 * (config.row_threads <= 32))
+        registers = max(self._registers(config) + _OTHER_REGISTERS + 16, 64)
+        return max(int(_SM_REGISTERS / registers / block), 1)
+
+    def _slots(self, config: RowsConfig) -> int:
+        return config.slots or math.ceil(self._vectors / (config.row_threads * config.ctas))
+
+    def _parts(self, config: RowsConfig) -> int:
+        return math.ceil(self._vectors / (config.row_threads * config.ctas * self._slots(config)))
+
+    def _hides(self, config: RowsConfig) -> bool:
+        return self._reduces and self._slots(config) * self._unpacked > _MOST_UNPACKED
+
+    def _registers(self, config: RowsConfig) -> float:
+        row = self._unpacked if self._reduces and not self._hides(config) else self._packed
+        return self._slots(config) * (row + self._totals + self._packed * bool(self._body.folds))
+
+    def _keeps(self, config: RowsConfig) -> bool:
+        return self._registers(config) <= {1024: 32, 512: 80}.get(config.row_threads, 128)
+
+    def config_refusal(self, problem: RowsProblem, config: RowsConfig) -> str | None:
+        if config.row_threads not in _POWERS_OF_TWO or config.ctas not in (1, 2, 4, 8):
+            return "row_threads must be a power of two up to 1024, and ctas 1, 2, 4 or 8"
+        if config.ctas > 1 and (problem.arch not in WITH_CLUSTERS or config.row_threads <= 32 or not self._reduces):
+            return f"CTAs share a row only to reduce it, on {', '.join(WITH_CLUSTERS)}, with more than 32 row_threads"
+        if config.slots not in ((0,) if self._reduces else range(1, 17)):
+            return "slots must be from 1 to 16 where no row is reduced, and else 0"
+        if bool(self._body.folds) != (config.teams > 0) or config.teams > 2**20:
+            return "teams must be from 1 to 1048576 where rows are folded, and else 0"
+        return None
+
+    def needs_workspace(self, problem: RowsProblem, config: RowsConfig) -> bool:
+        return bool(self._body.folds)
+
+    def template(self, problem: RowsProblem, config: RowsConfig) -> str:
+        return "fused/rows.cu.j2"
+
+    def context(self, problem: RowsProblem, config: RowsConfig) -> dict[str, Any]:
+        body, keeps = self._body, self._keeps(config)
+        code = Code(body, self._vector, lambda run: keeps and run.is_by_row, keeps and self._hides(config)).context()
+        widest_fold = max((factor_of(fold.period) * fold.cols for fold in body.folds), default=1)
+        return {
+            "purpose": f"{', '.join(body.steps) or 'A copy'}, along rows of {max(body.widths, default=1)}.",
+            "includes": includes(code),
+            "code": code,
+            "title": body.title,
+            "steps": ", ".join(body.steps) or "A copy",
+            "is_epilogue": False,
+            "keeps_row": keeps,
+            "parts": self._parts(config),
+            "slots": self._slots(config),
+            "fold_cols": min(16, 1 << (widest_fold - 1).bit_length()),
+            "in_warp": config.row_threads <= 32,
+            "in_cluster": config.ctas > 1,
+            "resident_blocks": 1 if body.folds else None,
+            "dependent_launch": problem.arch not in BEFORE_HOPPER,
+        }
+
+
+class RowsOp(Stage[RowsProblem]):
+    name = "fused_rows"
+    problem_type = RowsProblem
+
+    def __init__(self, body: Body, arch: str, symbols: Mapping[str, int]) -> None:
+        rows, dtype = value_of(body.space.rows, symbols), TYPE_NAMES[body.written[0].dtype]
+        sizes = {"row_count": rows, **{name: symbols[name] for name in body.symbols}}
+        numbers = {number.name: EXAMPLE_NUMBER for number in body.numbers}
+        super().__init__(body, symbols, Call(RowsProblem(arch, dtype, body.fingerprint, bucket(rows)), sizes, numbers))
+        self.kernels = (RowsKernel(body),)
+
+    def has_work(self, call: Call[RowsProblem]) -> bool:
+        return not self.has_empty_outputs(call)
+
+    def flops(self, call: Call[RowsProblem]) -> int:
+        return math.prod(self.shape_of(call))
