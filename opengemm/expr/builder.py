@@ -9,10 +9,11 @@ import torch
 
 from opengemm.expr.functions import COMPARISONS, FUNCTIONS
 from opengemm.expr.graph import VIEWS, Node, Nodes
-from opengemm.expr.sizes import Size, is_fixed
+from opengemm.expr.sizes import Size
 
 Operand = Node | float | int | bool
-LONGEST_LONE_ROW = 2**15  # a tensor that is one longer row is reduced by many CTAs
+_EXPONENTIAL = ("peak", "exp_sum")
+_LONGEST_LONE_ROW = 2**18  # a tensor that is one longer row is reduced by many CTAs
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1}
 
 
@@ -127,19 +128,23 @@ class Builder(Nodes):
 
     def reduce(self, kind: str, x: Node, axes: Sequence[int]) -> Node:
         """Keeps the axes, with size 1. Sums of floats stay in f32."""
-        axes = sorted(axis for axis in axes if x.shape[axis] != 1)
+        named, axes = sorted(axes), sorted(axis for axis in axes if x.shape[axis] != 1)
         shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         kept = [axis for axis, size in enumerate(shape) if size != 1]
         last = [axis for axis in axes if not kept or axis > kept[-1]]
-        is_row = last == axes and (kept or (len(axes) == 1 and is_fixed(x.numel) and x.numel <= LONGEST_LONE_ROW))
-        if kind in ("peak", "exp_sum") and not (axes and is_row):
+        # Where nothing is kept, it may be a lone row, or the run-time rows of a loss.
+        is_lone_row = named[-1:] == [len(shape) - 1] and (named[0] > 0 or (kind in _EXPONENTIAL and len(axes) == 1))
+        is_row = last == axes and (kept or (is_lone_row and x.numel <= _LONGEST_LONE_ROW))
+        if not kept and last == [len(shape) - 1] and x.numel > _LONGEST_LONE_ROW and (cols := math.gcd(x.numel, 1024)) > 1:
+            return self.reshape(self.reduce(kind, self.reshape(x, (x.numel // cols, cols)), [0, 1]), shape)
+        if kind in _EXPONENTIAL and not (axes and is_row):
             limit = torch.finfo(torch.float32).max
             peak = self.apply("minimum", self.apply("maximum", self.reduce("max", x, axes), -limit), limit)
             return peak if kind == "peak" else self.reduce("sum", self.apply("exp", self.apply("sub", x, peak)), axes)
         if not axes:
             return x
         if not is_row and (inner := last if kept else axes[1:][-1:]):
-            return self.reduce(kind, self.reduce(kind, x, inner), axes)
+            return self.reduce(kind, self.reduce(kind, x, inner), axes[: -len(inner)])
         dtype = torch.float32 if x.dtype.is_floating_point else x.dtype
         if is_row:
             return self.make("reduce", (x,), (kind, "last", len(x.shape) - axes[0]), shape, dtype)

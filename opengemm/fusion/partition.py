@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from opengemm.expr.builder import Builder
 from opengemm.expr.graph import Graph, Node, behind_views, in_order
 from opengemm.expr.sizes import dense_strides
 from opengemm.ops.fused.elements import is_unrolled
@@ -52,7 +53,8 @@ def partition(graph: Graph, grads: int, gradients: int) -> Passes:
     }
     known = [*inputs, *results, *extra.values()]
     homes |= extra
-    made = {node: _as_input(node, homes[node], place) for place, node in enumerate(saved)}
+    loads = [_as_input(homes[node], place) for place, node in enumerate(saved)]
+    made = {node: Builder().reshape(load, node.shape) for node, load in zip(saved, loads, strict=True)}
     for node in in_order([*graph.inputs[len(inputs) :], *graph.numbers, *ends], made):
         if node not in made:
             made[node] = Node(
@@ -61,8 +63,8 @@ def partition(graph: Graph, grads: int, gradients: int) -> Passes:
     given = (*saved, *graph.inputs[len(inputs) :])
     sources = {**{end.args[0]: end for end in reversed(ends)}, **{grad: grad for grad in given[len(saved) :]}}
     computed = [end for end in ends if sources[end.args[0]] is end]
-    parts = (given, graph.numbers, computed)
-    backward = Graph(*(tuple(made[node] for node in part) for part in parts))
+    grad_inputs, numbers, outputs = ([made[x] for x in part] for part in (given[len(saved) :], graph.numbers, computed))
+    backward = Graph((*loads, *grad_inputs), tuple(numbers), tuple(outputs))
     return Passes(
         Graph(inputs, graph.numbers, (*results, *extra.values())),
         backward,
@@ -75,6 +77,6 @@ def _is_whole(node: Node) -> bool:
     return node.op == "reshape" and node.args[0] is behind_views(node)
 
 
-def _as_input(node: Node, home: Node, place: int) -> Node:
+def _as_input(node: Node, place: int) -> Node:
     attrs = node.attrs[1:] if node.op == "input" else (ALIGNMENT, *dense_strides(node.shape))
-    return Node("input", (), (-1 - place, *attrs), node.shape, node.dtype, home.name)
+    return Node("input", (), (-1 - place, *attrs), node.shape, node.dtype, node.name)

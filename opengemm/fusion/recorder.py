@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from opengemm.expr.builder import constant_in
 from opengemm.expr.graph import Node, in_order
 from opengemm.expr.printer import C_TYPES
-from opengemm.fusion.aten import RULES, VIEWS, Lowerer, View
+from opengemm.fusion.aten import DECOMPOSITIONS, RULES, VIEWS, Lowerer, View
 from opengemm.fusion.own_operators import by_formula
 from opengemm.fusion.refusals import FuseError, Unsupported, refusal
 
@@ -177,9 +177,8 @@ class Recorder(TorchDispatchMode):
         if operator._opname == "as_strided" and _key(result := self._faked(operator, args, kwargs)) in self._aliases:
             return result
         with self:
-            result = (
-                decomposition_table[operator](*args, **kwargs) if operator in decomposition_table else NotImplemented
-            )
+            decompose = DECOMPOSITIONS.get(operator._opname) or decomposition_table.get(operator)
+            result = decompose(*args, **kwargs) if decompose else NotImplemented
             result = operator.decompose(*args, **kwargs) if result is NotImplemented else result
         if result is NotImplemented:
             raise Unsupported(f"it needs {operator.namespace}.{operator._opname}, for which there is no kernel")

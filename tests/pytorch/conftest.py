@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import zlib
 
@@ -69,7 +70,8 @@ class Reference:
 
     def launch(self, device, addresses, scalars):
         tensors = tensors_at(self.op.layouts(self.call), addresses)
-        for name, result in self.op.reference(self.call, tensors).items():
+        others = dict(zip(self.call.others, scalars[len(self.call.sizes) :], strict=True))
+        for name, result in self.op.reference(dataclasses.replace(self.call, others=others), tensors).items():
             is_codes = result.dtype == torch.uint8
             (tensors[name].view(torch.uint8) if is_codes else tensors[name]).copy_(result)
 

@@ -2,6 +2,6 @@
 
 from opengemm.fusion.aten import indexing, pointwise, pooling, products, reductions, views
 from opengemm.fusion.aten.rules import RULES, Lowerer
-from opengemm.fusion.aten.views import VIEWS, View
+from opengemm.fusion.aten.views import DECOMPOSITIONS, VIEWS, View
 
-__all__ = ["RULES", "VIEWS", "Lowerer", "View", "indexing", "pointwise", "pooling", "products", "reductions", "views"]
+__all__ = ["DECOMPOSITIONS", "RULES", "VIEWS", "Lowerer", "View", "indexing", "pointwise", "pooling", "products", "reductions", "views"]

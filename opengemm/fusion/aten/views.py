@@ -1,7 +1,10 @@
 """Views, which can be read and written through, and the operators that join or rearrange tensors."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from opengemm.expr.builder import Builder, with_size
 from opengemm.expr.graph import Node
@@ -87,6 +90,17 @@ VIEWS: dict[str, Callable[..., list[View]]] = {
     "expand": _expanded,
     "broadcast_in_dim": _broadcast_in_dim,
     "unfold": _unfolded,
+}
+
+
+def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    return [x.narrow(dim, end - size, size) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+
+
+# Torch's own decompositions of these go through as_strided.
+DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+    "split_with_sizes": _split,
+    "unbind": lambda x, dim=0: [x.select(dim, index) for index in range(x.shape[dim])],
 }
 RULES["reshape"] = lambda b, x, *_: b.reshape(x, b.shape)
 

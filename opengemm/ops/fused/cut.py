@@ -62,8 +62,10 @@ class _Cutter:
             self.stored.setdefault(node, node)
 
     def store(self, node: Node) -> None:
-        if node in self.stored:
-            raise NotImplementedError(f"og.fuse has no kernel for this {node.step or node.op} ({node.line})")
+        if node in self.stored:  # then its own kernel has found no loops that suit all its operands
+            if not (others := [arg for arg in node.args if arg not in self.stored]):
+                raise NotImplementedError(f"og.fuse has no kernel for this {node.step or node.op} ({node.line})")
+            return self.store(others[0])
         self.stored[node] = node
         if node.op == "reduce" and node.attrs[3:]:  # it is compared with its operand, so both must see the same bits
             while node.op in VIEWS or (node.op == "reduce" and node.attrs[3:]):

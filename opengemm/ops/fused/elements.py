@@ -174,13 +174,14 @@ class Lowering:
             try:
                 found.append((col, width, (yield from value_at(col, width))))
             except _Straddles as straddle:
-                is_root = straddle.cat is behind_copies(self._root)
+                is_root = straddle.cat is self._root
+                failure = Misfit() if is_root else MustStore(straddle.cat)
                 if straddle.digit.variable != "col" or (len(found) + len(spans) >= _MOST_PIECES and not is_root):
-                    raise MustStore(straddle.cat) from None
+                    raise failure from None
                 try:
                     spans[:0] = _cut(col, width, straddle.digit, straddle.value)
                 except Unaligned:
-                    raise MustStore(straddle.cat) from None
+                    raise failure from None
         return found
 
     def _is_loaded(self, node: Node) -> bool:

@@ -66,7 +66,7 @@ class Stage(Generated[P]):
     bind = options_of = entry_name = contract = Generated.call_for  # type: ignore[assignment]
 
     def __init__(self, body: Body, symbols: Mapping[str, int], call: Call[P], prefix: str = "") -> None:
-        self.body, self._symbols, self._call = body, symbols, call
+        self.body, self._symbols, self._call, self._prefix = body, symbols, call, prefix
         self._names = {buffer: prefix + buffer.name for buffer in (*body.loaded, *body.written)}
         self.outputs = tuple(self._names[buffer] for buffer in body.written)
         self.may_need_positives = has_partial_functions(body.nodes)
@@ -109,7 +109,7 @@ class Stage(Generated[P]):
 
         def leaf(node: Node) -> Bounded:
             if node.op == "number":
-                return exactly(torch.tensor(EXAMPLE_NUMBER, device=device))
+                return exactly(torch.tensor(call.others[self._prefix + node.attrs[0].name], device=device))
             at = places(node.attrs[-1], math.prod(node.shape))
             if node.op == "sum" and sums is not None:
                 return sums.mapped(lambda x: x.reshape(rows, parts, -1)[..., at.flatten()])
