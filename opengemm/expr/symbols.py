@@ -16,12 +16,17 @@ class _Axis:
     parts: Sequence["_Axis"] | None = None  # once it is known to be another axis, or several that were merged
 
 
-def with_symbols(graph: Graph, fixed: Collection[tuple[Node, int]]) -> tuple[Graph, dict[str, int]]:
-    """The graph for any value of its run-time sizes, and the values that they had. `fixed` names axes of inputs."""
+def with_symbols(graph: Graph, fixed: Collection[tuple[Node, int]], alike: Collection[tuple[Node, Node]]) -> tuple[Graph, dict[str, int]]:
+    """The graph for any value of its run-time sizes, and the values that they had. 
+
+    `fixed` names axes of inputs, and `alike` pairs nodes that have one shape, as a tensor and its gradient do.
+    """
     axes: dict[Node, list[_Axis]] = {}
     for node in graph.nodes:
         axes[node] = [_Axis(size, parts=() if size == 1 else None) for size in node.shape]
         _relate(node, axes[node], [axes[arg] for arg in node.args])
+    for one, other in alike:
+        _match(axes[one], axes[other])
     _fix(axes[node][axis] for node, axis in fixed)
     for node in graph.inputs:
         for axis, stride in enumerate(node.attrs[2:]):

@@ -153,9 +153,10 @@ class _Tracer(TorchFunctionMode):
         fixed = [(node, axis) for node in inputs[given:] for axis in range(len(node.shape))] + request.fixed(
             inputs[:given]
         )
+        alike = [*zip(grads, (outputs[place] for place in differentiable), strict=False), *gradients.items()]
         graph = Graph((*inputs, *grads), tuple(self._numbers), (*outputs, *gradients.values()))
         return Trace(
-            *with_symbols(graph, fixed),
+            *with_symbols(graph, fixed, alike),
             results=structure,
             others=[... if isinstance(each, Tensor) else each for each in others],
             captured=[real for real, _ in self._captured.values()],

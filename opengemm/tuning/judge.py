@@ -13,7 +13,7 @@ from opengemm.runtime.plan import LaunchError, build_plan
 from opengemm.spec.kernel import Config
 from opengemm.spec.op import Op
 from opengemm.spec.problem import Problem
-from opengemm.verify.timing import Stopwatch, is_disturbed
+from opengemm.verify.timing import Stopwatch, interleave, is_disturbed
 from opengemm.verify.trial import Trial
 
 Verdict = float | str  # microseconds, or why the candidate is rejected
@@ -56,7 +56,7 @@ class GpuJudge:
     def _time(self, configs: Sequence[Config], rounds: int, window_us: float) -> list[float]:
         replays = [self._stopwatch.record(self._launcher(config)) for config in configs]
         for _ in range(_ATTEMPTS):
-            times = self._stopwatch.interleave(replays, rounds, window_us)
+            times = interleave(self._device, replays, rounds, window_us)
             if self._is_spoilt or not is_disturbed(self._device):
                 break
         else:

@@ -12,7 +12,7 @@ from opengemm.runtime.plan import Plan
 from opengemm.spec.op import Op, Tensors
 from opengemm.spec.problem import Call
 from opengemm.verify.faults import Fault, Tile
-from opengemm.verify.timing import Stopwatch, capture, is_disturbed
+from opengemm.verify.timing import Stopwatch, capture, interleave, is_disturbed
 from opengemm.verify.trial import Trial, in_words
 
 
@@ -63,7 +63,7 @@ def measure(
     stopwatch = Stopwatch(op, call, trial.tensors, most_copies)
     theirs = stopwatch if their_trial is trial else Stopwatch(their_op, their_call, their_trial.tensors, most_copies)
     replays = [stopwatch.record(ours), *([] if peer is None else [theirs.record(peer)])]
-    times = stopwatch.interleave(replays, rounds=6 if quick else 20, window_us=2000 if quick else 4000)
+    times = interleave(device, replays, rounds=6 if quick else 20, window_us=2000 if quick else 4000)
     if is_disturbed(device):
         note = "; ".join(filter(None, ["another job used the GPU, so these times are too long", note]))
     kernel_us = statistics.median(times[0])

@@ -51,23 +51,24 @@ class Stopwatch:
         graph = capture(self._device, launch, self._sets * self._laps)
         return Replay(graph, len(self._sets) * self._laps)
 
-    def interleave(self, replays: Sequence[Replay], rounds: int, window_us: float) -> list[list[float]]:
-        """Microseconds per call, for each replay and round. Taking turns gives all the same clocks and heat."""
-        with torch.cuda.device(self._device):
-            for replay in replays:
-                replay.graph.replay()  # the first replay uploads the graph
-            probes = [_window(replay, 1) for replay in replays]
-            repeats = [math.ceil(window_us / _elapsed_us(*probe)) for probe in probes]
-            windows: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in replays]
-            order = list(range(len(replays)))
-            for _ in range(rounds):
-                for index in order:
-                    windows[index].append(_window(replays[index], repeats[index]))
-                order.reverse()
-            return [
-                [_elapsed_us(*window) / (repeats[index] * replay.calls) for window in windows[index]]
-                for index, replay in enumerate(replays)
-            ]
+
+def interleave(device: torch.device, replays: Sequence[Replay], rounds: int, window_us: float) -> list[list[float]]:
+    """Microseconds per call, for each replay and round. Taking turns gives all the same clocks and heat."""
+    with torch.cuda.device(device):
+        for replay in replays:
+            replay.graph.replay()  # the first replay uploads the graph
+        probes = [_window(replay, 1) for replay in replays]
+        repeats = [math.ceil(window_us / _elapsed_us(*probe)) for probe in probes]
+        windows: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in replays]
+        order = list(range(len(replays)))
+        for _ in range(rounds):
+            for index in order:
+                windows[index].append(_window(replays[index], repeats[index]))
+            order.reverse()
+        return [
+            [_elapsed_us(*window) / (repeats[index] * replay.calls) for window in windows[index]]
+            for index, replay in enumerate(replays)
+        ]
 
 
 def is_disturbed(device: torch.device) -> bool:

@@ -26,10 +26,12 @@ from opengemm.expr.text import digest
 class Space(NamedTuple):
     rows: Size
     parts: int = 1
+    sets: Size = 1  # the rows of so many equal ranges are taken in turn, as a fold within each range needs them
 
     def start(self, cols: int) -> Index:
         """Of a row or a part, in a dense tensor that has so many elements in each."""
-        return (Index.over("row", self.rows) * self.parts + Index.over("part", self.parts)) * cols
+        place, which = divmod(Index.over("row", self.rows), self.sets)
+        return ((which * (self.rows // self.sets) + place) * self.parts + Index.over("part", self.parts)) * cols
 
     def extents(self, cols: int) -> dict[str, Size]:
         return {"row": self.rows, "part": self.parts, "col": cols}
@@ -50,6 +52,12 @@ class Fold(NamedTuple):
     value: Node
     cols: int
     period: Size
+    first: int  # of its columns, among the buffer's for one period
+    width: int  # of all those
+
+    @property
+    def name(self) -> str:
+        return self.buffer.name + f"_from_{self.first}" * (self.first > 0)
 
 
 class Placement(NamedTuple):

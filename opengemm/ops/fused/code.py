@@ -102,7 +102,9 @@ class Code:
 
     def _fold_context(self, fold: Fold) -> dict[str, Any]:
         return {
-            "name": fold.buffer.name,
+            "name": fold.name,
+            "buffer": fold.buffer.name,
+            "place": self._place_of(fold),
             "type": working_type(fold.value.dtype),
             "stored_type": C_TYPES[fold.buffer.dtype],
             "cols": fold.cols,
@@ -110,6 +112,12 @@ class Code:
             "identity": identity_of(fold.kind, fold.value.dtype),
             "is_mean": fold.kind == "mean",
         }
+
+    def _place_of(self, fold: Fold) -> str:
+        """In its buffer, of each of its totals."""
+        count = fold.period * fold.cols
+        which, col = divmod(Index.over("row", count), fold.cols)
+        return (which * fold.width + col + fold.first).spelled({"row": count}, {"row": "col"}, "args.")
 
     def _spelled(self, index: Index, cols: int, col: str = "at.col") -> str:
         return index.spelled(self._body.space.extents(cols), {"col": col}, "args.")
@@ -174,7 +182,7 @@ class Code:
                 f"if ({condition}) {self._element(store.buffer, store.index, 1)} = {_as_stored(store, text)};"
             )
         for fold, text in zip(folds, texts[len(stores) :], strict=True):
-            scope.lines.append(_accumulate(f"totals.{fold.buffer.name}", fold.kind, text))
+            scope.lines.append(_accumulate(f"totals.{fold.name}", fold.kind, text))
         return scope.lines
 
     def _print_pass(self, cols: int, work: _Pass) -> dict[str, Node]:
@@ -204,7 +212,7 @@ class Code:
             text, target = texts[store.value], targets.get(store)
             scattered = f"{self._guard}{self._element(store.buffer, store.index, cols)} = {_as_stored(store, text)};"
             scope.lines.append(f"{target} = {text.code};" if target else scattered)
-        scope.lines += [_accumulate(f"totals.{x.buffer.name}[at.slot][i]", x.kind, texts[x.value]) for x in work.folds]
+        scope.lines += [_accumulate(f"totals.{x.name}[at.slot][i]", x.kind, texts[x.value]) for x in work.folds]
         loop = ["#pragma unroll", f"for (int i = 0; i < {vector}; ++i) {{", *_indented(scope.lines), "}"]
         outer.lines += _each_place(cols, [*before, *loop, *after])
         return totals

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from opengemm.expr.builder import reduced_size
 from opengemm.expr.graph import VIEWS, Graph, Node, in_order
 from opengemm.expr.names import Names
-from opengemm.expr.sizes import Size, divides, is_fixed, magnitude
+from opengemm.expr.sizes import divides, is_fixed, magnitude
 from opengemm.ops.fused import epilogues
 from opengemm.ops.fused.body import Body, Product, Space
 from opengemm.ops.fused.elements import Lowering, Misfit, MustStore, behind_copies, is_unrolled, placed
@@ -81,8 +81,10 @@ class _Cutter:
             needed.update(body.read if self.stored[root] in needed else ())
         groups: list[_Group] = []
         for root in roots:
-            if self.stored[root] in needed and not self._joins(root, alone[root], groups):
-                groups.append(_Group([root], alone[root]))
+            if self.stored[root] in needed:
+                groups.append(group := _Group([root], alone[root]))
+                while merged := self._merged(group, groups):
+                    group = merged
         return _without_unread(_in_launch_order(groups), self._graph.outputs)
 
     def _alone(self, root: Node) -> Body:
@@ -140,40 +142,38 @@ class _Cutter:
         lowering, stores, folds = Lowering(space, self.stored, roots, self._sealed), [], []
         for root in roots:
             if reduction := self._fold_behind(root):
-                folds.append(lowering.fold(root, reduction))
+                folds += lowering.folds(root, reduction)
             else:
                 stores += lowering.stores(root, cut_at)
         steps = dict.fromkeys(node.step for node in self._order if node.step in lowering.steps and node.step)
         return Body(space, tuple(stores), tuple(folds), product, tuple(steps))
 
-    def _joins(self, root: Node, alone: Body, groups: list[_Group]) -> bool:
-        """Into a kernel that writes what it reads, or that reads the same rows."""
-        if alone.product:
-            return False
-        rows_read = _read_by_row(alone)
-        for group in reversed(groups):
-            follows = not set(alone.read).isdisjoint(group.body.written)
-            if not follows and rows_read.isdisjoint(_read_by_row(group.body)):
+    def _merged(self, group: _Group, groups: list[_Group]) -> _Group | None:
+        """With a kernel that writes what it reads, or that reads the same rows. The two become one in `groups`."""
+        for other in reversed(groups):
+            if other is group or (other.body.product and group.body.product) or not _share_data(group.body, other.body):
                 continue
-            before = group.body
-            for body in self._joined(group, root, alone):
-                group.body = body
+            first, second = sorted((other, group), key=lambda each: (not each.body.product, groups.index(each)))
+            for body in self._joined(first, second):
+                merged = _Group([*first.roots, *second.roots], body)
+                fewer = [merged if each is first else each for each in groups if each is not second]
                 with contextlib.suppress(graphlib.CycleError):
-                    if len(body.loaded) + len(body.written) <= _MOST_TENSORS and _in_launch_order(groups):
-                        group.roots.append(root)
-                        return True
-            group.body = before
-        return False
+                    if len(body.loaded) + len(body.written) <= _MOST_TENSORS and _in_launch_order(fewer):
+                        groups[:] = fewer
+                        return merged
+        return None
 
-    def _joined(self, group: _Group, root: Node, alone: Body) -> Iterator[Body]:
-        roots, space, product = [*group.roots, root], group.body.space, group.body.product
+    def _joined(self, first: _Group, second: _Group) -> Iterator[Body]:
+        roots, space, product, alone = [*first.roots, *second.roots], first.body.space, first.body.product, second.body
         if product is None:
-            for each in dict.fromkeys([space, alone.space]):
+            spaces, bodies = [space, alone.space], []
+            spaces += [each.space._replace(sets=each.period) for each in (first.body, alone) if each.folds]
+            for each in dict.fromkeys(spaces):
                 with contextlib.suppress(Misfit, MustStore):
                     body = self._body(roots, each)
                     is_too_long = body.folds and body.of_kind("across") and body.widths[-1] > _LONGEST_FOLDED_ROW
-                    if len({fold.period for fold in body.folds}) <= 1 and not is_too_long:
-                        yield body
+                    bodies += [body] * (len({fold.period for fold in body.folds}) <= 1 and not is_too_long)
+            yield from sorted(bodies, key=lambda body: sum(math.prod(x.shape) / _width(body) for x in body.of_kind("load")))
             return
         if alone.folds:
             return
@@ -193,9 +193,16 @@ def _name_buffers(graph: Graph, kernels: Sequence[Body]) -> None:
         node.name = names.new(node.name or f"{node.step or node.op}_result")
 
 
-def _read_by_row(body: Body) -> set[Node]:
-    size: Size = body.space.rows * body.space.parts * max(body.widths, default=1)
-    return {buffer for buffer in body.loaded if 4 * magnitude(buffer.numel) >= magnitude(size)}
+def _width(body: Body) -> int:
+    return max(body.widths, default=1)
+
+
+def _share_data(one: Body, other: Body) -> bool:
+    """What both load counts only if it is a good part of what one of them loads."""
+    if set(one.read) & set(other.written) or set(other.read) & set(one.written):
+        return True
+    least = min(magnitude(body.space.rows * body.space.parts * _width(body)) for body in (one, other))
+    return any(4 * magnitude(buffer.numel) >= least for buffer in set(one.loaded) & set(other.loaded))
 
 
 def _in_launch_order(groups: Sequence[_Group]) -> list[Body]:

@@ -120,18 +120,17 @@ class Lowering:
         pieces = self._run(self._pieces(spans, lambda col, width: self._flat(root, start + col, width)))
         return [Store(self._stored[root], start + col, _unrounded(x, root), width) for col, width, x in pieces]
 
-    def fold(self, root: Node, reduction: Node) -> Fold:
+    def folds(self, root: Node, reduction: Node) -> list[Fold]:
         """`root` is a view or a cast of a reduction over the first axes."""
         self._root, source = root, reduction.args[0]
         cols = self._cols(source)
         if not divides(cols, reduction.numel):
             raise Misfit
-        try:
-            value = self._run(self._flat(source, self._space.start(cols) + Index.over("col", cols), cols))
-        except _Straddles as straddle:
-            raise MustStore(straddle.cat) from None
+        start, whole = Space(self._space.rows).start(cols), [(Index.over("col", cols), cols)]
+        pieces = self._run(self._pieces(whole, lambda col, width: self._flat(source, start + col, width), in_ranges=True))
         self.steps[reduction.step] = None
-        return Fold(self._stored[root], reduction.attrs[0], value, cols, reduction.numel // cols)
+        buffer, kind, period = self._stored[root], reduction.attrs[0], reduction.numel // cols
+        return [Fold(buffer, kind, value, width, period, col.offset, cols) for col, width, value in pieces]
 
     def _cols(self, node: Node) -> int:
         rows = self._space.rows * self._space.parts
@@ -165,7 +164,7 @@ class Lowering:
                     stack.append((request, self._element(*request)))
 
     def _pieces(
-        self, spans: list[tuple[Index, int]], value_at: Callable[[Index, int], Steps[Node]]
+        self, spans: list[tuple[Index, int]], value_at: Callable[[Index, int], Steps[Node]], in_ranges: bool = False
     ) -> Steps[list[tuple[Index, int, Node]]]:
         """Cuts passes until each lies in one piece of every `cat`. A span is its columns, and how many they are."""
         found = []
@@ -181,6 +180,8 @@ class Lowering:
                 try:
                     spans[:0] = _cut(col, width, straddle.digit, straddle.value)
                 except Unaligned:
+                    raise failure from None
+                if in_ranges and any(col.terms != Index.over("col", width).terms for col, width in spans):
                     raise failure from None
         return found
 

@@ -133,7 +133,9 @@ class Stage(Generated[P]):
         for fold, result in zip(body.folds, found[len(body.stores) :], strict=True):
             width = value_of(fold.period, symbols) * fold.cols
             by_column = result.mapped(lambda x: x.expand(rows, 1, fold.cols).reshape(-1, width).T)  # noqa: B023
-            results[self._names[fold.buffer]] = reduced(fold.kind, by_column)
+            total = reduced(fold.kind, by_column).mapped(Tensor.contiguous)
+            for target, source in zip(results[self._names[fold.buffer]], (total.value, total.known_error), strict=True):
+                target.view(-1, fold.width)[:, fold.first : fold.first + fold.cols] = source.view(-1, fold.cols)  # type: ignore[union-attr]
         return results
 
 
