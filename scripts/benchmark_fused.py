@@ -35,7 +35,9 @@ def microseconds(name: str, rows: int, trains: bool, modes: Sequence[str]) -> li
         torch.compiler.reset()
         function = torch.compile(case.function, mode=mode, dynamic=False) if mode else og.fuse(case.function)
         run = functools.partial(step, function, grads)
-        errors.append([float((found - true).norm() / true.norm()) for found, true in zip(run(sets[0]), truth, strict=True)])
+        errors.append(
+            [float((found - true).norm() / true.norm()) for found, true in zip(run(sets[0]), truth, strict=True)]
+        )
         replays.append(Replay(capture(device, run, sets), _SETS))
     if not all(ours <= 2 * theirs + 2**-9 for ours, theirs, *_ in zip(*errors, strict=True)):
         raise ValueError(f"{name} is wrong: its errors are {errors[0]}, and torch.compile's {errors[1]}")
@@ -59,7 +61,9 @@ def main() -> None:
                 times = " ".join(f"{statistics.median(each):8.1f}" for each in (ours, *theirs))
                 print(f"{name:<18}{times} {speedups[-1]:6.2f}", flush=True)
             what = f"{rows} rows, forward{' and backward' * trains}"
-            print(f"{what}: geomean {statistics.geometric_mean(speedups):.3f}, lowest {min(speedups):.2f}\n", flush=True)
+            print(
+                f"{what}: geomean {statistics.geometric_mean(speedups):.3f}, lowest {min(speedups):.2f}\n", flush=True
+            )
 
 
 if __name__ == "__main__":

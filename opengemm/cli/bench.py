@@ -1,6 +1,7 @@
 """Check kernels, then time them against cuBLAS or torch in interleaved windows."""
 
 import argparse
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from opengemm.build.compiler import BuildError
 from opengemm.cli import pictures, requests
 from opengemm.cli.answer import Answer
+from opengemm.cli.functions import add_function_flags, requested_function
 from opengemm.cli.isolated import KERNEL_ERRORS, LoadedFile, as_fault, isolated, tile_of
 from opengemm.cli.results import (
     TABLE_HEAD,
@@ -30,7 +32,7 @@ from opengemm.ops.declared import Operator
 from opengemm.ops.registry import find_op
 from opengemm.runtime.plan import LaunchError, build_plan
 from opengemm.spec.fields import to_fields
-from opengemm.spec.gpu import Gpu, gpu_of
+from opengemm.spec.gpu import Gpu, gpu_of, local_device
 from opengemm.spec.kernel import Config
 from opengemm.spec.op import Op
 from opengemm.spec.problem import Call
@@ -47,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     requests.add_seed_flag(parser)
     requests.add_problem_flags(parser, "all with no shape or suite, else bf16")
     requests.add_config_flag(parser)
+    add_function_flags(parser)
     parser.add_argument("--tune-missing", action="store_true", help="with no shape or suite: skip nothing")
     parser.add_argument(
         "--against",
@@ -64,9 +67,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Answer:
+    function = requested_function(arguments, local_device())
     kernel = requests.requested_file(arguments)
     op = kernel.manifest.op if kernel else find_op(arguments.op)
-    refuse_unfit(arguments.against, op)
+    refuse_unfit(arguments.against, None if function else op)
     if arguments.plot:
         pictures.refuse_undrawable(arguments.plot)
     seed = requests.requested_seed(arguments, kernel)
@@ -75,7 +79,12 @@ def run(arguments: argparse.Namespace) -> Answer:
         rows, output = [_bench_file(kernel, arguments, device, gpu, seed)], arguments.output
     else:
         results = ResultsFile(arguments.output or default_path("perf", gpu), gpu)
-        calls, output = _requested_calls(op, arguments, gpu), results.path
+        if function:
+            op, call = function.program(gpu.arch, functools.partial(usual_config, device=device))
+            calls = [(call, op.kernel_for(call.problem).candidates(call.problem, gpu)[0])]
+        else:
+            calls = _requested_calls(op, arguments, gpu)
+        output = results.path
         rows = bench_calls(op, calls, device, results, arguments.quick, arguments.resume, arguments.against, seed)
 
     plot = arguments.plot if any(row["kernel_us"] for row in rows) else None

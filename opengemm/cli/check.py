@@ -15,6 +15,7 @@ import torch
 from opengemm.build.toolchain import ToolchainError
 from opengemm.cli import requests
 from opengemm.cli.answer import Answer
+from opengemm.cli.functions import add_function_flags, requested_function
 from opengemm.cli.isolated import KERNEL_ERRORS, LoadedFile, TransparentWorker, as_fault, tile_of
 from opengemm.cli.user_reference import UserReference
 from opengemm.codegen.manifest import recorded_knobs
@@ -22,6 +23,7 @@ from opengemm.dispatch.emit import emit_pair, pair_paths, target_gpu
 from opengemm.dispatch.emitted import EmittedKernel
 from opengemm.files.reading import read_text
 from opengemm.ops.edge_cases import edge_calls, edge_inputs, stray_offsets
+from opengemm.ops.fused.program import Program
 from opengemm.ops.registry import OF_FILES, find_op
 from opengemm.runtime.plan import build_plan
 from opengemm.runtime.simulation import simulator
@@ -31,7 +33,7 @@ from opengemm.spec.gpu import Gpu, gpu_of, local_device
 from opengemm.spec.kernel import Config
 from opengemm.spec.op import Op
 from opengemm.spec.problem import Call
-from opengemm.tuning.selection import tuned_config, untuned_config
+from opengemm.tuning.selection import tuned_config, untuned_config, usual_config
 from opengemm.verify.faults import Fault
 from opengemm.verify.trial import Inputs, Trial, in_words
 from opengemm.verify.worker import WorkerHung, WorkerKilled
@@ -122,11 +124,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     requests.add_seed_flag(parser)
     requests.add_problem_flags(parser, "bf16")
     requests.add_config_flag(parser)
+    add_function_flags(parser)
     parser.add_argument("--emit", action="store_true", help="go through an emitted file and its fixed-shape entry")
     parser.add_argument("--reference", metavar="FILE.py:FUNCTION", help="a torch function that says what FILE computes")
 
 
 def run(arguments: argparse.Namespace) -> Answer:
+    function = requested_function(arguments)
     kernel = requests.requested_file(arguments, times_calls=True)
     seed, results, statuses = requests.requested_seed(arguments, kernel), [], []
     if kernel:
@@ -140,7 +144,10 @@ def run(arguments: argparse.Namespace) -> Answer:
     else:
         op, gpu = find_op(arguments.op), target_gpu(arguments.arch, {})
         venue = Venue.of(gpu.arch, arguments.timeout, seed)
-        for call in requests.requested_calls(arguments, gpu.arch, "smoke"):
+        if function:
+            choose = None if venue.is_simulated else functools.partial(usual_config, device=venue.device)
+            op, *calls = function.program(gpu.arch, choose)
+        for call in calls if function else requests.requested_calls(arguments, gpu.arch, "smoke"):
             result = _check_call(op, call, gpu, requests.requested_config(arguments, op, call), venue, arguments.emit)
             print(f"{result['status'].replace('incorrect', 'FAIL'):<4} {result['message']}", flush=True)
             results.append(result)
@@ -203,7 +210,7 @@ def _check_call(op: Op[Any], call: Call[Any], gpu: Gpu, config: Config | None, v
     """With the config that a call would get, unless one is given."""
     if not op.has_work(call):
         return _result(op, call, Outcome("skipped"), f"{op.label(call)} is empty, so no kernel runs", venue, call)
-    if config is None and not venue.is_simulated:
+    if config is None and not venue.is_simulated and not isinstance(op, Program):  # whose kernels have their configs
         config = tuned_config(op, call.problem, venue.device)
     chosen = config or untuned_config(op, call.problem, gpu)
 

@@ -32,7 +32,7 @@ def make_row(op: Op[Any], call: Call[Any], measurement: Measurement, config: obj
     return {
         **call_fields(op, call),
         "problem": problem_name(op, call, against),
-        **dict(zip(op.size_names, op.shape_of(call), strict=True)),
+        **dict(zip(op.size_names, op.shape_of(call), strict=False)),
         "status": measurement.status,
         "kernel_us": microseconds,
         "tflops": microseconds and op.flops(call) / microseconds / 1e6,

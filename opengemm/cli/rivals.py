@@ -22,16 +22,17 @@ from opengemm.verify.bench import Rival
 _FLA = {"gated_delta_rule": "chunk_gated_delta_rule", "kda": "chunk_kda"}
 
 
-def refuse_unfit(against: str, op: Op[Any]) -> None:
+def refuse_unfit(against: str, op: Op[Any] | None) -> None:
+    """None stands for a user's function."""
     only = {
         **dict.fromkeys(("bf16", "plain"), ("gemm",)),
         **dict.fromkeys(("cudnn", "flash"), ("flash_attn", "flash_attn_backward")),
         "liger": tuple(LIGER),
         "fla": tuple(_FLA),
     }
-    if op.name not in only.get(against, (op.name,)):
+    if against in only and (op is None or op.name not in only[against]):
         raise ValueError(f"--against {against} is for {', '.join(only[against])}")
-    if against == "compiled" and not isinstance(op, Operator):
+    if against == "compiled" and op and not isinstance(op, Operator):
         raise ValueError(f"--against compiled is not for {op.name}")
 
 

@@ -131,7 +131,8 @@ def _parse(text: str, ops: Mapping[str, Op[Any]]) -> Manifest:
     if parse_arch(problem.arch) != problem.arch:
         raise ValueError(f"arch={problem.arch} should be {parse_arch(problem.arch)}")
 
-    typical, given = op.typical_call(problem), fields("call")
+    typical = op.typical_call(problem)
+    given = fields("call") if typical.scalars else {}
     if set(given) != set(typical.scalars):
         raise ValueError(f"its call should give {', '.join(typical.scalars)}")
 

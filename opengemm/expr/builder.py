@@ -135,7 +135,12 @@ class Builder(Nodes):
         # Where nothing is kept, it may be a lone row, or the run-time rows of a loss.
         is_lone_row = named[-1:] == [len(shape) - 1] and (named[0] > 0 or (kind in _EXPONENTIAL and len(axes) == 1))
         is_row = last == axes and (kept or (is_lone_row and x.numel <= _LONGEST_LONE_ROW))
-        if not kept and last == [len(shape) - 1] and x.numel > _LONGEST_LONE_ROW and (cols := math.gcd(x.numel, 1024)) > 1:
+        if (
+            not kept
+            and last == [len(shape) - 1]
+            and x.numel > _LONGEST_LONE_ROW
+            and (cols := math.gcd(x.numel, 1024)) > 1
+        ):
             return self.reshape(self.reduce(kind, self.reshape(x, (x.numel // cols, cols)), [0, 1]), shape)
         if kind in _EXPONENTIAL and not (axes and is_row):
             limit = torch.finfo(torch.float32).max

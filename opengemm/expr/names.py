@@ -12,7 +12,8 @@ linux long math_errhandling mutable namespace new noexcept not not_eq nullptr op
 register reinterpret_cast requires restrict return short signed sizeof static static_assert static_cast stderr stdin
 stdout struct switch template this thread_local throw true try typedef typeid typename typeof union unix unsigned using
 virtual void volatile wchar_t while xor xor_eq"""
-_OF_GENERATED_CODE = """args at cleared fresh for_each_place i in is_first_thread is_inside kept launch launched load narrow
+_OF_GENERATED_CODE = """bytes end_of_all period runs take take_bytes
+args at cleared fresh for_each_place i in is_first_thread is_inside kept launch launched load narrow
 part reduce_across_row row row_count rows scratch status store stream sums totals unpack
 workspace workspace_bytes"""
 _TAKEN = frozenset([*_KEYWORDS.split(), *_OF_GENERATED_CODE.split(), *(each.cuda for each in FUNCTIONS.values())])
@@ -30,9 +31,10 @@ class Names:
 
     def new(self, wish: str) -> str:
         # In lower case, which keeps clear of types, constants and nearly all macros.
-        name = re.sub(r"[^a-z0-9]+", "_", wish.lower())[-_LONGEST:].strip("_")
+        words = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", wish).lower()
+        name = re.sub(r"[^a-z0-9]+", "_", words)[-_LONGEST:].strip("_")
         name = name if name[:1].isalpha() else f"v{name}"
-        if name in _TAKEN or re.fullmatch(r"size\d+|\w+_t", name):
+        if name in _TAKEN or re.fullmatch(r"(size|workspace)\d+|(size|u?int\d+)_t", name):
             name += "_value"
         stem, number = name, 1
         while name in self._taken:

@@ -16,8 +16,10 @@ class _Axis:
     parts: Sequence["_Axis"] | None = None  # once it is known to be another axis, or several that were merged
 
 
-def with_symbols(graph: Graph, fixed: Collection[tuple[Node, int]], alike: Collection[tuple[Node, Node]]) -> tuple[Graph, dict[str, int]]:
-    """The graph for any value of its run-time sizes, and the values that they had. 
+def with_symbols(
+    graph: Graph, fixed: Collection[tuple[Node, int]], alike: Collection[tuple[Node, Node]]
+) -> tuple[Graph, dict[str, int]]:
+    """The graph for any value of its run-time sizes, and the values that they had.
 
     `fixed` names axes of inputs, and `alike` pairs nodes that have one shape, as a tensor and its gradient do.
     """

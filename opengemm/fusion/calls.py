@@ -99,10 +99,9 @@ def symbolic_call(specialiser: Specialiser, structure: Any, leaves: Sequence[Any
 def _with_other_sizes(traced: Traced, leaves: Sequence[Any], sizes: Sequence[Any], scale: int) -> list[Any]:
     """Only the sizes that are run-time in the graph move. The others are guarded here."""
     sizes_in(traced.trace.graph, [leaf for leaf in leaves if isinstance(leaf, Tensor)], {})
-    hints = {
-        symbol: int(size.node.shape_env.size_hint(symbol)) for size in sizes for symbol in size.node.expr.free_symbols
-    }
-    values = {symbol: other_size(hints[symbol], place, scale) for place, symbol in enumerate(sorted(hints, key=str))}
+    hints = {size.node.expr: size.node.hint for size in sizes}
+    free = sorted({symbol for expression in hints for symbol in expression.free_symbols}, key=str)
+    values = {symbol: other_size(hints.get(symbol, 1), place, scale) for place, symbol in enumerate(free)}
 
     def moved(size: Any) -> Any:
         return int(size.node.expr.subs(values)) if isinstance(size, torch.SymInt) else size

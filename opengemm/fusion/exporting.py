@@ -1,7 +1,7 @@
 """What a fused function shows of itself without running: its kernels, and their source."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,11 +21,15 @@ from opengemm.fusion.specialising import (
 )
 from opengemm.fusion.tracing import Number
 from opengemm.ops.fused.body import Body
-from opengemm.ops.fused.launches import launch_of
+from opengemm.ops.fused.launches import Launch, launch_of
 from opengemm.ops.fused.program import Program
 from opengemm.spec.gpu import Gpu
-from opengemm.spec.problem import Call
+from opengemm.spec.kernel import Config
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call, Problem
 from opengemm.tuning.selection import untuned_config
+
+Choice = Callable[[Op[Any], Problem], Config]
 
 
 class KernelInfo(NamedTuple):
@@ -63,14 +67,23 @@ def kernels(
     specialiser: Specialiser, args: Sequence[Any], kwargs: Mapping[str, Any], arch: str | None, gradient: bool
 ) -> Kernels:
     traced, gpu = _traced(specialiser, args, kwargs, arch, gradient)
+    cuts = enumerate(_cuts(traced, gpu, gradient))
+    return Kernels(each for place, bodies in cuts for body in bodies for each in _described(body, place > 0))
+
+
+def _cuts(traced: Traced, gpu: Gpu, gradient: bool) -> list[list[Body]]:
     passes = partition(traced.trace.graph, len(traced.trace.differentiable), len(traced.trace.differentiated))
-    graphs = [passes.forward, passes.backward][: 1 + gradient]
-    return Kernels(
-        each
-        for place, graph in enumerate(graphs)
-        for body in cut_of(graph, gpu.arch).kernels
-        for each in _described(body, place > 0)
-    )
+    return [cut_of(graph, gpu.arch).kernels for graph in (passes.forward, passes.backward)[: 1 + gradient]]
+
+
+def launches_of(
+    specialiser: Specialiser, args: Sequence[Any], kwargs: Mapping[str, Any], arch: str | None, gradient: bool
+) -> list[Launch]:
+    """Those of a call, and those of an emitted file, which with the gradient may be others."""
+    traced, gpu = _traced(specialiser, args, kwargs, arch, gradient)
+    cuts = [*_cuts(traced, gpu, gradient), cut_of(traced.trace.graph, gpu.arch).kernels]
+    launches = (launch_of(body, gpu.arch, traced.trace.symbols) for bodies in cuts for body in bodies)
+    return list({launch.call.problem: launch for launch in launches}.values())
 
 
 def _described(body: Body, is_backward: bool) -> Iterable[KernelInfo]:
@@ -84,7 +97,12 @@ def _described(body: Body, is_backward: bool) -> Iterable[KernelInfo]:
 
 
 def program_of(
-    specialiser: Specialiser, args: Sequence[Any], kwargs: Mapping[str, Any], arch: str | None, gradient: bool
+    specialiser: Specialiser,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    arch: str | None,
+    gradient: bool,
+    choose: Choice | None = None,
 ) -> tuple[Program, Call[Any], Gpu, Traced]:
     """Its general entry takes the sizes that the function treats alike whatever they are."""
     traced, gpu = _traced(specialiser, args, kwargs, arch, gradient)
@@ -94,7 +112,10 @@ def program_of(
         traced = with_fixed_sizes(traced)
     found, symbols = cut_of(traced.trace.graph, gpu.arch), traced.trace.symbols
     launches = [launch_of(body, gpu.arch, symbols) for body in found.kernels]
-    configs = [untuned_config(each.op, each.call.problem, gpu) for each in launches]
+    configs = [
+        choose(each.op, each.call.problem) if choose else untuned_config(each.op, each.call.problem, gpu)
+        for each in launches
+    ]
     program = Program(
         title_of(specialiser.function), found.graph, found.stored, list(zip(launches, configs, strict=True))
     )

@@ -1,10 +1,8 @@
 """`og.fuse`, and the function or module that it returns."""
 
 import functools
-import math
 import types
-import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import torch
@@ -14,15 +12,15 @@ from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from opengemm.dispatch.emit import Destination
-from opengemm.dispatch.routing import AUTOGRAD, DISPATCHER, way_for
+from opengemm.dispatch.routing import DISPATCHER, way_for
 from opengemm.fusion import exporting
-from opengemm.fusion.arguments import LEAF, flatten
+from opengemm.fusion.arguments import flatten
 from opengemm.fusion.calls import Call, described, symbolic_call
+from opengemm.fusion.dynamo import called, with_floats
 from opengemm.fusion.specialising import Specialiser, title_of
 from opengemm.fusion.tracing import is_being_traced
 from opengemm.runtime.simulation import active_simulation
 from opengemm.runtime.torch_cuda import f32_format
-from opengemm.spec.layout import ALIGNMENT
 
 _MOST_CALLS = 1024  # programs whose sizes keep changing must not grow without bound
 _BY_VALUE = frozenset([type(None), bool, int, str, torch.dtype, torch.device])
@@ -56,7 +54,7 @@ class Fused:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             # Dynamo finds and guards all that the function reads, and hands its graph to us in place of compiling it.
-            return torch.ops.higher_order.dynamo_bypassing_wrapper(_fuse_graph, _call, self.function, args, kwargs)
+            return torch.ops.higher_order.dynamo_bypassing_wrapper(_fuse_graph, called, self.function, args, kwargs)
         leaves: Sequence[Any] = (*args, *kwargs.values()) if kwargs else args
         structure: Any = (len(args), *kwargs)
         if not _LEAVES.issuperset(map(type, leaves)):
@@ -180,15 +178,11 @@ def fuse(function: Any) -> Any:
     return FusedModule(function) if isinstance(function, nn.Module) else Fused(function)
 
 
-def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    return function(*args, **kwargs)
-
-
-def _fuse_graph(graph: nn.Module) -> Fused:
+def _fuse_graph(graph: torch.fx.GraphModule) -> Callable[..., Any]:
     """Kept with the graph, since a back end that does not compile comes here at each call."""
-    if "opengemm_fused" not in graph.meta:  # type: ignore[operator]
-        graph.meta["opengemm_fused"] = Fused(graph)  # type: ignore[operator, index]
-    return graph.meta["opengemm_fused"]  # type: ignore[index, return-value]
+    if "opengemm_fused" not in graph.meta:
+        graph.meta["opengemm_fused"] = with_floats(graph, Fused(graph.forward))
+    return graph.meta["opengemm_fused"]  # type: ignore[no-any-return]
 
 
 def _autocast_state() -> tuple[object, ...]:

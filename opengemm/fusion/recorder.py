@@ -23,6 +23,7 @@ MOST_NODES = 4000
 aten = torch.ops.aten
 _NEVER = {
     "conv": "no convolution is generated",
+    "cum": "no scan is generated; og.prefix_sum is one, to call outside the function",
     "attention": "no attention is generated; call og.flash_attn outside the function",
     "embedding": "no lookup is generated; do it outside the function",
 }

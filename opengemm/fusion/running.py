@@ -9,8 +9,8 @@ from torch import Tensor
 
 from opengemm.build.cache import build_library, can_compile
 from opengemm.codegen.render import jit_source
-from opengemm.dispatch.arguments import require_memory, room_after
 from opengemm.dispatch import eager
+from opengemm.dispatch.arguments import require_memory, room_after
 from opengemm.expr.graph import Node
 from opengemm.expr.sizes import value_of
 from opengemm.ops.fused.body import alignment_of
@@ -93,7 +93,9 @@ class Runner:
         steps, is_settled = [], True
         for launch in self._launches:
             body, op, call, pointers, scalars = launch
-            plan, settled = eager.plan_for(op, call, self._gpu, self._device, None) if op.has_work(call) else (None, True)
+            plan, settled = (
+                eager.plan_for(op, call, self._gpu, self._device, None) if op.has_work(call) else (None, True)
+            )
             is_settled &= settled
             freed = [self._slots[x] for x, user in last_use.items() if user is launch and x not in self._graph.outputs]
             steps.append(
@@ -114,7 +116,9 @@ class Runner:
 
     def _build_together(self) -> None:
         """So that a first call waits for one round of compilers. Planning reports what fails."""
-        new = [x for x in self._launches if x.op.has_work(x.call) and not eager.is_planned(x.call.problem, self._device)]
+        new = [
+            x for x in self._launches if x.op.has_work(x.call) and not eager.is_planned(x.call.problem, self._device)
+        ]
         if len(new) > 1 and self._gpu_index is not None and can_compile(self._gpu.arch):
             with compilers() as pool:
                 sources = (jit_source(op, call, untuned_config(op, call.problem, self._gpu)) for _, op, call, *_ in new)

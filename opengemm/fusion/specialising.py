@@ -53,6 +53,10 @@ class Specialiser:
             raise TypeError("a fused function needs a tensor among its arguments")
         device = max((spec.device for spec in specs), key=lambda each: each.type != "cpu")
         device = torch.device("cpu") if is_for_emit and device.type == "meta" else device
+        if device.type not in ("cuda", "cpu"):
+            raise ValueError(
+                f"an argument is on {device}, and kernels run on a GPU; only `emit` and `kernels` take meta tensors"
+            )
         watch = Watch([self.function, *(leaf for leaf in leaves if not isinstance(leaf, Tensor))])
         while True:
             stand_ins = [_stand_in(leaf, self.takes_at_run_time(place, leaf)) for place, leaf in enumerate(leaves)]

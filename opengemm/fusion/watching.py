@@ -149,8 +149,7 @@ class Watch:
                 namespaces.append((name, value, set()))
             for slot in () if _is_library(type(value)) else _slots_of(type(value)):
                 self._readers.append((f"{name}.{slot}", lambda slot=slot: id(getattr(value, slot, None))))  # type: ignore[misc]
-                self._seen[id(held := getattr(value, slot, None))] = held
-                yield f"{name}.{slot}", (held,)
+                yield f"{name}.{slot}", (getattr(value, slot, None),)  # which also keeps it, and so its id
 
     def _parts_of_function(self, function: types.FunctionType) -> Iterator[tuple[str, object]]:
         code = function.__code__

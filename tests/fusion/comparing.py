@@ -27,7 +27,9 @@ def _results(function, module, args, dtype, device, gradients):
         grads = [torch.randn(end.shape, generator=seeded).bfloat16().to(end) for end in ends]
         named = {f"argument {place}": x for place, x in enumerate(args) if getattr(x, "requires_grad", False)}
         named |= dict(module.named_parameters()) if module else {}
-        for name, grad in zip(named, torch.autograd.grad(ends, list(named.values()), grads, allow_unused=True), strict=True):
+        for name, grad in zip(
+            named, torch.autograd.grad(ends, list(named.values()), grads, allow_unused=True), strict=True
+        ):
             found[f"gradient of {name}"] = torch.zeros_like(named[name]) if grad is None else grad
     return {name: each.detach().cpu() for name, each in found.items()}
 
@@ -40,8 +42,14 @@ def assert_agrees(function, args, dtype, device, gradients=True):
         own = module and copy.deepcopy(module).to(dtype).to(device, wide)
         return _results(wrap(own if module else function), own, args, wide, device, gradients)
 
-    ours, torchs, truth = run(og.fuse, dtype, device), run(lambda f: f, dtype, device), run(lambda f: f, torch.float64, "cpu")
-    assert {name: (x.shape, x.dtype) for name, x in ours.items()} == {name: (x.shape, x.dtype) for name, x in torchs.items()}
+    ours, torchs, truth = (
+        run(og.fuse, dtype, device),
+        run(lambda f: f, dtype, device),
+        run(lambda f: f, torch.float64, "cpu"),
+    )
+    assert {name: (x.shape, x.dtype) for name, x in ours.items()} == {
+        name: (x.shape, x.dtype) for name, x in torchs.items()
+    }
     for name, true in truth.items():
         if not true.is_floating_point():
             assert (ours[name] != true).sum() <= 2 * (torchs[name] != true).sum(), name

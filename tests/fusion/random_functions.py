@@ -52,12 +52,16 @@ def random_function(seed):
         run(f"n = {n}")
         if kind < (0.6 if step == 0 else 0.1):
             width = chance.choice(_WIDTHS)
-            weight = argument(width, n, size=n**-0.5) if chance.random() < 0.7 else argument(n, width, size=n**-0.5) + ".T"
+            weight = (
+                argument(width, n, size=n**-0.5) if chance.random() < 0.7 else argument(n, width, size=n**-0.5) + ".T"
+            )
             run(f"x = F.linear(x, {weight}{', ' + argument(width) if chance.random() < 0.6 else ''})")
         elif kind < 0.35 or n < 8:
             run(f"x = {_any_of(chance, _UNARY)}")
         elif kind < 0.6:
-            run(f"y = {argument(*chance.choice([(*rows, n), (n,), (*rows, 1), (), (rows[-1], n), (rows[0], *[1] * (len(rows) - 1), n)]))}")
+            run(
+                f"y = {argument(*chance.choice([(*rows, n), (n,), (*rows, 1), (), (rows[-1], n), (rows[0], *[1] * (len(rows) - 1), n)]))}"
+            )
             run(f"x = {_any_of(chance, _BINARY)}")
         elif kind < 0.75:
             run(f"x = {_any_of(chance, _ALONG_ROWS)}")

@@ -22,10 +22,15 @@ def test_the_cut_computes_the_function(seed, references):
 @pytest.mark.parametrize(
     ("device", "seed"),
     [
-        *(pytest.param(("sm_90a", "sm_100a", "sm_80")[row.values[0] % 3], *row.values, marks=row.marks) for row in sampled(range(30))),
+        *(
+            pytest.param(("sm_90a", "sm_100a", "sm_80")[row.values[0] % 3], *row.values, marks=row.marks)
+            for row in sampled(range(30))
+        ),
         *(pytest.param("gpu", seed, marks=pytest.mark.gpu) for seed in range(100)),
     ],
     indirect=["device"],
 )
 def test_the_kernels_compute_the_function(device, seed):
-    agrees(seed, (torch.bfloat16, torch.float32, torch.bfloat16, torch.float16)[seed % 4], device, gradients=seed % 5 > 1)
+    agrees(
+        seed, (torch.bfloat16, torch.float32, torch.bfloat16, torch.float16)[seed % 4], device, gradients=seed % 5 > 1
+    )

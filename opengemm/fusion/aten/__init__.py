@@ -4,4 +4,16 @@ from opengemm.fusion.aten import indexing, pointwise, pooling, products, reducti
 from opengemm.fusion.aten.rules import RULES, Lowerer
 from opengemm.fusion.aten.views import DECOMPOSITIONS, VIEWS, View
 
-__all__ = ["DECOMPOSITIONS", "RULES", "VIEWS", "Lowerer", "View", "indexing", "pointwise", "pooling", "products", "reductions", "views"]
+__all__ = [
+    "DECOMPOSITIONS",
+    "RULES",
+    "VIEWS",
+    "Lowerer",
+    "View",
+    "indexing",
+    "pointwise",
+    "pooling",
+    "products",
+    "reductions",
+    "views",
+]

@@ -13,6 +13,7 @@ Its nodes have the shape (columns,) if they differ along a pass, and else (). Be
 
 import functools
 import math
+import textwrap
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ from opengemm.expr.index import Index
 from opengemm.expr.names import Names
 from opengemm.expr.sizes import Size, symbols_of
 from opengemm.expr.text import digest
+
+_CASTS = ("to", "float", "type_as")
 
 
 class Space(NamedTuple):
@@ -120,7 +123,11 @@ class Body:
     @property
     def title(self) -> str:
         """Fit to be part of a C name."""
-        return Names().new("_".join(self.steps[:3]) or "copy")
+        return Names().new("_".join([step for step in self.steps if step not in _CASTS][:3]) or "copy")
+
+    @property
+    def summary(self) -> str:
+        return textwrap.shorten(", ".join(self.steps), 72, placeholder=" ...") or "a copy"
 
     @property
     def period(self) -> Size:

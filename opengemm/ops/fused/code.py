@@ -1,6 +1,7 @@
 """Prints a kernel's work on one row: its loads, and its passes over the columns. Templates supply the rest."""
 
 import itertools
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from opengemm.codegen.render import WIDTH
 from opengemm.expr.functions import ACTIVATIONS, FUNCTIONS, PREFIX, SUM
 from opengemm.expr.graph import Node, in_order
 from opengemm.expr.index import Index
@@ -87,8 +89,8 @@ class Code:
             "numbers": [number.name for number in body.numbers],
             "symbols": body.symbols,
             "kept": kept,
-            "loads": self._loads(),
-            "lines": self._lines(),
+            "loads": _wrapped(self._loads()),
+            "lines": _wrapped(self._lines()),
             "hides": self._hides,
             "reduces": "across" in ops,
             "has_fp8": not dtypes.isdisjoint(_FP8),
@@ -305,6 +307,14 @@ def _accumulate(total: str, kind: str, term: Text) -> str:
 
 def _each_place(cols: int, lines: Sequence[str]) -> list[str]:
     return [f"for_each_place<{cols}>(part, [&](Place at) {{", *_indented(lines), "});"]
+
+
+def _wrapped(lines: Iterable[str]) -> list[str]:
+    def parts(line: str) -> list[str]:
+        indent = " " * (len(line) - len(line.lstrip()) + 4)
+        return textwrap.wrap(line, WIDTH - 2, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+    return [part for line in lines for part in parts(line)]
 
 
 def _indented(lines: Iterable[str]) -> list[str]:

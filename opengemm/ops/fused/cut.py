@@ -173,7 +173,9 @@ class _Cutter:
                     body = self._body(roots, each)
                     is_too_long = body.folds and body.of_kind("across") and body.widths[-1] > _LONGEST_FOLDED_ROW
                     bodies += [body] * (len({fold.period for fold in body.folds}) <= 1 and not is_too_long)
-            yield from sorted(bodies, key=lambda body: sum(math.prod(x.shape) / _width(body) for x in body.of_kind("load")))
+            yield from sorted(
+                bodies, key=lambda body: sum(math.prod(x.shape) / _width(body) for x in body.of_kind("load"))
+            )
             return
         if alone.folds:
             return

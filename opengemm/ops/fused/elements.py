@@ -127,7 +127,9 @@ class Lowering:
         if not divides(cols, reduction.numel):
             raise Misfit
         start, whole = Space(self._space.rows).start(cols), [(Index.over("col", cols), cols)]
-        pieces = self._run(self._pieces(whole, lambda col, width: self._flat(source, start + col, width), in_ranges=True))
+        pieces = self._run(
+            self._pieces(whole, lambda col, width: self._flat(source, start + col, width), in_ranges=True)
+        )
         self.steps[reduction.step] = None
         buffer, kind, period = self._stored[root], reduction.attrs[0], reduction.numel // cols
         return [Fold(buffer, kind, value, width, period, col.offset, cols) for col, width, value in pieces]

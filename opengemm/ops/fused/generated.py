@@ -78,7 +78,7 @@ class Stage(Generated[P]):
         return value_of(self.body.space.rows, self._symbols), max(self.body.widths, default=1)
 
     def label(self, call: Call[P]) -> str:
-        return f"{' + '.join(self.body.steps) or 'copy'} {'x'.join(map(str, self.shape_of(call)))}"
+        return f"({self.body.summary}) {'x'.join(map(str, self.shape_of(call)))}"
 
     def layouts(self, call: Call[P]) -> dict[str, Layout]:
         """Each buffer is flat here."""

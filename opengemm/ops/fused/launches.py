@@ -9,13 +9,12 @@ import torch
 
 from opengemm.expr.graph import Node
 from opengemm.expr.index import Index
-from opengemm.expr.sizes import is_fixed, value_of
+from opengemm.expr.sizes import RunTime, is_fixed, value_of
 from opengemm.ops.fused.body import Body, Placement, alignment_of
 from opengemm.ops.fused.products import PREFIX, TracedGemm, built_in
 from opengemm.ops.fused.rows import RowsOp
 from opengemm.ops.gemm.op import GEMM, GEMM_DYNAMIC_K
 from opengemm.ops.gemm.tensors import AXES
-from opengemm.expr.sizes import RunTime
 from opengemm.spec.layout import ALIGNMENT, Layout
 from opengemm.spec.op import Op
 from opengemm.spec.problem import Call

@@ -118,11 +118,11 @@ class _WithSteps:
         tiles = [run for run in loaded_runs(body, vector) if run.is_by_row and run.step and vector > 1]
         return {
             **context,
-            "purpose": f"{', '.join(body.steps)}: {context['purpose']}",
+            "purpose": f"A product in {problem.dtype} with {problem.n} columns, which its epilogue finishes and stores.",
             "formula": "the product, with its factors",
             "includes": sorted({*context["includes"], *includes(code)}),
             "code": code,
-            "steps": ", ".join(body.steps),
+            "steps": body.summary,
             "is_epilogue": True,
             "is_in_parts": epilogues.is_in_parts(body),
             "part_cols": _part_cols(body, vector),

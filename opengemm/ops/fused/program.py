@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -80,7 +81,7 @@ class _AllKernels(Kernel[FunctionProblem, FunctionConfig]):
             if context["has_workspace"]:
                 arguments.append(f"workspace{number}")
                 scratch[arguments[-1]] = f"{namespace}::workspace_bytes({', '.join(scalars[: len(launch.call.sizes)])})"
-            title = f"Kernel {number}: {', '.join(body.steps) or 'a copy'}"
+            title = f"Kernel {number}: {body.summary}"
             stages.append({**context, "title": title, "config": knobs, "namespace": namespace, "arguments": arguments})
             summary += [
                 title,
@@ -91,7 +92,7 @@ class _AllKernels(Kernel[FunctionProblem, FunctionConfig]):
             "includes": sorted({name for context in contexts for name in context["includes"]}),
             "helpers": helpers,
             "stages": stages,
-            "summary": summary,
+            "summary": [line for each in summary for line in textwrap.wrap(each, 114, subsequent_indent="    ")],
             "scratch": scratch,
         }
 
@@ -105,6 +106,7 @@ def _pointer(buffer: Node, offset: Any) -> str:
 class Program(Generated[FunctionProblem]):
     name = "fused"
     problem_type = FunctionProblem
+    size_names = ()
 
     def __init__(
         self, title: str, graph: Graph, stored: set[Node], launches: Sequence[tuple[Launch, Config]] = ()
@@ -115,7 +117,7 @@ class Program(Generated[FunctionProblem]):
         self.tensor_names = tuple(node.name for node in (*graph.inputs, *graph.outputs))
         self.outputs = tuple(node.name for node in graph.outputs)
         self.option_names = tuple(node.name for node in graph.numbers)
-        self.size_names = tuple(sorted({x for node in graph.inputs for size in node.shape for x in symbols_of(size)}))
+        self.symbols = tuple(sorted({x for node in graph.inputs for size in node.shape for x in symbols_of(size)}))
         self.may_need_positives = has_partial_functions(graph.nodes)
 
     @classmethod
@@ -150,17 +152,17 @@ class Program(Generated[FunctionProblem]):
     def call_with(self, arch: str, sizes: Mapping[str, int], numbers: Sequence[float]) -> Call[FunctionProblem]:
         dtype = TYPE_NAMES[(*self.graph.inputs, *self.graph.outputs)[0].dtype]
         problem = FunctionProblem(arch, dtype, fingerprint(self.graph))
-        return Call(problem, {x: sizes[x] for x in self.size_names}, dict(zip(self.option_names, numbers, strict=True)))
+        return Call(problem, {x: sizes[x] for x in self.symbols}, dict(zip(self.option_names, numbers, strict=True)))
 
     def typical_call(self, problem: FunctionProblem, rows: int | None = None) -> Call[FunctionProblem]:
         if problem.steps != fingerprint(self.graph):
             raise ValueError(f"its steps do not have the fingerprint {problem.steps}")
-        sizes = {name: (rows or _FEW) if name == self.size_names[-1] else _FEW for name in self.size_names}
+        sizes = {name: (rows or _FEW) if name == self.symbols[-1] else _FEW for name in self.symbols}
         return self.call_with(problem.arch, sizes, [EXAMPLE_NUMBER] * len(self.option_names))
 
     def other_calls(self, call: Call[FunctionProblem]) -> list[Call[FunctionProblem]]:
         """For checking a general entry: with ragged tiles, and with one row."""
-        if not self.size_names:
+        if not self.symbols:
             return []
         ragged = self.typical_call(call.problem, 77 if list(call.sizes.values()) != [77] else 45).sizes
         return [replace(call, sizes=sizes) for sizes in (ragged, dict.fromkeys(ragged, 1))]
@@ -170,8 +172,8 @@ class Program(Generated[FunctionProblem]):
         axes = [pair for x in self.graph.inputs for pair in zip(x.shape, tensors[x.name].shape, strict=False)]
         for size, given in sorted(axes, key=lambda pair: len(symbols_of(pair[0]))):
             for name in set(symbols_of(size)) - set(sizes):
-                sizes[name] = given // max(value_of(size, dict.fromkeys(self.size_names, 1) | sizes), 1)
-        sizes = dict.fromkeys(self.size_names, 1) | sizes
+                sizes[name] = given // max(value_of(size, dict.fromkeys(self.symbols, 1) | sizes), 1)
+        sizes = dict.fromkeys(self.symbols, 1) | sizes
         call = self.call_with(arch, sizes, [float(numbers[name]) for name in self.option_names])
         for name, wanted in self.layouts(call).items():
             given = tensors.get(name, wanted)

@@ -14,12 +14,13 @@ from opengemm.ops.fused.code import Code, includes
 from opengemm.ops.fused.generated import EXAMPLE_NUMBER, Stage
 from opengemm.spec.gpu import Gpu
 from opengemm.spec.kernel import Config, Kernel
-from opengemm.spec.problem import Call, Problem, bucket
+from opengemm.spec.problem import BUCKETS, Call, Problem, bucket
 
 _POWERS_OF_TWO = tuple(2**exponent for exponent in range(11))
 _SM_REGISTERS, _SM_THREADS = 65536, 2048
 _OTHER_REGISTERS = 32  # beside those that hold the row
 _BYTES_IN_FLIGHT = 64  # that a thread should load at once, where there are rows enough
+_MOST_LONE_THREADS = 2048
 _MOST_UNPACKED = 32  # registers of a kept row, beyond which it has to stay packed
 
 
@@ -62,7 +63,7 @@ class RowsKernel(Kernel[RowsProblem, RowsConfig]):
         ranked = sorted(legal, key=lambda config: self._cost(problem, config, gpu))[: 4 if self._body.folds else 8]
         if not self._body.folds:
             return ranked
-        return [replace(each, teams=teams) for each in ranked for teams in self._team_counts(each, gpu)]
+        return [replace(each, teams=teams) for each in ranked for teams in self._team_counts(problem, each, gpu)]
 
     def _shapes(self, problem: RowsProblem) -> Iterator[RowsConfig]:
         if not self._reduces:
@@ -86,16 +87,20 @@ class RowsKernel(Kernel[RowsProblem, RowsConfig]):
             cost += 1.1 * math.log2(config.row_threads / 256)  # several small CTAs on an SM overlap loads and stores
         return cost + 1.5 * (config.ctas > 1) + 0.6 * (config.row_threads == 1024)
 
-    def _team_counts(self, config: RowsConfig, gpu: Gpu) -> list[int]:
-        """As many as the GPU holds at once, and fewer, which leave less to fold."""
-        block, team = max(config.row_threads, 128 * (config.row_threads <= 32)), config.row_threads * config.ctas
-        blocks = self._resident_blocks(config)
-        return [max(gpu.sms * each * block // team, 1) for each in dict.fromkeys([blocks, -(-blocks // 2)])]
+    def _team_counts(self, problem: RowsProblem, config: RowsConfig, gpu: Gpu) -> list[int]:
+        """About as many as the GPU holds at once, and fewer, which leave less to fold."""
+        team = config.row_threads * config.ctas
+        threads = min(_SM_REGISTERS / (self._registers(config) + _OTHER_REGISTERS), _SM_THREADS * 3 / 4)
+        most = gpu.sms * max(int(threads // max(config.row_threads, 128)), 1) * max(config.row_threads, 128) // team
+        if team == 1 and problem.rows < BUCKETS[-1]:
+            most = min(most, _MOST_LONE_THREADS)
+        return list(dict.fromkeys(max(most // share, gpu.sms // config.ctas) for share in (1, 2)))
 
-    def _resident_blocks(self, config: RowsConfig) -> int:
-        block = max(config.row_threads, 128 * (config.row_threads <= 32))
-        registers = max(self._registers(config) + _OTHER_REGISTERS + 16, 64)
-        return max(int(_SM_REGISTERS / registers / block), 1)
+    def _fold_cols(self, config: RowsConfig) -> int:
+        """Of a block of 256 threads, each of which should have only a few partial results to add."""
+        runs = config.teams / factor_of(self._body.period) / self._parts(config)
+        width = factor_of(self._body.period) * max((fold.cols for fold in self._body.folds), default=1)
+        return max(cols for cols in _POWERS_OF_TWO[:5] if cols == 1 or (runs * cols <= 256 * 24 and cols < 2 * width))
 
     def _slots(self, config: RowsConfig) -> int:
         return config.slots or math.ceil(self._vectors / (config.row_threads * config.ctas))
@@ -133,18 +138,17 @@ class RowsKernel(Kernel[RowsProblem, RowsConfig]):
     def context(self, problem: RowsProblem, config: RowsConfig) -> dict[str, Any]:
         body, keeps = self._body, self._keeps(config)
         code = Code(body, self._vector, lambda run: keeps and run.is_by_row, keeps and self._hides(config)).context()
-        widest_fold = max((factor_of(fold.period) * fold.cols for fold in body.folds), default=1)
         return {
-            "purpose": f"{', '.join(body.steps) or 'A copy'}, along rows of {max(body.widths, default=1)}.",
+            "purpose": f"Rows of {max(body.widths, default=1)}, for {problem.arch}.",
             "includes": includes(code),
             "code": code,
             "title": body.title,
-            "steps": ", ".join(body.steps) or "A copy",
+            "steps": body.summary,
             "is_epilogue": False,
             "keeps_row": keeps,
             "parts": self._parts(config),
             "slots": self._slots(config),
-            "fold_cols": min(16, 1 << (widest_fold - 1).bit_length()),
+            "fold_cols": self._fold_cols(config),
             "in_warp": config.row_threads <= 32,
             "in_cluster": config.ctas > 1,
             "resident_blocks": 1 if body.folds else None,
