@@ -144,6 +144,8 @@ class _Loader(jinja2.FileSystemLoader):
 
 def _wrapped(opening: str, items: list[str], closing: str) -> str:
     """`opening(items...)closing`, broken into aligned lines where it would be too wide."""
+    if not items:
+        return f"{opening}(){closing}"
     indent = " " * (len(opening) + 1) if len(opening) < WIDTH // 2 else "    "
     lines = [f"{opening}("]
     for number, item in enumerate(items, 1):

@@ -33,11 +33,22 @@ def _remainder(function: Any) -> Callable[..., torch.Tensor]:
 
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_OF_THE_C_LIBRARY = "log log2 log10 log1p expm1 sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"
+_OF_THE_C_LIBRARY = "log log2 log10 log1p expm1 sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh"
 _OF_THE_C_LIBRARY += " erf erfc erfinv lgamma hypot pow"
 
 COMPARISONS = frozenset(_COMPARISONS)
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "gelu_slope", "gelu_tanh_slope", "silu_slope")
+ACTIVATIONS = (
+    "relu",
+    "gelu",
+    "gelu_tanh",
+    "silu",
+    "exp",
+    "sigmoid",
+    "tanh",
+    "gelu_slope",
+    "gelu_tanh_slope",
+    "silu_slope",
+)
 FUNCTIONS: dict[str, Function] = {
     "add": Function("{} + {}", operator.add, SUM),
     "sub": Function("{} - {}", operator.sub, SUM),
@@ -72,11 +83,12 @@ FUNCTIONS: dict[str, Function] = {
     "fmod": Function("trunc_remainder", _remainder(torch.fmod), instructions=30, jumps=True),
     "sqrt": Function("sqrtf", torch.sqrt, instructions=8),
     "rsqrt": Function("rsqrtf", torch.rsqrt, instructions=4),
-    "exp": Function("__expf", torch.exp, instructions=5),
+    "exp": Function("exponential", torch.exp, instructions=2),
     "exp2": Function("exp2f", torch.exp2, instructions=4),
     **{name: Function(f"{name}f", getattr(torch, name), instructions=20) for name in _OF_THE_C_LIBRARY.split()},
     "relu": Function("relu", torch.relu),
     "sigmoid": Function("sigmoid", torch.sigmoid, instructions=5),
+    "tanh": Function("hyperbolic_tangent", torch.tanh, instructions=10),
     "silu": Function("silu", functional.silu, instructions=6),
     "gelu": Function("gelu", functional.gelu, instructions=11),
     "gelu_tanh": Function("gelu_tanh", functools.partial(functional.gelu, approximate="tanh"), instructions=8),

@@ -62,7 +62,7 @@ def test_a_compiled_graph_runs_our_kernels_at_any_number_of_rows(launches):
     for rows in (20, 21, 300):
         launches.clear()
         compiled(torch.randn(rows, 64)).sum().backward()
-        assert [name for name, *_ in launches][:2] == ["fused_gemm", "fused_rows"] and launches[0][1].sizes["m"] == rows
+        assert [name for name, *_ in launches][:2] == ["gemm", "fused_rows"] and launches[0][1].sizes["m"] == rows
     assert counter.frame_count == 1
 
 

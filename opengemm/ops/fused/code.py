@@ -3,7 +3,7 @@
 import itertools
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,9 +56,15 @@ class _Pass:
 
 
 class Code:
-    """`keeps` says which runs are loaded before all else. With `hides` the compiler must leave those packed."""
+    """`keeps` says which runs are loaded before all else. With `hides` the compiler must leave those packed.
 
-    def __init__(self, body: Body, vector: int, keeps: Callable[[Run], bool], hides: bool = False) -> None:
+    The kernel itself fills in those that are `staged` in shared memory.
+    """
+
+    def __init__(
+        self, body: Body, vector: int, keeps: Callable[[Run], bool], hides: bool = False, staged: Container[Run] = ()
+    ) -> None:
+        self._staged = staged
         self._body, self._vector, self._hides = body, vector, hides
         self._guard = "if (is_inside) " if body.product else ""
         fields = Names()
@@ -95,12 +101,14 @@ class Code:
             "reduces": "across" in ops,
             "has_fp8": not dtypes.isdisjoint(_FP8),
             "activations": [name for name in ACTIVATIONS if name in ops],
-            "is_for_f32": torch.float32 in {each.dtype for each in body.written},
             "helpers": bool(ops.intersection(_HELPERS)) or "across" in ops or bool(body.folds),
             "exponential_sums": any(node.attrs[0] in ("peak", "exp_sum") for node in body.of_kind("across")),
             "folds": [self._fold_context(fold) for fold in body.folds],
             "period": size_text(body.period),
         }
+
+    def field_of(self, run: Run) -> str:
+        return self._kept[run]
 
     def _fold_context(self, fold: Fold) -> dict[str, Any]:
         return {
@@ -146,7 +154,7 @@ class Code:
             for node, name in self._single.items()
         ]
         for cols in self._body.widths:
-            runs = [(run, name) for run, name in self._kept.items() if run.cols == cols]
+            runs = [(run, name) for run, name in self._kept.items() if run.cols == cols and run not in self._staged]
             lines += (
                 _each_place(cols, [f"kept.{name}[at.slot] = {self._load(run)};" for run, name in runs]) if runs else []
             )

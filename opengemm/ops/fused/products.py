@@ -11,6 +11,8 @@ import torch
 from opengemm.expr.functions import FUNCTIONS
 from opengemm.expr.graph import Node
 from opengemm.expr.index import Index
+from opengemm.expr.printer import C_TYPES
+from opengemm.expr.sizes import is_fixed
 from opengemm.ops.fused import epilogues
 from opengemm.ops.fused.accesses import Run, loaded_runs
 from opengemm.ops.fused.body import Body, Placement
@@ -22,9 +24,13 @@ from opengemm.ops.gemm.epilogue import Traced
 from opengemm.ops.gemm.op import GEMM
 from opengemm.ops.gemm.portable.kernel import PortableGemm
 from opengemm.ops.gemm.problem import ACTIVATIONS, GemmProblem
+from opengemm.ops.gemm.sm90 import knobs
 from opengemm.ops.gemm.sm90.kernel import HopperGemm
+from opengemm.ops.gemm.sm90.knobs import HopperConfig
 from opengemm.ops.gemm.sm100.kernel import BlackwellGemm
 from opengemm.ops.gemm.tensors import GemmCall
+from opengemm.ops.gemm.tiling import SHARED_BYTES
+from opengemm.spec.gpu import Gpu
 from opengemm.spec.layout import Layout
 from opengemm.spec.op import Tensors
 from opengemm.spec.problem import Call
@@ -33,6 +39,7 @@ PREFIX = "traced_"  # of the entry's parameters that the epilogue adds
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _REGISTERS_AHEAD = {"sm90": 48, "sm100": 32, "portable": 16}  # for the loads of the turns to come
 _EXCHANGE_INSTRUCTIONS = 4
+_FEWEST_STAGES = 4  # beside staged inputs
 
 
 class BuiltIn(NamedTuple):
@@ -114,8 +121,10 @@ class _WithSteps:
     def context(self, problem: TracedProblem, config: Any) -> dict[str, Any]:
         context, body = super().context(problem, config), problem.body  # type: ignore[misc]
         vector, steps = _vector(body, config.swap_ab), {epilogues.step_of(node) for node in body.of_kind("sum")}
-        code = Code(body, vector, keeps=lambda run: True).context()
-        tiles = [run for run in loaded_runs(body, vector) if run.is_by_row and run.step and vector > 1]
+        staged = _stageable(body) if getattr(config, "stages_inputs", False) else []
+        printer = Code(body, vector, keeps=lambda run: True, staged=staged)
+        code = printer.context()
+        tiles = [x for x in loaded_runs(body, vector) if x.is_by_row and x.step and vector > 1 and x not in staged]
         return {
             **context,
             "purpose": f"A product in {problem.dtype} with {problem.n} columns, which its epilogue finishes and stores.",
@@ -129,6 +138,7 @@ class _WithSteps:
             "takes_singles": 1 in steps or not steps,
             "takes_pairs": 2 in steps,
             "ahead": min(max(int(_REGISTERS_AHEAD[problem.family] / max(_part_registers(body, vector), 1)), 1), 16),
+            "staged": [_staged(run, printer.field_of(run)) for run in staged],
             "prefetched": [_prefetched(body, run) for run in tiles if _is_prefetched(body, run)],
         }
 
@@ -147,7 +157,54 @@ def _prefetched(body: Body, run: Run) -> dict[str, Any]:
     return {"name": run.buffer.name, "step": max(width // run.cols, 1), "index": index}
 
 
-class _Hopper(_WithSteps, HopperGemm): ...  # type: ignore[misc]
+def _stageable(body: Body) -> list[Run]:
+    """The inputs that TMA can load as tiles: matrices with an element for each sum."""
+    assert body.product
+    cols, found = body.product.cols, []
+    if epilogues.is_elementwise(body) and _vector(body, swaps=False) > 1:
+        for run in loaded_runs(body, epilogues.VECTOR):
+            pitch = next((weight for _, weight in run.start.along("row")), 0)
+            is_matrix = (
+                run.start == Index.over("row", body.space.rows) * pitch + Index.over("col", cols) + run.start.offset
+            )
+            found += [run] * (is_matrix and is_fixed(pitch) and pitch >= cols and run.buffer.dtype.itemsize in (2, 4))
+    return found
+
+
+def _staged(run: Run, name: str) -> dict[str, Any]:
+    ((_, pitch),), dtype = run.start.along("row"), run.buffer.dtype
+    place = {"buffer": run.buffer.name, "offset": run.start.offset, "pitch": pitch}
+    return {"name": name, "type": C_TYPES[dtype], "bytes": dtype.itemsize, **place}
+
+
+@dataclass(frozen=True)
+class StagingConfig(HopperConfig):
+    stages_inputs: bool = False  # the producer loads the epilogue's tiles into shared memory, by TMA
+
+
+class _Hopper(_WithSteps, HopperGemm):  # type: ignore[misc]
+    config_type = StagingConfig
+
+    def candidates(self, problem: Any, gpu: Gpu) -> list[Any]:
+        found = []
+        for plain in super().candidates(problem, gpu):
+            staging = StagingConfig(**vars(plain), stages_inputs=True)
+            staging = dataclasses.replace(staging, stages=min(plain.stages, self._most_stages(problem, staging)))
+            found += [staging] * (staging.stages >= _FEWEST_STAGES and not self.config_refusal(problem, staging))
+            found.append(StagingConfig(**vars(plain)))
+        return found
+
+    def _most_stages(self, problem: Any, config: StagingConfig) -> int:
+        staged = config.block_m * config.block_n * sum(x.buffer.dtype.itemsize for x in _stageable(problem.body))
+        return (SHARED_BYTES - knobs.BARRIER_BYTES - staged) // knobs.stage_bytes(problem, config)
+
+    def config_refusal(self, problem: Any, config: Any) -> str | None:
+        if config.stages_inputs:
+            if not _stageable(problem.body) or config.swap_ab or config.split_k > 1 or problem.has_block_factors:
+                return "stages_inputs needs an input with an element for each sum, and no swap_ab, split_k or block factors"
+            if config.stages > self._most_stages(problem, config):
+                return "the stages leave too little shared memory for the staged inputs"
+        return super().config_refusal(problem, config)
 
 
 class _Blackwell(_WithSteps, BlackwellGemm): ...  # type: ignore[misc]

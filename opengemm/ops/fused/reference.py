@@ -25,7 +25,12 @@ _TINY, _LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).ma
 _SIGMAS = 6  # of a sum of independent errors
 _MARGIN = 2
 _EXACT = ("neg", "abs", "maximum", "minimum", "where", "relu", "copysign", "floor", "ceil", "trunc", "round")
-_ABSOLUTE = {**dict.fromkeys(ACTIVATIONS[1:], 1e-6), "gelu": 1e-5, "lgamma": 1e-6}
+_ABSOLUTE = {
+    **dict.fromkeys(("gelu", "gelu_slope", "gelu_tanh_slope", "silu_slope"), 1e-6),
+    "gelu": 1e-5,
+    "tanh": 3e-7,
+    "lgamma": 1e-6,
+}
 _REDUCERS: dict[str, Callable[[Tensor], Tensor]] = {
     "sum": lambda x: x.sum(-1),
     "mean": lambda x: x.mean(-1),

@@ -57,6 +57,7 @@ def shared_context(
         "paces_epilogue": False,
         "copies_scales": False,
         "prefetched": (),
+        "staged": (),
     }
 
 

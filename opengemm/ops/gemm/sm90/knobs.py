@@ -18,7 +18,7 @@ from opengemm.ops.gemm.tiling import (
 
 _MOST_STAGES = 32
 _WIDEST_PIECE_BYTES = 2048
-_BARRIER_BYTES = 1024
+BARRIER_BYTES = 1024
 _MOST_ACCUMULATORS = 192  # of a multiplier's 232 registers
 _MOST_ACCUMULATORS_BESIDE_ADDRESSES = 128  # direct stores, split-K and an epilogue keep more addresses in registers
 _FACTOR_WARPS = 3
@@ -73,7 +73,7 @@ def most_stages(problem: GemmProblem, config: HopperConfig) -> int:
     tile_bytes = out_bytes(problem, config.block_m * config.block_n)
     one_each = 4 * max(config.multipliers, 2) * _WIDEST_PIECE_BYTES
     staging = min(tile_bytes, one_each) if stores_by_tma(problem, config.swap_ab) else 0
-    return min(_MOST_STAGES, (SHARED_BYTES - _BARRIER_BYTES - staging) // stage_bytes(problem, config))
+    return min(_MOST_STAGES, (SHARED_BYTES - BARRIER_BYTES - staging) // stage_bytes(problem, config))
 
 
 def piece_buffers(problem: GemmProblem, config: HopperConfig) -> int:
@@ -81,7 +81,7 @@ def piece_buffers(problem: GemmProblem, config: HopperConfig) -> int:
     tiling = Tiling.of(config)
     piece = STRIP_ROWS * piece_bytes(problem, tiling.cols)
     whole_share = out_bytes(problem, tiling.rows * tiling.cols) // (tile_warps(config) * piece)
-    free = SHARED_BYTES - _BARRIER_BYTES - config.stages * stage_bytes(problem, config)
+    free = SHARED_BYTES - BARRIER_BYTES - config.stages * stage_bytes(problem, config)
     return min(whole_share, free // (4 * config.multipliers * piece))
 
 
@@ -154,7 +154,7 @@ def _room_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
         if registers > limit:
             return f"a thread would hold {registers} accumulators, and more than {limit} spill"
     ring_bytes = config.stages * stage_bytes(problem, config)
-    if ring_bytes + _BARRIER_BYTES > SHARED_BYTES or (by_tma and piece_buffers(problem, config) < 1):
+    if ring_bytes + BARRIER_BYTES > SHARED_BYTES or (by_tma and piece_buffers(problem, config) < 1):
         return f"{ring_bytes} bytes of stages leave too little of the {SHARED_BYTES} bytes of shared memory"
     if config.split_k > 1:
         warps = tile_warps(config)
