@@ -1,5 +1,6 @@
 """Turns the user's variable names into ones that C and C++ take, and that generated code does not use itself."""
 
+import keyword
 import re
 from collections.abc import Iterable
 
@@ -16,7 +17,9 @@ _OF_GENERATED_CODE = """bytes end_of_all period runs take take_bytes
 args at cleared fresh for_each_place i in is_first_thread is_inside kept launch launched load narrow
 part reduce_across_row row row_count rows scratch status store stream sums totals unpack
 workspace workspace_bytes"""
-_TAKEN = frozenset([*_KEYWORDS.split(), *_OF_GENERATED_CODE.split(), *(each.cuda for each in FUNCTIONS.values())])
+_TAKEN = frozenset(
+    [*_KEYWORDS.split(), *_OF_GENERATED_CODE.split(), *keyword.kwlist, *(each.cuda for each in FUNCTIONS.values())]
+)
 _LONGEST = 32
 
 

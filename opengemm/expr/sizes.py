@@ -41,7 +41,7 @@ def _size(factor: int, symbols: Counter[str]) -> Size:
 
 def parse_size(text: str) -> Size:
     words = [word.strip() for word in text.split("*")]
-    return math.prod(int(word) if word.isdigit() else RunTime(1, (word,)) for word in words)  # type: ignore[misc]
+    return math.prod(int(word) if word.isdigit() else RunTime(1, (word,)) for word in words)
 
 
 def is_fixed(size: Size) -> bool:

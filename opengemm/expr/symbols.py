@@ -39,7 +39,7 @@ def with_symbols(
     names = {axis: "rows" if len(free) == 1 else f"size{place}" for place, axis in enumerate(free)}
 
     def size_of(*merged: _Axis) -> Size:
-        return math.prod(RunTime(1, (names[x],)) if x in names else x.size for x in _atoms(merged))  # type: ignore[misc]
+        return math.prod(RunTime(1, (names[x],)) if x in names else x.size for x in _atoms(merged))
 
     def stride_of(node: Node, axis: int) -> Size:
         finer = _finer_axis(node, axis)

@@ -45,17 +45,22 @@ def example_of(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
-def flatten(value: Any, leaves: list[Any]) -> Any:
+def _flatten(value: Any, leaves: list[Any]) -> Any:
     """Adds the leaves to the list, and returns what `rebuild` needs, which is hashable."""
     kind = type(value)
     if kind is QuantizedWeight:
-        return kind, (value.format, value.shape), flatten((value.data, value.scales, value.factors), leaves)
+        return kind, (value.format, value.shape), _flatten((value.data, value.scales, value.factors), leaves)
     if isinstance(value, dict):
-        return kind, tuple(value), tuple(flatten(each, leaves) for each in value.values())
+        return kind, tuple(value), tuple(_flatten(each, leaves) for each in value.values())
     if isinstance(value, tuple | list):
-        return kind, None, tuple(flatten(each, leaves) for each in value)
+        return kind, None, tuple(_flatten(each, leaves) for each in value)
     leaves.append(value)
     return LEAF
+
+
+def flattened(value: Any) -> tuple[Any, list[Any]]:
+    leaves: list[Any] = []
+    return _flatten(value, leaves), leaves
 
 
 def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:

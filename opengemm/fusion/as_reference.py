@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from opengemm.fusion.arguments import flatten, rebuild
+from opengemm.fusion.arguments import flattened, rebuild
 from opengemm.fusion.specialising import Traced
 from opengemm.ops.fused.program import Program
 from opengemm.ops.fused.reference import Bounded
@@ -42,8 +42,7 @@ class WithFunction(Program):
     def __init__(self, program: Program, traced: Traced, arguments: Any) -> None:
         vars(self).update(vars(program))
         self._trace, self.torch_way = traced.trace, traced.request.function
-        self._leaves: list[Any] = []
-        self._structure = flatten((tuple(arguments[0]), dict(arguments[1])), self._leaves)
+        self._structure, self._leaves = flattened(arguments)
         known = [*(leaf for leaf in self._leaves if isinstance(leaf, Tensor)), *traced.trace.captured]
         self._own = {
             node.name: known[place] for node, place in zip(self.graph.inputs, traced.trace.places, strict=False)
@@ -54,7 +53,7 @@ class WithFunction(Program):
         return super().drawn(call, generator, is_positive) | own
 
     def results(self, call: Call[Any], inputs: Tensors) -> dict[str, Bounded]:
-        """The traced graph says only how far off each element may be; and what it is, if the function runs our kernels."""
+        """The traced graph says how far off each element may be. If the function runs our kernels, it says all."""
         traced, device = super().results(call, inputs), next(iter(inputs.values())).device
         try:
             wide = {name: each.double() if each.is_floating_point() else each for name, each in inputs.items()}
@@ -86,7 +85,7 @@ class WithFunction(Program):
         given = iter(own.values())
         args, kwargs = rebuild(self._structure, (next(given) if isinstance(x, Tensor) else x for x in self._leaves))
         with mode(own), torch.set_grad_enabled(bool(wanted)):
-            flatten(function(*args, **kwargs), leaves := [])
+            _, leaves = flattened(function(*args, **kwargs))
         results = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         if wanted:
             grads = [tensors[node.name] for node in self.graph.inputs[len(names) :]]

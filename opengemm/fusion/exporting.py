@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opengemm.dispatch.emit import Destination, emit_pair, target_gpu
-from opengemm.fusion.arguments import flatten
+from opengemm.fusion.arguments import flattened
 from opengemm.fusion.partition import partition
 from opengemm.fusion.passes import cut_of
 from opengemm.fusion.specialising import (
@@ -52,7 +52,7 @@ class Kernels(list[KernelInfo]):
 def _traced(
     specialiser: Specialiser, args: Sequence[Any], kwargs: Mapping[str, Any], arch: str | None, gradient: bool
 ) -> tuple[Traced, Gpu]:
-    structure = flatten((args, kwargs), leaves := [])
+    structure, leaves = flattened((args, kwargs))
     gpu = target_gpu(arch, {str(place): leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Tensor)})
     with torch.no_grad():
         traced = specialiser.traced(structure, leaves, is_for_emit=True, gradients=gradient)

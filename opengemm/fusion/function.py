@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from opengemm.dispatch.emit import Destination
 from opengemm.dispatch.routing import DISPATCHER, way_for
 from opengemm.fusion import exporting
-from opengemm.fusion.arguments import flatten
+from opengemm.fusion.arguments import flattened
 from opengemm.fusion.calls import Call, described, symbolic_call
 from opengemm.fusion.dynamo import called, with_floats
 from opengemm.fusion.specialising import Specialiser, title_of
@@ -58,15 +58,15 @@ class Fused:
         leaves: Sequence[Any] = (*args, *kwargs.values()) if kwargs else args
         structure: Any = (len(args), *kwargs)
         if not _LEAVES.issuperset(map(type, leaves)):
-            structure = flatten((args, kwargs), leaves := [])
+            structure, leaves = flattened((args, kwargs))
         if is_being_traced():  # within another fused function, of which it becomes a part
             return self.function(*args, **kwargs)
         if way_for([leaf for leaf in leaves if isinstance(leaf, Tensor)]) == DISPATCHER:
-            return symbolic_call(self._specialiser, flatten((args, kwargs), leaves := []), leaves)
+            return symbolic_call(self._specialiser, *flattened((args, kwargs)))
         key, tensors, numbers = self._key(structure, leaves)
         call = self._calls.get(key)
         if call is None or not call.holds():
-            call = Call(self._specialiser.traced(flatten((args, kwargs), []), leaves))
+            call = Call(self._specialiser.traced(*flattened((args, kwargs))))
             key, tensors, numbers = self._key(structure, leaves)  # the trace may have shown which numbers Python reads
             if len(self._calls) >= _MOST_CALLS:
                 self._calls.clear()
@@ -154,14 +154,14 @@ class FusedModule(nn.Module):
         return self._fused(*args, **kwargs)
 
     def kernels(self, *args: Any, **kwargs: Any) -> "exporting.Kernels":
-        return self._fused.kernels(*args, **kwargs)  # type: ignore[no-any-return]
+        return self._fused.kernels(*args, **kwargs)
 
     def emit(self, *args: Any, **kwargs: Any) -> tuple[str, str]:
-        return self._fused.emit(*args, **kwargs)  # type: ignore[no-any-return]
+        return self._fused.emit(*args, **kwargs)
 
 
 @overload
-def fuse(function: nn.Module) -> FusedModule: ...
+def fuse(function: nn.Module) -> FusedModule: ...  # type: ignore[overload-overlap]
 @overload
 def fuse(function: Callable[..., Any]) -> Fused: ...
 def fuse(function: Any) -> Any:
@@ -182,7 +182,7 @@ def _fuse_graph(graph: torch.fx.GraphModule) -> Callable[..., Any]:
     """Kept with the graph, since a back end that does not compile comes here at each call."""
     if "opengemm_fused" not in graph.meta:
         graph.meta["opengemm_fused"] = with_floats(graph, Fused(graph.forward))
-    return graph.meta["opengemm_fused"]  # type: ignore[no-any-return]
+    return graph.meta["opengemm_fused"]
 
 
 def _autocast_state() -> tuple[object, ...]:

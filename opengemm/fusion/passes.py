@@ -76,7 +76,7 @@ def through_dispatcher(graph: Graph, symbols: Mapping[str, Any]) -> Run:
     """As one operator that carries its graph, so that a compiled or exported program needs nothing else."""
     text = text_of(graph)
     sizes = [symbols[name] for name in _parsed(text)[1]]
-    return lambda inputs, numbers: _FUSED(list(inputs), list(numbers), sizes, text)  # type: ignore[no-any-return]
+    return lambda inputs, numbers: _FUSED(list(inputs), list(numbers), sizes, text)
 
 
 @functools.lru_cache(_MOST_KEPT)

@@ -164,7 +164,8 @@ class Recorder(TorchDispatchMode):
             )
             return results
         self._keep_types_of_numbers(first, operands)
-        nodes = rule(self.build, *operands)  # type: ignore[operator]
+        assert rule
+        nodes = rule(self.build, *operands)
         for tensor, node in zip(tensors, nodes if isinstance(nodes, tuple) else [nodes], strict=True):
             if tensor is not None:
                 self.bind(tensor, self.build.expand(self.build.cast(node, _working(tensor)), tuple(tensor.shape)))
@@ -210,7 +211,7 @@ class Recorder(TorchDispatchMode):
                 raise Unsupported("it writes through a view whose elements share memory")
             new = view.write(whole, new)
         alias.storage.value = new
-        return target  # type: ignore[no-any-return]
+        return target
 
     def _known_value(self, tensor: Tensor) -> Any:
         node = self.node_of(tensor)

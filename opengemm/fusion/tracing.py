@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 from opengemm.expr.graph import Graph, Node, in_order
 from opengemm.expr.symbols import with_symbols
 from opengemm.expr.text import TYPE_NAMES
-from opengemm.fusion.arguments import Spec, flatten, leaf_names, rebuild
+from opengemm.fusion.arguments import Spec, flattened, leaf_names, rebuild
 from opengemm.fusion.recorder import Recorder
 from opengemm.fusion.refusals import FuseError, is_library_file, place_of, users_frame
 from opengemm.runtime.torch_cuda import f32_format
@@ -122,8 +122,7 @@ class _Tracer(TorchFunctionMode):
         finally:
             if recorder.refused:
                 raise recorder.refused
-        others: list[Any] = []
-        structure = flatten(returned, others)
+        structure, others = flattened(returned)
         results = [self._stand_in_for(each) for each in others if isinstance(each, Tensor)]
         names = [
             name for name, each in zip(leaf_names(structure, "out"), others, strict=True) if isinstance(each, Tensor)

@@ -40,7 +40,7 @@ def _contents(cell: types.CellType) -> object:
 
 
 class Watch:
-    """Follows the names in the function's code, and in the code that those lead to, but not into torch's or Python's."""
+    """Follows the names in the function's code and in the code that those lead to, unless torch's or Python's."""
 
     def __init__(self, roots: Iterable[object]) -> None:
         self.tensor_names: dict[int, str] = {}

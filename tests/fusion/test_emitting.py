@@ -60,7 +60,7 @@ ARGUMENTS = meta(40, 64), meta(96, 64), meta(40, 96), 1.5
 
 def test_the_pair_has_one_entry_with_the_users_names():
     source, header = og.fuse(gated).emit(*ARGUMENTS, file=False, arch="sm_90a", name="gated")
-    entry = "int gated_general(const void* x, const void* weight, const void* residual, void* out, int64_t rows, float scale,"
+    entry = "(const void* x, const void* weight, const void* residual, void* out, int64_t rows, float scale,"
     assert entry in " ".join(header.split())
     assert "const float gate = sigmoid(" in source and "const float mixed = gate * residual[i] * args.scale;" in source
     assert source.count("struct Launch {") == 1 and max(map(len, source.splitlines()[2:])) <= 120

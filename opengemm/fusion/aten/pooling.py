@@ -15,7 +15,7 @@ from opengemm.fusion.refusals import Unsupported
 
 class _Pool(NamedTuple):
     length: int  # of a row
-    count: int  # of windows
+    results: int
     size: int
     step: int
     padding: int = 0
@@ -38,12 +38,12 @@ class _Pool(NamedTuple):
     @property
     def reach(self) -> int:
         """Of all windows, with the padding."""
-        return (self.count - 1) * self.step + (self.size - 1) * self.spacing + 1
+        return (self.results - 1) * self.step + (self.size - 1) * self.spacing + 1
 
     def windows(self, b: Lowerer, x: Node, filler: float) -> Node:
         axis = len(x.shape) - 1
         x = padded(b, x, axis, self.padding, self.reach - self.padding - self.length, filler)
-        return windows(b, x, axis, self.size, self.step, self.count, self.spacing)
+        return windows(b, x, axis, self.size, self.step, self.results, self.spacing)
 
     def spread(self, b: Lowerer, terms: Node) -> Node:
         """The reverse of `windows`: adds each term to the element that it came from."""

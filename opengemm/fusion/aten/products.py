@@ -74,7 +74,7 @@ def _gemm(b: Lowerer, x: Node, y: Node, sfa: Node | None, sfb: Node | None, *oth
     c, bias, scale_a, scale_b, atype, btype, _, alpha, beta, activation, *choices = others
     if any(choices[1:]):
         raise Unsupported("og.fuse chooses each kernel and its config, so drop batch_invariant, portable and config")
-    entry = resolve_format(x.dtype, y.dtype, sfa and sfa.dtype, atype, btype)
+    entry = resolve_format(x.dtype, y.dtype, sfa.dtype if sfa else None, atype, btype)
     sums = _product(b, x, y, entry.name, sfa=sfa, sfb=sfb, scale_a=scale_a, scale_b=scale_b)
     if bias and len(bias.shape) == 2:  # a row for each matrix
         bias = b.reshape(bias, (bias.shape[0], 1, bias.shape[1])[-len(sums.shape) :])

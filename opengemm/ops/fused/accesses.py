@@ -49,7 +49,7 @@ def run_of(buffer: Node, index: Index, cols: int, vector: int) -> tuple[Run, int
 
 
 def loaded_runs(body: Body, vector: int) -> list[Run]:
-    found = (run_of(*node.attrs, node.shape[0], vector) for node in body.of_kind("load") if node.shape)
+    found = (run_of(node.attrs[0], node.attrs[1], node.shape[0], vector) for node in body.of_kind("load") if node.shape)
     return list(dict.fromkeys(each[0] for each in found if each))
 
 
@@ -68,4 +68,4 @@ def best_vector(body: Body) -> int:
 
 def _accesses(body: Body) -> Iterator[tuple[Node, Index, int]]:
     yield from ((*node.attrs, node.shape[0]) for node in body.of_kind("load") if node.shape)
-    yield from ((store.buffer, store.index, store.cols) for store in body.stores)
+    yield from ((store.buffer, store.place, store.cols) for store in body.stores)

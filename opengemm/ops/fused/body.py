@@ -42,7 +42,7 @@ class Space(NamedTuple):
 
 class Store(NamedTuple):
     buffer: Node
-    index: Index
+    place: Index
     value: Node
     cols: int  # of its pass; 1 for a value of the whole row
 
@@ -90,9 +90,13 @@ class Body:
     product: Product | None = None
     steps: tuple[str, ...] = ()  # the functions of the user's that it holds
 
+    @property
+    def results(self) -> list[Store | Fold]:
+        return [*self.stores, *self.folds]
+
     @functools.cached_property
     def nodes(self) -> list[Node]:
-        return in_order(each.value for each in (*self.stores, *self.folds))
+        return in_order(each.value for each in self.results)
 
     def of_kind(self, op: str) -> list[Node]:
         return [node for node in self.nodes if node.op == op]
@@ -108,12 +112,12 @@ class Body:
 
     @functools.cached_property
     def written(self) -> list[Node]:
-        return list(dict.fromkeys(each.buffer for each in (*self.stores, *self.folds)))
+        return list(dict.fromkeys(each.buffer for each in self.results))
 
     @functools.cached_property
     def widths(self) -> list[int]:
         """Of its passes."""
-        found = [*(each.cols for each in (*self.stores, *self.folds)), *(x.attrs[1] for x in self.of_kind("across"))]
+        found = [*(each.cols for each in self.results), *(x.attrs[1] for x in self.of_kind("across"))]
         return sorted(set(found) - {1})
 
     @property
@@ -137,7 +141,7 @@ class Body:
     def symbols(self) -> list[str]:
         """The run-time sizes that it needs, beside the number of its rows."""
         indexed = [(x.attrs[-1], math.prod(x.shape)) for x in self.nodes if x.op in ("load", "position")]
-        indexed += [(store.index, store.cols) for store in self.stores]
+        indexed += [(store.place, store.cols) for store in self.stores]
         found = {name for index, cols in indexed for name in index.symbols(self.space.extents(cols))}
         sizes = [self.period, *(node.attrs[0] for node in self.of_kind("size"))]
         return sorted(found.union(*map(symbols_of, sizes)))
@@ -156,7 +160,7 @@ class Body:
         for node in self.nodes:
             parts = (node.op, *node.args, *(() if node.op == "number" else node.attrs), node.shape, node.dtype)
             lines.append(" ".join(spelled(part, math.prod(node.shape)) for part in parts))
-        lines += [" ".join(spelled(part, each.cols) for part in each) for each in (*self.stores, *self.folds)]
+        lines += [" ".join(spelled(part, each.cols) for part in each) for each in self.results]
         return digest([*lines, f"{self.space.parts} {self.product and self.product.takes_halves}"])
 
 

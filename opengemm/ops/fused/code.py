@@ -74,7 +74,7 @@ class Code:
         known = {
             node: self._row_leaf(node) for node in body.nodes if not (node.shape or node.args or node.op == "constant")
         }
-        values = [each.value for each in (*body.stores, *body.folds)]
+        values = [each.value for each in body.results]
         self._scope = Scope(known, Names(), feeding_jumps(values), set(in_order(compared)))
 
     def context(self) -> dict[str, Any]:
@@ -150,7 +150,7 @@ class Code:
 
     def _loads(self) -> list[str]:
         lines = [
-            f"kept.{name} = static_cast<{working_type(node.dtype)}>({self._element(*node.attrs, 1)});"
+            f"kept.{name} = static_cast<{working_type(node.dtype)}>({self._element(node.attrs[0], node.attrs[1], 1)});"
             for node, name in self._single.items()
         ]
         for cols in self._body.widths:
@@ -168,7 +168,7 @@ class Code:
             depths[node] = max((depths[arg] for arg in node.args), default=0) + (node.op == "across")
             if node.op == "across":
                 passes[depths[node] - 1, node.attrs[1]].reductions.append(node)
-        results: list[Store | Fold] = [each for each in (*self._body.stores, *self._body.folds) if each.cols > 1]
+        results: list[Store | Fold] = [each for each in self._body.results if each.cols > 1]
         needs = {each: max(depths[x.value] for x in results if x.buffer is each.buffer) for each in results}
         for each in sorted(results, key=needs.__getitem__, reverse=True):
             later = [key for key in passes if key[0] >= needs[each] and key[1] == each.cols]
@@ -179,17 +179,17 @@ class Code:
     def _lines(self) -> list[str]:
         scope = self._scope
         for _, level in itertools.groupby(self._passes().items(), key=lambda item: item[0][0]):
-            totals = {}
+            totals: dict[str, Node] = {}
             for (_, cols), work in level:
                 totals |= self._print_pass(cols, work)
             self._reduce(totals)
         stores = [store for store in self._body.stores if store.cols == 1]
         folds = [fold for fold in self._body.folds if fold.cols == 1]
-        texts = scope.spell([each.value for each in (*stores, *folds)])
+        texts = scope.spell([*(store.value for store in stores), *(fold.value for fold in folds)])
         for store, text in zip(stores, texts, strict=False):
             condition = f"{'is_inside && ' * bool(self._guard)}is_first_thread(part)"
             scope.lines.append(
-                f"if ({condition}) {self._element(store.buffer, store.index, 1)} = {_as_stored(store, text)};"
+                f"if ({condition}) {self._element(store.buffer, store.place, 1)} = {_as_stored(store, text)};"
             )
         for fold, text in zip(folds, texts[len(stores) :], strict=True):
             scope.lines.append(_accumulate(f"totals.{fold.name}", fold.kind, text))
@@ -198,7 +198,8 @@ class Code:
     def _print_pass(self, cols: int, work: _Pass) -> dict[str, Node]:
         """Returns the totals that the team must now combine."""
         outer, vector = self._scope, self._vector
-        values = [*(node.args[0] for node in work.reductions), *(each.value for each in (*work.stores, *work.folds))]
+        values = [node.args[0] for node in work.reductions]
+        values += [*(store.value for store in work.stores), *(fold.value for fold in work.folds)]
         order = in_order(values, outer.known)
         of_row = [
             x for x in dict.fromkeys([*values, *(a for node in order if node.shape for a in node.args)]) if not x.shape
@@ -207,7 +208,7 @@ class Code:
         totals = self._start_totals(work.reductions)
         scope = outer.inner()
         before = self._read([node for node in order if node.shape and not node.args], cols, scope)
-        after = []
+        after: list[str] = []
         targets = self._targets(work.stores, scope, before, after)
         texts = dict(zip(values, scope.spell(values), strict=True))
         for name, node in totals.items():
@@ -220,7 +221,7 @@ class Code:
                 after.append(f"{name}.add({terms});")
         for store in work.stores:
             text, target = texts[store.value], targets.get(store)
-            scattered = f"{self._guard}{self._element(store.buffer, store.index, cols)} = {_as_stored(store, text)};"
+            scattered = f"{self._guard}{self._element(store.buffer, store.place, cols)} = {_as_stored(store, text)};"
             scope.lines.append(f"{target} = {text.code};" if target else scattered)
         scope.lines += [_accumulate(f"totals.{x.name}[at.slot][i]", x.kind, texts[x.value]) for x in work.folds]
         loop = ["#pragma unroll", f"for (int i = 0; i < {vector}; ++i) {{", *_indented(scope.lines), "}"]
@@ -266,7 +267,7 @@ class Code:
                 if node.name:
                     scope.known[node] = Text(scope.names.new(node.name))
                     scope.lines.append(f"const float {scope.known[node].code} = {element};")
-            elif found := run_of(*node.attrs, cols, self._vector):
+            elif found := run_of(node.attrs[0], node.attrs[1], cols, self._vector):
                 run, first = found
                 if run not in variables:
                     variables[run] = scope.names.new((node.name if run.step < 2 else "") or run.buffer.name)
@@ -275,16 +276,18 @@ class Code:
                     lines.append(f"const auto {variables[run]} = unpack({packed});")
                 scope.known[node] = Text(f"{variables[run]}[{_within_run(run.step, first)}]")
             else:
-                scope.known[node] = Text(f"static_cast<{working_type(node.dtype)}>({self._element(*node.attrs, cols)})")
+                scope.known[node] = Text(
+                    f"static_cast<{working_type(node.dtype)}>({self._element(node.attrs[0], node.attrs[1], cols)})"
+                )
         return lines
 
     def _targets(self, stores: Sequence[Store], scope: Scope, before: list[str], after: list[str]) -> dict[Store, str]:
         """The vector's element for each store that, maybe with others, fills a whole run."""
         sharers: dict[Run, dict[Store, int]] = defaultdict(dict)
         for store in stores:
-            if found := run_of(store.buffer, store.index, store.cols, self._vector):
+            if found := run_of(store.buffer, store.place, store.cols, self._vector):
                 sharers[found[0]][store] = found[1]
-        targets = {}
+        targets: dict[Store, str] = {}
         for run, places in sharers.items():
             if len(places) >= run.step:
                 is_taken = any(store.value.name == run.buffer.name for store in places)

@@ -151,7 +151,7 @@ class Lowering:
             except StopIteration as stop:
                 answer, error = stop.value, None
                 if request is None:
-                    return answer  # type: ignore[no-any-return]
+                    return answer
                 self._done[request] = answer
                 stack.pop()
             except _Straddles as straddle:

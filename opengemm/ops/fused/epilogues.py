@@ -105,7 +105,8 @@ def _with_halves_paired(body: Body, arch: str) -> Body:
     )
     if not (can_take_halves(body.product.node, b.strides) and is_aligned and b.strides[0] >= b.shape[1]):
         raise Misfit
-    nodes, col, new = Nodes(), Index.over("col", half), {}
+    nodes, col = Nodes(), Index.over("col", half)
+    new: dict[Node, Node] = {}
     for node in body.nodes:
         attrs = node.attrs
         if node.op == "sum":

@@ -63,7 +63,7 @@ class Stage(Generated[P]):
     """One kernel, which is tuned by itself at the sizes that it first met. Only its function calls and emits it."""
 
     option_names = ()
-    bind = options_of = entry_name = contract = Generated.call_for  # type: ignore[assignment]
+    bind = options_of = entry_name = contract = Generated.call_for
 
     def __init__(self, body: Body, symbols: Mapping[str, int], call: Call[P], prefix: str = "") -> None:
         self.body, self._symbols, self._call, self._prefix = body, symbols, call, prefix
@@ -119,13 +119,13 @@ class Stage(Generated[P]):
                 else exactly(inputs[self._names[node.attrs[0]]]).mapped(lambda x: x[at])
             )
 
-        found = evaluate([each.value for each in (*body.stores, *body.folds)], leaf, symbols, device)
+        found = evaluate([each.value for each in body.results], leaf, symbols, device)
         results = {}
         for buffer in body.written:
             value = torch.zeros(value_of(buffer.numel, symbols), dtype=wide_type(buffer.dtype), device=device)
             results[self._names[buffer]] = Bounded(value, torch.zeros_like(value, dtype=torch.float64))
         for store, result in zip(body.stores, found, strict=False):
-            at = places(store.index, store.cols).expand(rows, parts, store.cols)
+            at = places(store.place, store.cols).expand(rows, parts, store.cols)
             for target, source in zip(
                 results[self._names[store.buffer]], (result.value, result.known_error), strict=True
             ):

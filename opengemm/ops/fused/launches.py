@@ -65,7 +65,7 @@ def _layout(placement: Placement, symbols: Mapping[str, int]) -> Layout:
 def _as_sizes(
     product: Node, operands: Mapping[str, Placement], symbols: Mapping[str, int], scalars: Mapping[str, Any]
 ) -> list[Any]:
-    """What each of a GEMM's scalars stands for. Where it has chosen a value itself, such as a lone row's stride, that."""
+    """What each of a GEMM's scalars stands for. It may have chosen one itself, such as a lone row's stride."""
     *batch, m, n = product.shape
     known = {"m": m if "batch" in scalars else math.prod([*batch, m]), "k": operands["a"].shape[-1]}
     known |= {"batch": math.prod(batch), "out_batch_stride": m * n}

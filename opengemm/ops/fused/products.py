@@ -54,7 +54,7 @@ def built_in(body: Body) -> BuiltIn | None:
     assert body.product
     (store, *others), cols = body.stores, body.product.cols
     col, value = Index.over("col", cols), store.value
-    if others or not epilogues.is_elementwise(body) or store.index != body.space.start(cols) + col:
+    if others or not epilogues.is_elementwise(body) or store.place != body.space.start(cols) + col:
         return None
     activation, bias = value.op if value.op in ACTIVATIONS else None, None
     value = value.args[0] if activation else value
@@ -75,7 +75,7 @@ class TracedProblem(GemmProblem):
 
     @property
     def traced(self) -> Traced:
-        return self.facts  # type: ignore[no-any-return]
+        return self.facts
 
     @property
     def takes_halves(self) -> bool:
@@ -127,7 +127,7 @@ class _WithSteps:
         tiles = [x for x in loaded_runs(body, vector) if x.is_by_row and x.step and vector > 1 and x not in staged]
         return {
             **context,
-            "purpose": f"A product in {problem.dtype} with {problem.n} columns, which its epilogue finishes and stores.",
+            "purpose": f"A product in {problem.dtype} with {problem.n} columns, and the steps after it.",
             "formula": "the product, with its factors",
             "includes": sorted({*context["includes"], *includes(code)}),
             "code": code,
@@ -201,7 +201,7 @@ class _Hopper(_WithSteps, HopperGemm):  # type: ignore[misc]
     def config_refusal(self, problem: Any, config: Any) -> str | None:
         if config.stages_inputs:
             if not _stageable(problem.body) or config.swap_ab or config.split_k > 1 or problem.has_block_factors:
-                return "stages_inputs needs an input with an element for each sum, and no swap_ab, split_k or block factors"
+                return "stages_inputs needs an input as large as the product, and no swap_ab, split_k or block factors"
             if config.stages > self._most_stages(problem, config):
                 return "the stages leave too little shared memory for the staged inputs"
         return super().config_refusal(problem, config)

@@ -143,10 +143,10 @@ class Program(Generated[FunctionProblem]):
 
         def traced() -> None: ...
 
-        kinds = inspect.Parameter
-        names = [(node.name, kinds.POSITIONAL_OR_KEYWORD) for node in (*self.graph.inputs, *self.graph.numbers)]
-        names += [(name, kinds.KEYWORD_ONLY) for name in self.outputs]
-        traced.__signature__ = inspect.Signature([kinds(*each, default=None) for each in names])  # type: ignore[attr-defined]
+        given = [node.name for node in (*self.graph.inputs, *self.graph.numbers)]
+        parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in given]
+        parameters += [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in self.outputs]
+        vars(traced).update(__signature__=inspect.Signature(parameters))
         return traced
 
     def call_with(self, arch: str, sizes: Mapping[str, int], numbers: Sequence[float]) -> Call[FunctionProblem]:
@@ -170,9 +170,9 @@ class Program(Generated[FunctionProblem]):
     def bind(self, arch: str, tensors: Mapping[str, Layout], *_: Any, **numbers: Any) -> Call[FunctionProblem]:
         sizes: dict[str, int] = {}
         axes = [pair for x in self.graph.inputs for pair in zip(x.shape, tensors[x.name].shape, strict=False)]
-        for size, given in sorted(axes, key=lambda pair: len(symbols_of(pair[0]))):
+        for size, actual in sorted(axes, key=lambda pair: len(symbols_of(pair[0]))):
             for name in set(symbols_of(size)) - set(sizes):
-                sizes[name] = given // max(value_of(size, dict.fromkeys(self.symbols, 1) | sizes), 1)
+                sizes[name] = actual // max(value_of(size, dict.fromkeys(self.symbols, 1) | sizes), 1)
         sizes = dict.fromkeys(self.symbols, 1) | sizes
         call = self.call_with(arch, sizes, [float(numbers[name]) for name in self.option_names])
         for name, wanted in self.layouts(call).items():
@@ -181,9 +181,9 @@ class Program(Generated[FunctionProblem]):
                 raise ValueError(
                     f"{name} must be {wanted.dtype} {list(wanted.shape)}, got {given.dtype} {list(given.shape)}"
                 )
-            axes = zip(given.shape, given.strides, wanted.strides, strict=True)  # type: ignore[assignment]
+            strides = zip(given.shape, given.strides, wanted.strides, strict=True)
             alignment = wanted.misalignment or ALIGNMENT
-            if any(size > 1 and a != b for size, a, b in axes) or given.misalignment % alignment:  # type: ignore[misc]
+            if any(size > 1 and a != b for size, a, b in strides) or given.misalignment % alignment:
                 raise ValueError(
                     f"{name} must have the strides {list(wanted.strides)}, and be aligned to {alignment} bytes"
                 )

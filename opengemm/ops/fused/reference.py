@@ -4,6 +4,7 @@ No one tolerance suits every function: a difference may cancel, and a comparison
 f32 arithmetic, and of each rounding to a stored type, are followed through the function itself.
 """
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -82,7 +83,8 @@ def evaluate(
     stored: Container[Node] = (),
 ) -> list[Bounded]:
     """`leaf` gives the nodes that have no operands, but for constants, sizes and iotas."""
-    order, results = in_order(roots), {}
+    order = in_order(roots)
+    results: dict[Node, Bounded] = {}
     uses = Counter([*roots, *(arg for node in order for arg in node.args)])
     for node in order:
         shape = [value_of(size, symbols) for size in node.shape]
@@ -123,7 +125,7 @@ def _step(node: Node, args: list[Bounded], shape: list[int]) -> Bounded:
     value, error = _followed(FUNCTIONS[node.op].reference, args)
     if not value.is_floating_point() or node.op in _EXACT:
         return Bounded(value.to(wide_type(node.dtype)), error)
-    steps = 0.5 if node.op in ("add", "sub", "mul") else 4
+    steps: float | Tensor = 0.5 if node.op in ("add", "sub", "mul") else 4
     if node.op in ("exp", "pow", *ACTIVATIONS):  # the exponent is rounded too
         steps = 4 + 2 * value.abs().clamp(min=_TINY).log().abs().nan_to_num(0, 0)
     own = value.abs().nan_to_num(0, 0) * steps * _STEP + _ABSOLUTE.get(node.op, _TINY)
@@ -161,9 +163,9 @@ def _followed(function: Callable[..., Tensor], args: Sequence[Bounded]) -> Bound
         gap = (other.double() - value.double()).abs().nan_to_num(math.inf, math.inf)
         return gap.masked_fill((other == value) | (other.isnan() & value.isnan()), 0)
 
-    error = sum(torch.maximum(change([place], -1), change([place], 1)) for place in unsure)
+    error = functools.reduce(torch.add, (torch.maximum(change([x], -1), change([x], 1)) for x in unsure))
     if len(unsure) > 1:
-        error = torch.maximum(change(unsure, -1), change(unsure, 1)).maximum(error)  # type: ignore[arg-type]
+        error = torch.maximum(change(unsure, -1), change(unsure, 1)).maximum(error)
     if function in (torch.eq, torch.ne):
         reach = args[0].known_error + args[1].known_error
         error = (((values[0].double() - values[1].double()).abs() <= reach) & (reach > 0)).double()
