@@ -13,7 +13,7 @@
 | slice | x | axis, start, step |
 | cat | the pieces | axis |
 | reduce | x | a name in REDUCTIONS, "last" or "first", and how many axes |
-| product | a [M, K], b [N, K], then others | the format, and the name that `gemm` gives each other operand |
+| product | a [M, K], b [N, K], then others | the format, and the name of each other operand |
 """
 
 import math

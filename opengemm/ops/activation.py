@@ -2,25 +2,19 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from opengemm.dispatch.routing import Knobs, run
-from opengemm.ops.declared import FLAG, Input, MapKernel, Operand, Operator, Output, Values, require
+from opengemm.ops.declared import FLAG, Input, Operand, Operator, Output, Values, require
+from opengemm.ops.declared.formula_kernel import FormulaKernel
 from opengemm.ops.elementwise import pointwise
 
 _ATOL = 2e-6  # gelu is within 2e-7, and that is multiplied by up to two other values
 _aten = torch.ops.aten
-
-
-def _kernel(curve: str, gated: bool = False, backward: bool = False, **more: Any) -> MapKernel:
-    constants = {"curve": curve, "gated": gated, "backward": backward}
-    return MapKernel(
-        "pointwise/activation.cuh.j2", name="pointwise/activation", function="activate", constants=constants, **more
-    )
+_kernel = functools.partial(FormulaKernel, name="pointwise/activation")
 
 
 def _form(v: Values) -> str:
@@ -39,7 +33,14 @@ def relu(x: Tensor, *, nan_to_zero: bool = False, out: Tensor | None = None, con
     return run(RELU, (x, out), (nan_to_zero,), config)
 
 
-RELU = pointwise(relu, "x", _kernel("relu"), options={"nan_to_zero": FLAG}, formula=lambda v: v.x.relu(), atol=None)
+RELU = pointwise(
+    relu,
+    "x",
+    _kernel(),
+    options={"nan_to_zero": FLAG},
+    formula=lambda v: torch.where(v.x > 0, v.x, 0) if v.nan_to_zero else v.x.relu(),
+    atol=None,
+)
 
 
 def silu(x: Tensor, *, out: Tensor | None = None, config: Knobs = None) -> Tensor:
@@ -47,7 +48,7 @@ def silu(x: Tensor, *, out: Tensor | None = None, config: Knobs = None) -> Tenso
     return run(SILU, (x, out), (), config)
 
 
-SILU = pointwise(silu, "x", _kernel("silu"), formula=lambda v: functional.silu(v.x))
+SILU = pointwise(silu, "x", _kernel(), formula=lambda v: functional.silu(v.x))
 
 
 def gelu(x: Tensor, tanh_approx: bool = False, *, out: Tensor | None = None, config: Knobs = None) -> Tensor:
@@ -55,7 +56,7 @@ def gelu(x: Tensor, tanh_approx: bool = False, *, out: Tensor | None = None, con
     return run(GELU, (x, out), (tanh_approx,), config)
 
 
-GELU = _with_gelu(gelu, "x", _kernel("gelu"), formula=lambda v: _gelu(v, v.x), atol=2e-7)
+GELU = _with_gelu(gelu, "x", _kernel(), formula=lambda v: _gelu(v, v.x), atol=2e-7)
 
 
 def swiglu(gate: Tensor, up: Tensor, *, out: Tensor | None = None, config: Knobs = None) -> Tensor:
@@ -63,7 +64,7 @@ def swiglu(gate: Tensor, up: Tensor, *, out: Tensor | None = None, config: Knobs
     return run(SWIGLU, (gate, up, out), (), config)
 
 
-SWIGLU = pointwise(swiglu, "gate up", _kernel("silu", gated=True), formula=lambda v: functional.silu(v.gate) * v.up)
+SWIGLU = pointwise(swiglu, "gate up", _kernel(), formula=lambda v: functional.silu(v.gate) * v.up)
 
 
 def geglu(
@@ -73,7 +74,7 @@ def geglu(
     return run(GEGLU, (gate, up, out), (tanh_approx,), config)
 
 
-GEGLU = _with_gelu(geglu, "gate up", _kernel("gelu", gated=True), formula=lambda v: _gelu(v, v.gate) * v.up)
+GEGLU = _with_gelu(geglu, "gate up", _kernel(), formula=lambda v: _gelu(v, v.gate) * v.up)
 
 
 def relu_backward(grad_out: Tensor, x: Tensor, *, out: Tensor | None = None, config: Knobs = None) -> Tensor:
@@ -84,8 +85,9 @@ def relu_backward(grad_out: Tensor, x: Tensor, *, out: Tensor | None = None, con
 RELU_BACKWARD = pointwise(
     relu_backward,
     "grad_out x",
-    _kernel("relu", backward=True),
-    formula=lambda v: _aten.threshold_backward(v.grad_out, v.x, 0),
+    _kernel(),
+    formula=lambda v: torch.where(v.x <= 0, 0, v.grad_out),
+    rival=lambda v: _aten.threshold_backward(v.grad_out, v.x, 0),
     atol=None,
 )
 
@@ -98,7 +100,7 @@ def silu_backward(grad_out: Tensor, x: Tensor, *, out: Tensor | None = None, con
 SILU_BACKWARD = pointwise(
     silu_backward,
     "grad_out x",
-    _kernel("silu", backward=True),
+    _kernel(),
     formula=lambda v: _aten.silu_backward(v.grad_out, v.x),
     atol=_ATOL,
 )
@@ -114,7 +116,7 @@ def gelu_backward(
 GELU_BACKWARD = _with_gelu(
     gelu_backward,
     "grad_out x",
-    _kernel("gelu", backward=True),
+    _kernel(),
     formula=lambda v: _aten.gelu_backward(v.grad_out, v.x, approximate=_form(v)),
 )
 
@@ -139,7 +141,7 @@ def _swiglu_gradients(grad_out: Tensor, gate: Tensor, up: Tensor) -> tuple[Tenso
 SWIGLU_BACKWARD = pointwise(
     swiglu_backward,
     "grad_out gate up",
-    _kernel("silu", gated=True, backward=True),
+    _kernel(),
     "grad_gate grad_up",
     formula=lambda v: _swiglu_gradients(v.grad_out, v.gate, v.up),
     atol=_ATOL,
@@ -163,7 +165,7 @@ def geglu_backward(
 GEGLU_BACKWARD = _with_gelu(
     geglu_backward,
     "grad_out gate up",
-    _kernel("gelu", gated=True, backward=True),
+    _kernel(),
     "grad_gate grad_up",
     formula=lambda v: (
         _aten.gelu_backward(v.grad_out * v.up, v.gate, approximate=_form(v)),
@@ -193,7 +195,7 @@ def swiglu_packed(x: Tensor, *, out: Tensor | None = None, config: Knobs = None)
 SWIGLU_PACKED = _packed(
     swiglu_packed,
     tensors=[Input("x", "*rows width"), Output("out", "*rows cols")],
-    kernels=[_kernel("silu", gated=True, operands=[*_halves("x", "gate", "up"), Operand("out", "out")])],
+    kernels=[_kernel(of_operands=SWIGLU.formula, operands=[*_halves("x", "gate", "up"), Operand("out", "out")])],
     formula=lambda v: functional.silu(v.x[:, : v.cols]) * v.x[:, v.cols :],
 )
 
@@ -211,7 +213,7 @@ _GRADIENT_OPERANDS = [
 SWIGLU_PACKED_BACKWARD = _packed(
     swiglu_packed_backward,
     tensors=[Input("grad_out", "*rows cols"), Input("x", "*rows width"), Output("out", "*rows width", may_be="x")],
-    kernels=[_kernel("silu", gated=True, backward=True, operands=_GRADIENT_OPERANDS)],
+    kernels=[_kernel(of_operands=SWIGLU_BACKWARD.formula, operands=_GRADIENT_OPERANDS)],
     formula=lambda v: torch.cat(_swiglu_gradients(v.grad_out, *v.x.chunk(2, 1)), 1),
     atol=_ATOL,
 )

@@ -22,11 +22,12 @@ from opengemm.ops.declared import (
     Updated,
     Values,
 )
+from opengemm.ops.declared.formula_kernel import FormulaKernel
 from opengemm.ops.declared.parameters import BUCKETED
 from opengemm.ops.declared.signature import ELEMENTWISE
 from opengemm.ops.declared.types import TYPES
 
-_TEMPLATE = "pointwise/arithmetic.cuh.j2"
+_CAST = "pointwise/cast.cuh.j2"
 _NAME = "pointwise/arithmetic"
 
 
@@ -42,7 +43,7 @@ def add(a: Tensor, b: Tensor, *, out: Tensor | None = None, config: Knobs = None
     return run(ADD, (a, b, out), (), config)
 
 
-ADD = pointwise(add, "a b", MapKernel(_TEMPLATE, name=_NAME), formula=lambda v: v.a + v.b)
+ADD = pointwise(add, "a b", FormulaKernel(name=_NAME), formula=lambda v: v.a + v.b)
 
 
 def add_residual_(residual: Tensor, x: Tensor, *, config: Knobs = None) -> Tensor:
@@ -54,7 +55,7 @@ ADD_RESIDUAL = Operator(
     add_residual_,
     tensors=[Updated("residual", ELEMENTWISE, may_be="x"), Input("x", ELEMENTWISE)],
     flattens=True,
-    kernels=[MapKernel(_TEMPLATE, name=_NAME)],
+    kernels=[FormulaKernel(name=_NAME)],
     formula=lambda v: v.residual + v.x,
     rival=lambda v: v.residual.add_(v.x),
 )
@@ -65,7 +66,7 @@ def mul(a: Tensor, b: Tensor, *, out: Tensor | None = None, config: Knobs = None
     return run(MUL, (a, b, out), (), config)
 
 
-MUL = pointwise(mul, "a b", MapKernel(_TEMPLATE, name=_NAME), formula=lambda v: v.a * v.b)
+MUL = pointwise(mul, "a b", FormulaKernel(name=_NAME), formula=lambda v: v.a * v.b)
 
 
 def scale(x: Tensor, factor: float, *, out: Tensor | None = None, config: Knobs = None) -> Tensor:
@@ -76,7 +77,7 @@ def scale(x: Tensor, factor: float, *, out: Tensor | None = None, config: Knobs 
 SCALE = pointwise(
     scale,
     "x",
-    MapKernel(_TEMPLATE, name=_NAME, takes="arguments"),
+    FormulaKernel(name=_NAME),
     options={"factor": Real(example=0.3)},
     formula=lambda v: v.factor * v.x,
 )
@@ -92,7 +93,7 @@ def axpby(
 AXPBY = pointwise(
     axpby,
     "a b",
-    MapKernel(_TEMPLATE, name=_NAME, takes="arguments"),
+    FormulaKernel(name=_NAME),
     options={"alpha": Real(example=0.3), "beta": Real(example=-1.7)},
     formula=lambda v: torch.add(v.alpha * v.a, v.b, alpha=v.beta),
     atol=lambda v: {"out": 7e-7 * math.hypot(v.alpha, v.beta)},
@@ -104,9 +105,7 @@ def abs(x: Tensor, *, out: Tensor | None = None, config: Knobs = None) -> Tensor
     return run(ABS, (x, out), (), config)
 
 
-ABS = pointwise(
-    abs, "x", MapKernel(_TEMPLATE, name=_NAME, function="magnitude"), formula=lambda v: v.x.abs(), atol=None
-)
+ABS = pointwise(abs, "x", FormulaKernel(name=_NAME), formula=lambda v: v.x.abs(), atol=None)
 
 
 def cast(
@@ -150,12 +149,12 @@ CAST = Operator(
     flattens=True,
     kernels=[
         MapKernel(
-            _TEMPLATE,
+            _CAST,
             name=_NAME,
             serves=lambda problem: problem.out in FP8 and not problem.clamp_non_finite,
             constants={"keeps_infinity": True},
         ),
-        MapKernel(_TEMPLATE, name=_NAME),
+        MapKernel(_CAST, name=_NAME),
     ],
     formula=_converted,
     rival=lambda v: v.x.to(TYPES[v.types["out"]].dtype, copy=True),
@@ -192,7 +191,7 @@ CSR_GATHER = Operator(
     run_time={"rows": BUCKETED, "length": lambda v: 2**16},
     may_be_zero=("length",),
     flattens=True,
-    kernels=[MapKernel(_TEMPLATE, name=_NAME, takes="arguments")],
+    kernels=[MapKernel("pointwise/csr_gather.cuh.j2", name=_NAME, takes="arguments")],
     formula=lambda v: v.values * gathered(v.x, v.indices),
     samples=lambda v, draw: {"indices": draw.indices(v.length, v.count or v.rows * v.cols)},
 )
