@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 4096] * B[4096, 4096]^T), bf16 in, bf16 out, for sm_80.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_80,code=sm_80 -shared -Xcompiler -fPIC sm80_bias_gelu.cu -o libsm80_bias_gelu.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu pair=0x345ea143 checksum=e3fae8f0
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu pair=0x345ea143 checksum=e46ae90a
 // problem: arch=sm_80 dtype=bf16 out=bf16 m=4096 n=4096 k=4096 bias=bf16 activation=gelu
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=2
@@ -288,16 +288,20 @@ struct StridedOutput {
   __device__ int64_t offset(int row, int col) const { return row * row_stride + col * col_stride; }
 };
 
-// These spare a kernel that only reads such values the time that cuda_bf16.h and cuda_fp16.h take to compile.
+// These spare a kernel the time that cuda_bf16.h and cuda_fp16.h take to compile.
 struct Bf16 {
   uint16_t bits;
 
+  Bf16() = default;
+  __device__ explicit Bf16(float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
   __device__ operator float() const { return __uint_as_float(uint32_t{bits} << 16); }
 };
 
 struct F16 {
   uint16_t bits;
 
+  F16() = default;
+  __device__ explicit F16(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
   __device__ operator float() const {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -1,7 +1,7 @@
 // C[M, 768] = epilogue(A[M, 2048] * B[1536, 2048]^T), by groups of rows, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_grouped_swiglu.cu -o libsm90_grouped_swiglu.so
 //
-// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=d9b2aa3d
+// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=f9744a59
 // problem: arch=sm_90a dtype=bf16 out=f32 m=32 n=1536 k=2048 batch=128 shared_a=true grouped=true activation=swiglu
 // call: m=4096 batch=128 a_row_stride=2048 b_batch_stride=3145728 b_row_stride=2048 out_row_stride=768
 // config: block_m=64 block_n=128 stages=8 alternate=true stream_b=true
@@ -345,7 +345,7 @@ struct Matrix {
 // Describes `matrix` to TMA. In shared memory a box's rows are `swizzle_bytes` wide, with their 16-byte chunks
 // permuted so that a column spreads over all banks.
 cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix matrix, uint32_t box_rows,
-                              uint32_t box_cols, int swizzle_bytes) {
+                              uint32_t box_cols, int swizzle_bytes, uint32_t box_matrices = 1) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   if (encode == nullptr) return cudaErrorInsufficientDriver;
 
@@ -354,7 +354,7 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
   const Size extent[] = {Size(matrix.cols), Size(matrix.rows), Size(matrix.count), Size(matrix.batches)};
   const Size stride[] = {Size(matrix.row_bytes), Size(matrix.count > 1 ? matrix.matrix_bytes : 32),
                          Size(matrix.batches > 1 ? matrix.batch_bytes : 32)};
-  const cuuint32_t box[] = {box_cols, box_rows, 1, 1}, every_element[] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {box_cols, box_rows, box_matrices, 1}, every_element[] = {1, 1, 1, 1};
   const CUtensorMapSwizzle swizzle = swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
@@ -624,11 +624,14 @@ __device__ __forceinline__ float two_to_the(float x) {
   return x;
 }
 
-__device__ __forceinline__ float silu(float x) {
-  float sigmoid = 1 + two_to_the(-kLog2E * x);
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
-  return x * sigmoid;
+// 1 / (1 + 2^exponent)
+__device__ __forceinline__ float logistic(float exponent) {
+  float result = 1 + two_to_the(exponent);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
+  return result;
 }
+
+__device__ __forceinline__ float silu(float x) { return x * logistic(-kLog2E * x); }
 
 // Finishes a strip's sums from register `first` on. The intrinsics keep the compiler from fusing operations in one
 // config and not in another.

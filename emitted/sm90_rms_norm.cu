@@ -1,7 +1,7 @@
 // rms_norm of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_rms_norm.cu -o libsm90_rms_norm.so
 //
-// opengemm: version=1 op=rms_norm entry=rms_norm_bf16_16384_4096 pair=0x0a9bed92 checksum=4a516d04
+// opengemm: version=1 op=rms_norm entry=rms_norm_bf16_16384_4096 pair=0x0a9bed92 checksum=4ea6e3be
 // problem: arch=sm_90a dtype=bf16 rows=8192 cols=4096 weight=bf16 vector=8
 // call: rows=16384 x_row_stride=4096 out_row_stride=4096 eps=1e-06
 // config: row_threads=256
@@ -224,49 +224,8 @@ __device__ __forceinline__ void store(T* to, Vector<From, kWidth> vector) {
 constexpr int kCols = 4096;
 constexpr int kBlockThreads = 256;
 constexpr int kTeamThreads = kBlockThreads;
-constexpr int kSlots = ceil_div(kCols, kTeamThreads * kVector);
 
 #define TEAM_KERNEL __global__ void __launch_bounds__(kBlockThreads)
-
-using Floats = Vector<float>;
-
-template <typename Operand>
-__device__ __forceinline__ float lane_of(const Operand& operand, int index) {
-  if constexpr (std::is_arithmetic_v<Operand>) {
-    return operand;
-  } else {
-    return operand[index];
-  }
-}
-
-// Applies a function of single values to vectors. A scalar stands for a vector that is full of it.
-template <typename Function, typename... Operands>
-__device__ __forceinline__ Floats each(Function function, const Operands&... operands) {
-  Floats result;
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) result[i] = function(lane_of(operands, i)...);
-  return result;
-}
-
-__device__ __forceinline__ Floats operator+(const Floats& a, const auto& b) {
-  return each([](float x, float y) { return x + y; }, a, b);
-}
-
-__device__ __forceinline__ Floats operator-(const Floats& a, const auto& b) {
-  return each([](float x, float y) { return x - y; }, a, b);
-}
-
-__device__ __forceinline__ Floats operator*(const Floats& a, const auto& b) {
-  return each([](float x, float y) { return x * y; }, a, b);
-}
-
-template <typename Combine>
-__device__ __forceinline__ float fold(const Floats& vector, Combine combine) {
-  float result = vector[0];
-#pragma unroll
-  for (int i = 1; i < kVector; ++i) result = combine(result, vector[i]);
-  return result;
-}
 
 // Reductions go in a fixed order, and give every thread that takes part the result.
 
@@ -317,6 +276,48 @@ template <typename T, typename Combine>
 __device__ __forceinline__ T across_row(T value, Combine combine) {
   return reduce_block<kBlockThreads / 32>(value, combine);
 }
+
+using Floats = Vector<float>;
+
+template <typename Operand>
+__device__ __forceinline__ float lane_of(const Operand& operand, int index) {
+  if constexpr (std::is_arithmetic_v<Operand>) {
+    return operand;
+  } else {
+    return operand[index];
+  }
+}
+
+// Applies a function of single values to vectors. A scalar stands for a vector that is full of it.
+template <typename Function, typename... Operands>
+__device__ __forceinline__ Floats each(Function function, const Operands&... operands) {
+  Floats result;
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) result[i] = function(lane_of(operands, i)...);
+  return result;
+}
+
+__device__ __forceinline__ Floats operator+(const Floats& a, const auto& b) {
+  return each([](float x, float y) { return x + y; }, a, b);
+}
+
+__device__ __forceinline__ Floats operator-(const Floats& a, const auto& b) {
+  return each([](float x, float y) { return x - y; }, a, b);
+}
+
+__device__ __forceinline__ Floats operator*(const Floats& a, const auto& b) {
+  return each([](float x, float y) { return x * y; }, a, b);
+}
+
+template <typename Combine>
+__device__ __forceinline__ float fold(const Floats& vector, Combine combine) {
+  float result = vector[0];
+#pragma unroll
+  for (int i = 1; i < kVector; ++i) result = combine(result, vector[i]);
+  return result;
+}
+
+constexpr int kSlots = ceil_div(kCols, kTeamThreads * kVector);
 
 struct Place {
   int slot, col;

@@ -1,7 +1,7 @@
 // swiglu of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_swiglu.cu -o libsm90_swiglu.so
 //
-// opengemm: version=1 op=swiglu entry=swiglu_bf16_58720256 pair=0xf83949e0 checksum=63afd9c1
+// opengemm: version=1 op=swiglu entry=swiglu_bf16_58720256 pair=0xf83949e0 checksum=2664ce11
 // problem: arch=sm_90a dtype=bf16 count=33554432 vector=8
 // call: count=58720256
 // config: threads=256
@@ -206,13 +206,18 @@ __device__ __forceinline__ float two_to_the(float x) {
   return x;
 }
 
-__device__ __forceinline__ float silu(float x) {
-  float sigmoid = 1 + two_to_the(-kLog2E * x);
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
-  return x * sigmoid;
+// 1 / (1 + 2^exponent)
+__device__ __forceinline__ float logistic(float exponent) {
+  float result = 1 + two_to_the(exponent);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
+  return result;
 }
 
-__device__ __forceinline__ void activate(float gate, float up, float& out) { out = silu(gate) * up; }
+__device__ __forceinline__ float silu(float x) { return x * logistic(-kLog2E * x); }
+
+__device__ __forceinline__ void compute(float gate, float up, float& out) {
+  out = silu(gate) * up;
+}
 
 // A block takes kThreads * kSlots vectors that follow each other. A thread loads all of its own before it uses one.
 constexpr int kThreads = 256;
@@ -242,7 +247,7 @@ __device__ __forceinline__ void map_vectors(const Arguments& args, int64_t first
     Vector<Wide<Value>, kWidth> out;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      activate(gate[i], up[i], out[i]);
+      compute(gate[i], up[i], out[i]);
     }
     store(args.out + at, out);
   }

@@ -1,10 +1,12 @@
 #!/usr/bin/env python3
 """Writes the pairs in emitted/. They are the examples, and a test compares them with what the templates give."""
 
+import shlex
 from pathlib import Path
 
 from opengemm.cli import main
 
+SUITE = shlex.quote(str(Path(__file__).with_name("fused_suite.py")))
 EXAMPLES = {
     "sm90_bf16_large": "--arch sm_90a --dtype bf16 --shape 4096 4096 4096",
     "sm90_bf16_short_k": "--arch sm_90a --dtype bf16 --shape 4096 24576 1536 --out-dtype bf16",
@@ -20,6 +22,8 @@ EXAMPLES = {
     "sm90_swiglu": "--arch sm_90a --op swiglu --shape 4096 14336",
     "sm90_rope": "--arch sm_90a --op rope --shape 4096 32 8 128 1 1 --set k=true positions=true theta=500000",
     "sm90_flash_attn": "--arch sm_90a --op flash_attn --shape 8192 8192 32 8 128 1 --set causal=true",
+    "sm90_fused_norm": f"--arch sm_90a --function {SUITE}:residual_norm --shape 512x4096 --shape 512x4096 --shape 4096",
+    "sm90_fused_gate": f"--arch sm_90a --function {SUITE}:gate_and_up --shape 4096x1024 --shape 4096x1024",
     "sm100_bf16_large": "--arch sm_100a --dtype bf16 --shape 4096 4096 4096",
     "sm100_bf16_decode": "--arch sm_100a --dtype bf16 --shape 16 4096 14336 --out-dtype bf16",
     "sm100_e3m2": "--arch sm_100a --dtype e3m2 --shape 2048 2048 2048",
@@ -30,7 +34,7 @@ EXAMPLES = {
 
 def emit_examples(folder: Path) -> None:
     for name, flags in EXAMPLES.items():
-        if status := main(["emit", *flags.split(), "--file", str(folder / name), "--overwrite"]):
+        if status := main(["emit", *shlex.split(flags), "--file", str(folder / name), "--overwrite"]):
             raise SystemExit(status)
 
 

@@ -1,0 +1,1137 @@
+// gate_and_up, traced from torch, for sm_90a.
+// Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_fused_gate.cu -o libsm90_fused_gate.so
+//
+// opengemm: version=1 op=fused entry=gate_and_up_bf16_4096x1024 pair=0x52ef0c29 checksum=84bf4ebe
+// problem: arch=sm_90a dtype=bf16 steps=x4b46c0d80c121335
+// call: rows=4096
+// config: kernels=1
+//
+// What it computes, which `opengemm check` reads:
+// step: def gate_and_up
+// step: x = input(;0, 32, 1024, 1) bf16[rows, 1024]
+// step: weight = input(;1, 32, 1024, 1) bf16[4096, 1024]
+// step: 2 = product(x, weight; 'bf16') bf16[rows, 4096]
+// step: gate = slice(2; 1, 0, 1) bf16[rows, 2048]
+// step: 4 = silu(gate) bf16[rows, 2048]
+// step: up = slice(2; 1, 2048, 1) bf16[rows, 2048]
+// step: 6 = mul(4, up) bf16[rows, 2048] stored
+// step: out = copy(6; 1) bf16[rows, 2048]
+
+#include "sm90_fused_gate.cuh"
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x52ef0c29
+#error "this file and its header were emitted for different kernels; emit the pair again"
+#endif
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+#include <float.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+#include <type_traits>
+
+// A build may have targets that lack this file's instructions: even -arch=sm_90a adds a plain sm_90. For those the
+// instructions are dropped and the kernels limited to one thread, so the file compiles and CUDA refuses the launch.
+#pragma push_macro("__launch_bounds__")
+#pragma push_macro("__cluster_dims__")
+#if defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#undef __launch_bounds__
+#undef __cluster_dims__
+#define __launch_bounds__(...) __attribute__((launch_bounds(1)))
+#define __cluster_dims__(...)
+#define asm while (false) asm
+#endif
+
+// Helpers come by topic, and a kernel need not use them all.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress declared_but_not_referenced
+
+namespace {
+
+// The kernels, in the order of their launches:
+//
+//   Kernel 1: linear, silu, mul
+//     from x, weight to out
+
+#define RETURN_IF_FAILED(call)                                                   \
+  do {                                                                           \
+    if (const cudaError_t status = (call); status != cudaSuccess) return status; \
+  } while (0)
+
+template <typename Integer>
+__host__ __device__ constexpr Integer ceil_div(Integer value, int divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+// PTX names shared memory by 32-bit addresses of its own.
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// ---- Launching ----
+
+// A dependent launch starts while the previous kernel in the stream is finishing. Every thread waits for that one's
+// end before it reads or writes global memory. The next kernel may begin its own set-up then, or later.
+__device__ __forceinline__ void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+__device__ __forceinline__ void wait_for_previous_kernel(bool starts_next = true) {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (starts_next) start_next_kernel();
+}
+
+struct Launch {
+  int64_t blocks;
+  int threads;
+  cudaStream_t stream;
+  size_t shared_bytes = 0;
+  bool is_dependent = false;
+  int cluster_size = 0;  // 0 gives plain CTAs, which start sooner than clusters of one
+
+  cudaLaunchConfig_t config(cudaLaunchAttribute (&attributes)[2]) const {
+    unsigned count = 0;
+    if (is_dependent) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_size > 0) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_size), 1, 1};
+    }
+    return {static_cast<unsigned>(blocks), static_cast<unsigned>(threads), shared_bytes, stream, attributes, count};
+  }
+
+  template <typename Kernel, typename... Parameters>
+  cudaError_t run(Kernel kernel, const Parameters&... parameters) const {
+    if (blocks > INT32_MAX) return cudaErrorInvalidValue;
+    cudaLaunchAttribute attributes[2] = {};
+    const cudaLaunchConfig_t settings = config(attributes);
+    return cudaLaunchKernelEx(&settings, kernel, parameters...);
+  }
+};
+
+// How many clusters of this launch the current device runs at once. The query is slow, hence the memo.
+template <auto kKernel>
+cudaError_t resident_clusters(Launch launch, int* clusters) {
+  constexpr int kRememberedDevices = 64;
+  thread_local int remembered[kRememberedDevices];
+  int device;
+  RETURN_IF_FAILED(cudaGetDevice(&device));
+  *clusters = device < kRememberedDevices ? remembered[device] : 0;
+  if (*clusters > 0) return cudaSuccess;
+  launch.cluster_size = max(launch.cluster_size, 1);  // the query needs one
+  cudaLaunchAttribute attributes[2] = {};
+  const cudaLaunchConfig_t config = launch.config(attributes);
+  RETURN_IF_FAILED(cudaOccupancyMaxActiveClusters(clusters, kKernel, &config));
+  if (device < kRememberedDevices) remembered[device] = *clusters;
+  return *clusters > 0 ? cudaSuccess : cudaErrorLaunchOutOfResources;
+}
+
+// ---- Dynamic shared memory ----
+
+template <typename Shared>
+__device__ __forceinline__ Shared& shared_memory() {
+  static_assert(sizeof(Shared) <= 227 * 1024, "more shared memory than a CTA can have");
+  extern __shared__ __align__(1024) uint8_t shared_bytes[];
+  return *reinterpret_cast<Shared*>(shared_bytes);
+}
+
+// Asking the runtime for a function of the driver's spares linking -lcuda. It is null if the driver is too old.
+template <typename Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+  return reinterpret_cast<Function*>(function);
+}
+
+// Opts a kernel in to large shared memory, which also gives a new thread the context that the driver needs. That is
+// slow beside a launch, so a thread does it only when it finds itself in another context.
+template <auto kKernel, size_t kBytes>
+cudaError_t allow_shared_memory() {
+  static const auto context_id = driver_function<int(void* context, unsigned long long* id)>("cuCtxGetId");
+  thread_local unsigned long long allowed_in = ~0ull;
+  unsigned long long id;
+  const bool has_context = context_id != nullptr && context_id(nullptr, &id) == 0;
+  if (has_context && id == allowed_in) return cudaSuccess;
+  RETURN_IF_FAILED(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kBytes));
+  if (has_context) allowed_in = id;
+  return cudaSuccess;
+}
+
+// ---- Barriers ----
+
+// True in one lane of the warp. Unlike `lane == 0`, it tells the compiler that only one lane goes on.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+// An mbarrier. A phase completes when all its arrivals and all its expected bytes are in; then the next begins.
+struct Barrier {
+  uint64_t state;
+
+  __device__ uint32_t address() const { return shared_address(this); }
+
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  __device__ void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
+  // Waits for the phase of this parity to complete. On a fresh barrier, parity 1 counts as complete.
+  __device__ void wait(uint32_t parity) {
+    uint32_t done;
+    do {
+      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                   : "=r"(done)
+                   : "r"(address()), "r"(parity)
+                   : "memory");
+    } while (!done);
+  }
+};
+
+// Makes initialised barriers visible to TMA and to the other CTAs of a cluster.
+__device__ __forceinline__ void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// ---- Producers and consumers ----
+
+// The shuffle shows the compiler that all lanes have the same value.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(0xffffffff, threadIdx.x / 32, 0); }
+
+// A position in a ring of slots, with the parity of the current lap.
+template <int kSlots>
+struct Ring {
+  uint32_t slot = 0;
+  uint32_t parity = 0;
+
+  __device__ void advance() {
+    if (++slot == kSlots) {
+      slot = 0;
+      parity ^= 1;
+    }
+  }
+
+  __device__ void skip(uint32_t count) {
+    parity ^= (slot + count) / kSlots % 2;
+    slot = (slot + count) % kSlots;
+  }
+};
+
+// ---- Warpgroups ----
+
+// Each leaves the threads of the calling warpgroup with kRegisters. A CTA keeps the total that it started with.
+template <int kRegisters>
+__device__ __forceinline__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Ping-pong: named barrier 1 + w says that it is warpgroup w's turn. It and the one that passes make 256 threads.
+__device__ __forceinline__ void wait_for_turn(int warpgroup) {
+  asm volatile("bar.sync %0, 256;" ::"r"(1 + warpgroup) : "memory");
+}
+
+__device__ __forceinline__ void pass_turn_to(int warpgroup) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(1 + warpgroup) : "memory");
+}
+
+// ---- Clusters ----
+
+// The address of the same place in the shared memory of another CTA of this cluster.
+__device__ __forceinline__ uint32_t address_in_cta(const void* pointer, uint32_t rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+// Every thread of every CTA in the cluster takes part. It publishes no ordinary writes, which spares a slow fence.
+__device__ __forceinline__ void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void arrive_in_cta(Barrier& barrier, uint32_t rank) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(&barrier, rank)) : "memory");
+}
+
+// ---- TMA ----
+//
+// A tensor map describes a matrix and a box. TMA copies the box at a given corner, reading zeros and skipping writes
+// outside the matrix. A load credits its bytes, when they have landed, to the barrier at the address `arrived`.
+
+struct Corner {
+  int row, col, matrix = 0;
+};
+
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5}], [%2];"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived),
+                 "r"(at.col), "r"(at.row), "r"(at.matrix)
+               : "memory");
+}
+
+// L2 evicts data that is read once before anything else.
+__device__ __forceinline__ uint64_t l2_policy(bool is_read_once) {
+  uint64_t policy;
+  if (is_read_once) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  if (!is_read_once) asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ void tma_stream(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1, {%4, %5, %6}], [%2], %3;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "l"(l2_policy(true)),
+                 "r"(at.col), "r"(at.row), "r"(at.matrix)
+               : "memory");
+}
+
+// Reads the box once, and delivers it and its credit to each CTA whose rank's bit is set.
+__device__ __forceinline__ void tma_multicast(void* to, const CUtensorMap& map, Corner at, uint32_t arrived,
+                                              uint16_t ranks) {
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               " [%0], [%1, {%4, %5, %6}], [%2], %3;"
+               ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "h"(ranks),
+                 "r"(at.col), "r"(at.row), "r"(at.matrix)
+               : "memory");
+}
+
+// Has L2 fetch a box.
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner at, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%2, %3, %4}], %1;"
+               ::"l"(&map), "l"(policy), "r"(at.col), "r"(at.row), "r"(at.matrix));
+}
+
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner at, const void* from) {
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
+               ::"l"(&map), "r"(shared_address(from)), "r"(at.col), "r"(at.row), "r"(at.matrix)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Returns when all but this thread's latest kPending stores have finished reading shared memory.
+template <int kPending>
+__device__ __forceinline__ void wait_for_tma_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// The whole warp calls this between its own use of shared memory and TMA's. A barrier alone would not do: TMA could
+// miss the warp's stores, or overtake its loads.
+__device__ __forceinline__ void hand_over_to_tma() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();
+}
+
+// A matrix in global memory. There may be a stack of them, and a batch of such stacks.
+struct Matrix {
+  const void* data;
+  int64_t rows, cols;
+  int64_t row_bytes;  // from one row to the next
+  int64_t count = 1, matrix_bytes = 0;
+  int64_t batches = 1, batch_bytes = 0;
+};
+
+// Describes `matrix` to TMA. In shared memory a box's rows are `swizzle_bytes` wide, with their 16-byte chunks
+// permuted so that a column spreads over all banks.
+cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix matrix, uint32_t box_rows,
+                              uint32_t box_cols, int swizzle_bytes, uint32_t box_matrices = 1) {
+  static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  if (encode == nullptr) return cudaErrorInsufficientDriver;
+
+  constexpr int kRank = 3;
+  using Size = cuuint64_t;
+  const Size extent[] = {Size(matrix.cols), Size(matrix.rows), Size(matrix.count), Size(matrix.batches)};
+  const Size stride[] = {Size(matrix.row_bytes), Size(matrix.count > 1 ? matrix.matrix_bytes : 32),
+                         Size(matrix.batches > 1 ? matrix.batch_bytes : 32)};
+  const cuuint32_t box[] = {box_cols, box_rows, box_matrices, 1}, every_element[] = {1, 1, 1, 1};
+  const CUtensorMapSwizzle swizzle = swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                     : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                     : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                                           : CU_TENSOR_MAP_SWIZZLE_NONE;
+  // Promoting reads to 256 bytes costs DRAM 2 to 3 % of its speed, and undoes the gain of a prefetch.
+  const CUresult result =
+      encode(map, type, kRank, const_cast<void*>(matrix.data), extent, stride, box, every_element,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+// ---- Strips ----
+//
+// mma.sync, wgmma and tcgen05.ld all leave a warp with strips of 16 rows of sums. Of each 8 x 8 square of a strip, a
+// lane has two neighbours in one row.
+
+constexpr int kStripRows = 16;
+
+__device__ __forceinline__ int lane() { return threadIdx.x % 32; }
+
+// Where in a strip register i of a lane lies.
+__device__ __forceinline__ int row_of(int i, int lane) { return lane / 4 + 8 * (i / 2 % 2); }
+__device__ __forceinline__ int col_of(int i, int lane) { return 8 * (i / 4) + 2 * (lane % 4) + i % 2; }
+
+// ---- wgmma ----
+//
+// A whole warpgroup issues one, and it runs asynchronously. It multiplies a slab of 64 rows of x over 32 bytes of K,
+// and each of the four warps gets one strip of the sums.
+
+// Describes rows of kRowBytes swizzled bytes, as TMA wrote them. Its fields, and `offset`, count in units of 16 bytes.
+template <int kRowBytes>
+__device__ __forceinline__ uint64_t describe(const void* rows, uint32_t offset = 0) {
+  static_assert(kRowBytes == 128 || kRowBytes == 64);
+  constexpr uint64_t kSwizzle = uint64_t{kRowBytes == 128 ? 1 : 2} << 62;
+  constexpr uint64_t kEightRowStride = uint64_t{8 * kRowBytes / 16} << 32;
+  return kSwizzle | kEightRowStride | ((shared_address(rows) & 0x3FFFF) / 16 + offset);
+}
+
+// A further field, for an operand that is read down its columns and goes on in another panel of such rows.
+template <uint32_t kPanelBytes>
+constexpr uint32_t kPanelStride = kPanelBytes / 16 << 16;
+
+// d = x * y^T, plus d if `accumulate`.
+__device__ __forceinline__ void mma(float (&d)[64], uint64_t x, uint64_t y, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %66, 0;"
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+      "}, %64, %65, p, 1, 1, 0, 0; }"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
+        "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
+        "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
+        "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]),
+        "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]), "+f"(d[32]), "+f"(d[33]), "+f"(d[34]),
+        "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]), "+f"(d[40]), "+f"(d[41]),
+        "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]), "+f"(d[48]),
+        "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
+        "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]),
+        "+f"(d[63])
+      : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
+}
+
+__device__ __forceinline__ void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Returns when all but the latest kPending committed groups have finished.
+template <int kPending>
+__device__ __forceinline__ void wait_for_mmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// The compiler does not know that wgmma is asynchronous. These keep it from moving arithmetic past a fence or a wait.
+__device__ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ __forceinline__ void pin(uint32_t& word) { asm volatile("" : "+r"(word)::"memory"); }
+
+template <typename T, int kCount>
+__device__ __forceinline__ void pin(T (&values)[kCount]) {
+#pragma unroll
+  for (T& value : values) pin(value);
+}
+
+// These spare a kernel the time that cuda_bf16.h and cuda_fp16.h take to compile.
+struct Bf16 {
+  uint16_t bits;
+
+  Bf16() = default;
+  __device__ explicit Bf16(float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+  __device__ operator float() const { return __uint_as_float(uint32_t{bits} << 16); }
+};
+
+struct F16 {
+  uint16_t bits;
+
+  F16() = default;
+  __device__ explicit F16(float value) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+  __device__ operator float() const {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+  }
+};
+
+template <typename Narrow>
+__device__ __forceinline__ uint32_t rounded_pair(float2 values) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<Narrow, Bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(values.y), "f"(values.x));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(values.y), "f"(values.x));
+  }
+  return pair;
+}
+
+// The nearest value that a narrower type has.
+template <typename Narrow>
+__device__ __forceinline__ float narrow(float value) { return static_cast<float>(Narrow(value)); }
+
+template <typename T, int kWidth>
+struct Vector {
+  T values[kWidth];
+
+  __device__ T& operator[](int index) { return values[index]; }
+  __device__ T operator[](int index) const { return values[index]; }
+};
+
+template <int kBytes>
+using Bits = std::conditional_t<kBytes <= 2, std::conditional_t<kBytes == 1, uint8_t, uint16_t>,
+                                std::conditional_t<kBytes == 4, uint32_t, uint64_t>>;
+
+// A vector as memory has it. Narrow values stay together in their 32-bit words until they are used.
+template <typename T, int kWidth>
+struct alignas(kWidth * sizeof(T)) Packed {
+  static constexpr int kInWord = sizeof(T) >= 4 ? 1 : kWidth * sizeof(T) >= 4 ? 4 / sizeof(T) : kWidth;
+  Bits<kInWord * sizeof(T)> words[kWidth / kInWord];
+};
+
+template <int kWidth, typename T>
+__device__ __forceinline__ Packed<T, kWidth> load(const T* from) {
+  return *reinterpret_cast<const Packed<T, kWidth>*>(from);
+}
+
+template <typename To, typename From>
+__device__ __forceinline__ To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// What arithmetic on a T is done in.
+template <typename T>
+using Wide = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
+
+template <typename T, int kWidth>
+__device__ __forceinline__ Vector<Wide<T>, kWidth> unpack(Packed<T, kWidth> packed) {
+  Vector<Wide<T>, kWidth> vector;
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) {
+    const auto word = packed.words[i / packed.kInWord];
+    const Bits<sizeof(T)> bits = word >> i % packed.kInWord * 8 * sizeof(T);
+    vector[i] = static_cast<Wide<T>>(same_bits<T>(bits));
+  }
+  return vector;
+}
+
+template <typename T, typename From, int kWidth>
+__device__ __forceinline__ Packed<T, kWidth> pack(Vector<From, kWidth> vector) {
+  Packed<T, kWidth> packed = {};
+  const auto put = [&](int i, auto rounded) {
+    packed.words[i / packed.kInWord] |= same_bits<Bits<sizeof rounded>>(rounded) << i % packed.kInWord * 8 * sizeof(T);
+  };
+  if constexpr (std::is_same_v<T, Bf16> && kWidth > 1) {  // one instruction rounds two values
+#pragma unroll
+    for (int i = 0; i < kWidth; i += 2) put(i, rounded_pair<Bf16>(make_float2(vector[i], vector[i + 1])));
+  } else if constexpr (std::is_same_v<T, F16> && kWidth > 1) {  // one instruction rounds two values
+#pragma unroll
+    for (int i = 0; i < kWidth; i += 2) put(i, rounded_pair<F16>(make_float2(vector[i], vector[i + 1])));
+  } else {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) put(i, static_cast<T>(vector[i]));
+  }
+  return packed;
+}
+
+// To global memory. Left to itself, the compiler sometimes splits a store into words.
+template <typename T, int kWidth>
+__device__ __forceinline__ void store(T* to, Packed<T, kWidth> packed) {
+  if constexpr (sizeof packed >= 8) {
+    const auto words = same_bits<Vector<uint32_t, sizeof packed / 4>>(packed);
+#pragma unroll
+    for (int i = 0; i < sizeof packed / 4; i += 4) {
+      const uint32_t* const target = reinterpret_cast<uint32_t*>(to) + i;
+      if constexpr (sizeof packed == 8) {
+        asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(words[0]), "r"(words[1]) : "memory");
+      } else {
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(target), "r"(words[i]), "r"(words[i + 1]),
+                     "r"(words[i + 2]), "r"(words[i + 3]) : "memory");
+      }
+    }
+  } else {
+    *reinterpret_cast<Packed<T, kWidth>*>(to) = packed;
+  }
+}
+
+template <typename T, typename From, int kWidth>
+__device__ __forceinline__ void store(T* to, Vector<From, kWidth> vector) {
+  store(to, pack<T>(vector));
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+__device__ __forceinline__ float two_to_the(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// 1 / (1 + 2^exponent)
+__device__ __forceinline__ float logistic(float exponent) {
+  float result = 1 + two_to_the(exponent);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
+  return result;
+}
+
+__device__ __forceinline__ float silu(float x) { return x * logistic(-kLog2E * x); }
+
+// ======== Kernel 1: linear, silu, mul ========
+//
+// A product in bf16 with 4096 columns, and the steps after it.
+// Knobs: block_m=128 block_n=128 stages=7 cluster_m=2 alternate=true
+
+namespace kernel1_linear_silu_mul {
+
+// Warpgroup 0 is the producer: one of its threads fills a ring of stages by TMA, each with one step of K.
+// Warpgroups 1 and 2 are consumers, and play ping-pong: while one stores its tile, the other has the tensor cores.
+//
+//   barrier              arrivals                                  waited on by
+//   stage_full[s]        the producer, plus TMA's bytes            consumers
+//   stage_empty[s]       each warp of the patch that reads it      the producer
+
+// ---- Shape ----
+//
+// The tensor cores compute D = X * Y^T, one tile at a time.
+// Here X is A and Y is B, so D is C.
+
+constexpr int kN = 4096;
+constexpr int kK = 1024;
+constexpr int kLargestSize = 1 << 30;  // keeps every coordinate within an int
+
+using Accumulator = float;
+using Output = float;
+
+constexpr int kTileRows = 128;
+constexpr int kTileCols = 128;
+
+// A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
+constexpr int kPatchRows = 2;  // in tiles
+constexpr int kPatchCols = 1;
+constexpr int kPatchTiles = kPatchRows * kPatchCols;
+constexpr int kSplitK = 1;  // CTAs that share a tile, each taking a range of K
+constexpr int kClusterSize = kPatchTiles * kSplitK;
+constexpr int kBandPatches = 8;  // see Schedule
+
+constexpr int kStepBytes = 128;  // of each row, per stage: the width of the widest swizzle
+constexpr int kStepK = 64;  // the values that they hold
+constexpr int kSteps = (kK + kStepK - 1) / kStepK;
+constexpr int kStages = 7;
+
+// ---- Warps ----
+
+constexpr int kConsumers = 2;  // warpgroups
+constexpr int kProducerWarps = 4;
+constexpr int kThreads = 32 * kProducerWarps + 128 * kConsumers;
+constexpr int kTileWarps = 4;  // warps that work on one tile
+constexpr int kSlabRows = 64;
+constexpr int kSlabs = kTileRows / (kStripRows * kTileWarps);  // per warpgroup
+static_assert(kSlabs * kStripRows * kTileWarps == kTileRows, "a warpgroup takes whole slabs");
+constexpr int kStripRegisters = kStripRows * kTileCols / 32;  // a warp has one strip of each
+using Strip = Accumulator[kStripRegisters];
+
+// ---- Tile order ----
+
+struct Tile {
+  int row, col;  // of its first element in D
+  int matrix = 0;
+  static constexpr int first_k = 0, end_k = kK;
+
+  __device__ int steps() const { return kSteps; }
+
+  __device__ Tile moved(int down, int across) const {
+    Tile part = *this;
+    part.row += down, part.col += across;
+    return part;
+  }
+};
+
+struct Steps {
+  int first, end;
+};
+
+// Those of a tile that fall to part `split` of its kSplitK.
+__device__ __forceinline__ Steps share_of(int steps, int split) {
+  return {steps * split / kSplitK, steps * (split + 1) / kSplitK};
+}
+
+// Numbers the patches so that those in flight together cover a squarish part of D, whose operands fit in L2.
+// They go down each column of a band of kBandPatches rows, and each band runs back the way the last one came.
+struct Schedule {
+  int rows, cols;  // of D
+
+  __host__ __device__ int down() const { return ceil_div(rows, kTileRows * kPatchRows); }
+  __host__ __device__ int across() const { return ceil_div(cols, kTileCols * kPatchCols); }
+  __host__ __device__ int patches() const { return down() * across(); }
+
+  // `place` numbers the tiles of a patch, row by row.
+  __device__ Tile tile(int patch, int place) const {
+    const int band = patch / (kBandPatches * across());
+    const int in_band = patch % (kBandPatches * across());
+    const int height = min(kBandPatches, down() - band * kBandPatches);
+    const int row = band * kBandPatches + in_band % height;
+    const int col = band % 2 == 0 ? in_band / height : across() - 1 - in_band / height;
+    Tile tile;
+    tile.row = (row * kPatchRows + place / kPatchCols) * kTileRows;
+    tile.col = (col * kPatchCols + place % kPatchCols) * kTileCols;
+    return tile;
+  }
+};
+
+// What the traced code reads and writes.
+struct Tensors {
+  Bf16* out;
+};
+
+// ---- Arguments ----
+
+// What the kernel is told of one call.
+struct Arguments {
+  CUtensorMap x, y, x_edge, y_edge;
+  Tensors tensors;
+  Schedule schedule;
+};
+
+// ---- Traced epilogue ----
+//
+// The four lanes that hold a row of a strip exchange sums, so that each has neighbours and can move whole vectors.
+// They take the row in parts, of a fixed number of columns.
+
+namespace traced {
+
+constexpr int kVector = 8;
+constexpr int kPartCols = 64, kParts = ceil_div(kN, kPartCols);
+constexpr int kSlotCols = 4 * kVector;
+
+template <int kCols>
+constexpr int kSlots = kPartCols / (kN / kCols) / kSlotCols;
+
+struct Place {
+  int slot, col;
+};
+
+// One pass over this lane's share of a part.
+template <int kCols, typename Body>
+__device__ __forceinline__ void for_each_place(int part, Body body) {
+#pragma unroll
+  for (int slot = 0; slot < kSlots<kCols>; ++slot) {
+    const int col = (part * kSlots<kCols> + slot) * kSlotCols + lane() % 4 * kVector;
+    if (kN % kPartCols == 0 || col < kCols) body(Place{slot, col});
+  }
+}
+
+__device__ __forceinline__ bool is_first_thread(int) { return lane() % 4 == 0; }
+
+struct Sums {
+  Vector<float, 2 * kVector> pairs[kPartCols / kSlotCols / 2];
+};
+
+// ---- linear, silu, mul ----
+
+// What is loaded ahead of the arithmetic.
+struct Kept {
+};
+
+__device__ __forceinline__ Kept load_kept(const Tensors& args, int64_t row, int part) {
+  Kept kept = {};
+  return kept;
+}
+
+__device__ __forceinline__ void compute(const Tensors& args, int64_t row, int part, const Kept& kept, const Sums& sums,
+                                        bool is_inside) {
+  for_each_place<2048>(part, [&](Place at) {
+    Vector<float, 8> out;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float gate = sums.pairs[at.slot][2 * i];
+      const float up = sums.pairs[at.slot][2 * i + 1];
+      out[i] = silu(gate) * up;
+    }
+    if (is_inside) store(args.out + row * 2048 + at.col, out);
+  });
+}
+
+// Each lane has two neighbours in each of four squares, kApart squares apart. Lane q gets all eight of square q.
+template <int kApart>
+__device__ __forceinline__ void exchange(float* to, const float* from) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) to[i] = from[i / 2 * 4 * kApart + i % 2];
+#pragma unroll
+  for (int bit = 1; bit <= 2; bit *= 2) {
+    const bool is_upper = lane() & bit;
+#pragma unroll
+    for (int low = 0; low < 8; ++low) {
+      if (low & 2 * bit) continue;
+      const int high = low + 2 * bit;
+      const float received = __shfl_xor_sync(0xffffffff, is_upper ? to[low] : to[high], bit);
+      to[low] = is_upper ? received : to[low];
+      to[high] = is_upper ? to[high] : received;
+    }
+  }
+}
+
+// `values` starts at a part's first register of one row.
+__device__ __forceinline__ Sums sums_of(const float* values) {
+  Sums sums;
+#pragma unroll
+  for (int i = 0; i < kPartCols / kSlotCols; ++i) {
+    exchange<2>(sums.pairs[i / 2].values + i % 2 * kVector, values + i / 2 * 32 + i % 2 * 4);
+  }
+  return sums;
+}
+
+// A turn is one part of one of a lane's two rows.
+constexpr int kTurns = 4 * kStripRegisters / kPartCols;
+__device__ constexpr int first_register(int turn) { return turn / 2 * (kPartCols / 2) + turn % 2 * 2; }
+
+// Beyond the matrix, a turn reads what lies at its edge, and stores nothing.
+struct Turn {
+  int64_t row;
+  int part;
+  bool is_inside;
+
+  __device__ Turn(const Schedule& d, const Tile& strip, int turn, int lane) {
+    const int down = strip.row + row_of(first_register(turn), lane);
+    const int across = strip.col + col_of(first_register(turn), 0);
+    row = min(down, d.rows - 1);
+    part = min(across / kPartCols, kParts - 1);
+    is_inside = down < d.rows && across < d.cols;
+  }
+};
+
+}  // namespace traced
+
+// A turn's loads start kAhead turns before its arithmetic.
+__device__ __forceinline__ void store_directly(const Strip& d, const Arguments& arguments, const Tile& strip,
+                                               int lane) {
+  constexpr int kAhead = 16;
+  traced::Kept kept[kAhead];
+  const auto start = [&](int turn) {
+    const traced::Turn at(arguments.schedule, strip, turn, lane);
+    if (turn < traced::kTurns) kept[turn % kAhead] = traced::load_kept(arguments.tensors, at.row, at.part);
+  };
+#pragma unroll
+  for (int turn = 0; turn < kAhead; ++turn) start(turn);
+  float values[kStripRegisters];
+#pragma unroll
+  for (int i = 0; i < kStripRegisters; ++i) values[i] = d[i];
+#pragma unroll
+  for (int turn = 0; turn < traced::kTurns; ++turn) {
+    const traced::Turn at(arguments.schedule, strip, turn, lane);
+    const traced::Sums sums = traced::sums_of(values + traced::first_register(turn));
+    traced::compute(arguments.tensors, at.row, at.part, kept[turn % kAhead], sums, at.is_inside);
+    start(turn + kAhead);
+  }
+}
+
+// ---- Shared memory ----
+
+// The swizzle repeats every 1024 bytes, so each operand starts on that boundary.
+struct alignas(1024) Stage {
+  uint8_t x[kTileRows][kStepBytes];
+  uint8_t y[kTileCols][kStepBytes];
+};
+
+struct Shared {
+  Stage stages[kStages];
+  Barrier stage_full[kStages];
+  Barrier stage_empty[kStages];
+};
+
+// This CTA's share of the work.
+struct Work {
+  int rank = blockIdx.x % kClusterSize;
+  int place = rank % kPatchTiles;  // which tile of each patch
+  int first_patch = blockIdx.x / kClusterSize;
+  int patch_stride = gridDim.x / kClusterSize;
+  int split = kSplitK > 1 ? rank / kPatchTiles : 0;  // which part of K
+};
+
+// ---- Producer ----
+
+constexpr int kBoxCols = kStepK;
+
+// What TMA has to know of each operand.
+//
+//   kRows, kSharers  a stage holds kRows rows, which kSharers CTAs need. Each loads a slice and multicasts it
+//   kIsTransposed    it lies in squares: a row for each value of K, with kStepK values along M or N
+//   kHasEdge         the box that would cross its last row has a map of its own, cut to fit
+//   kIsStack         each product has its own matrix
+//   kIsReadOnce      L2 may evict it first
+struct X {
+  static constexpr int kRows = kTileRows, kSharers = kPatchCols;
+  static constexpr bool kIsTransposed = false, kHasEdge = true, kIsStack = false, kIsReadOnce = false;
+};
+
+struct Y {
+  static constexpr int kRows = kTileCols, kSharers = kPatchRows;
+  static constexpr bool kIsTransposed = false, kHasEdge = false, kIsStack = false, kIsReadOnce = false;
+};
+
+template <typename Operand>
+constexpr int kBoxRows = (Operand::kIsTransposed ? kStepK : Operand::kRows) / Operand::kSharers;
+
+template <typename Operand>
+constexpr int kSquareBytes = Operand::kIsTransposed ? kStepK * kStepBytes : 0;
+
+// Where a step starts in the operands' maps.
+struct Depth {
+  int matrix, k;
+};
+
+__device__ __forceinline__ Depth depth_of(const Tile& tile, int step) { return {tile.matrix, step * kBoxCols}; }
+
+// Starts to load one step of the slice that lies `slice` rows into the stage. The stage starts at row `first`.
+template <typename Operand>
+__device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int first, int slice,
+                                           Depth depth, uint32_t arrived, uint16_t sharers) {
+  const auto load = [&](void* to, int row, int col) {
+    const Corner at = std::is_same_v<Operand, Y> ? Corner{0, col, row / 2} : Corner{row, col};
+    if constexpr (Operand::kSharers > 1) tma_multicast(to, map, at, arrived, sharers);
+    else if constexpr (Operand::kIsReadOnce) tma_stream(to, map, at, arrived);
+    else tma_load(to, map, at, arrived);
+  };
+  if constexpr (Operand::kIsTransposed) {
+    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
+  } else {
+    load(stage[slice], first + slice, depth.k);
+  }
+}
+
+// TMA can fill the rows beyond a matrix with zeros, but that is slower than loading real ones. Hence the edge's map.
+// The rest of its stage keeps whatever it held, which reaches only elements of D that are never stored.
+template <typename Operand>
+cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix) {
+  constexpr CUtensorMapDataType kType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  // B is a stack of pairs of rows.
+  if (matrix.count > 1) return encode_tensor_map(whole, kType, matrix, 2, kBoxCols, kStepBytes, kBoxRows<Y> / 2);
+  RETURN_IF_FAILED(encode_tensor_map(whole, kType, matrix, kBoxRows<Operand>, kBoxCols, kStepBytes));
+  const int edge_rows = Operand::kHasEdge ? matrix.rows % kBoxRows<Operand> : 0;
+  return edge_rows == 0 ? cudaSuccess : encode_tensor_map(edge, kType, matrix, edge_rows, kBoxCols, kStepBytes);
+}
+
+cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
+  RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, x));
+  return encode_operand<Y>(&arguments->y, &arguments->y_edge, y);
+}
+
+// An operand's part in one tile, which starts at row `first` of its `end`.
+template <typename Operand>
+struct Source {
+  const CUtensorMap &whole, &edge;
+  int first, end, slice;
+  uint16_t sharers;
+  const CUtensorMap& map = !Operand::kHasEdge || first + slice + kBoxRows<Operand> <= end ? whole : edge;
+  int rows = Operand::kHasEdge ? max(0, min(end - first, Operand::kRows)) : Operand::kRows;  // that the stage gets
+
+  __device__ __forceinline__ void load(uint8_t (*stage)[kStepBytes], Depth depth, Barrier& full) const {
+    if (Operand::kHasEdge && first + slice >= end) return;
+    load_slice<Operand>(stage, map, first, slice, depth, full.address(), sharers);
+  }
+};
+
+__device__ __forceinline__ void load_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
+  const Schedule& d = arguments.schedule;
+  const int x_slice = work.place % kPatchCols * kBoxRows<X>;
+  const int y_slice = work.place / kPatchCols * kBoxRows<Y>;
+  // Sets of CTAs, one bit for each rank.
+  constexpr int kFirstColumn = ((1 << kPatchTiles) - 1) / ((1 << kPatchCols) - 1);  // every kPatchCols-th bit
+  const uint16_t same_row = ((1 << kPatchCols) - 1) << (work.rank - work.place % kPatchCols);
+  const uint16_t same_col = kFirstColumn << (work.rank - work.place / kPatchCols * kPatchCols);
+  Ring<kStages> ring;
+  for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
+    const Tile tile = d.tile(patch, work.place);
+    const Source<X> x = {arguments.x, arguments.x_edge, tile.row, d.rows, x_slice, same_row};
+    const Source<Y> y = {arguments.y, arguments.y_edge, tile.col, d.cols, y_slice, same_col};
+    const Steps steps = share_of(tile.steps(), work.split);
+
+    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
+      Stage& stage = shared.stages[ring.slot];
+      Barrier& full = shared.stage_full[ring.slot];
+      shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
+      full.arrive_expecting((x.rows + y.rows) * kStepBytes);
+      x.load(stage.x, depth_of(tile, step), full);
+      y.load(stage.y, depth_of(tile, step), full);
+    }
+  }
+  // Other CTAs arrive on our barriers, so we may not exit until the last of them has.
+  for (int i = 0; i < kStages; ++i, ring.advance()) shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
+}
+
+// ---- Consumers ----
+
+// Tells each producer that writes to this stage that this warp has finished with it.
+__device__ __forceinline__ void release_stage(Barrier& empty, const Work& work, int lane) {
+  if (lane < kPatchTiles) arrive_in_cta(empty, work.rank - work.place + lane);
+}
+
+// Adds one stage's product to a slab, 32 bytes of K at a time. In a transposed operand each value of K has a row.
+__device__ __forceinline__ void multiply_step(Strip& d, uint64_t x, uint64_t y, bool accumulate) {
+#pragma unroll
+  for (int byte = 0; byte < kStepBytes; byte += 32) {
+    const int x_offset = X::kIsTransposed ? byte * kStepK : byte, y_offset = Y::kIsTransposed ? byte * kStepK : byte;
+    mma(d, x + x_offset / 16, y + y_offset / 16, accumulate || byte > 0);
+  }
+}
+
+template <typename Operand>
+__device__ __forceinline__ uint64_t descriptor_of(const void* rows) {
+  return describe<kStepBytes>(rows) | kPanelStride<kSquareBytes<Operand>>;
+}
+
+// `warp` counts from the first consumer warp.
+__device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const Work& work, Shared& shared, int warp) {
+  const int lane = threadIdx.x % 32;
+  const int patches = arguments.schedule.patches();
+  Ring<kStages> ring;
+  Strip d[kSlabs] = {};
+  constexpr int first_row = 0;
+  const int consumer = warp / 4;
+  const int first_patch = work.first_patch + consumer * work.patch_stride;
+  if (consumer == 1) ring.skip(arguments.schedule.tile(work.first_patch, work.place).steps());
+
+  for (int patch = first_patch; patch < patches; patch += 2 * work.patch_stride) {
+    // Taking turns also keeps us within one lap of the producer, beyond which a parity would be ambiguous.
+    if (patch != work.first_patch) wait_for_turn(consumer);
+    const Tile tile = arguments.schedule.tile(patch, work.place);
+    const Steps steps = share_of(tile.steps(), work.split);
+
+    // The main loop. One step stays in flight while the stage before it is released, so the tensor cores never idle.
+    uint32_t previous_slot = 0;
+    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
+      shared.stage_full[ring.slot].wait(ring.parity);
+      const Stage& stage = shared.stages[ring.slot];
+      begin_mmas();
+#pragma unroll
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
+        multiply_step(d[slab], x, descriptor_of<Y>(stage.y), step > steps.first);
+      }
+      commit_mmas();
+      wait_for_mmas<1>();
+      if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
+      previous_slot = ring.slot;
+    }
+    const int others_patch = patch + work.patch_stride;
+    if (others_patch < patches) pass_turn_to((consumer + 1) % kConsumers);
+    ring.skip(arguments.schedule.tile(min(others_patch, patches - 1), work.place).steps());
+    wait_for_mmas<0>();
+    release_stage(shared.stage_empty[previous_slot], work, lane);
+    pin(d);
+
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      const Tile strip = tile.moved(first_row + slab * kSlabRows + warp % 4 * kStripRows, 0);
+      store_directly(d[slab], arguments, strip, lane);
+    }
+  }
+}
+
+// ---- Kernel ----
+
+__global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ Arguments arguments) {
+  Shared& shared = shared_memory<Shared>();
+  const Work work;
+  const int warp = warp_index();
+
+  if (warp == 0 && elect_one()) {
+    prefetch_tensor_map(arguments.x);
+    prefetch_tensor_map(arguments.y);
+    if (X::kHasEdge && arguments.schedule.rows % kBoxRows<X> != 0) prefetch_tensor_map(arguments.x_edge);
+    if (Y::kHasEdge && arguments.schedule.cols % kBoxRows<Y> != 0) prefetch_tensor_map(arguments.y_edge);
+  }
+  if (warp == 1 && elect_one()) {
+    for (Barrier& full : shared.stage_full) full.init(1);
+    for (Barrier& empty : shared.stage_empty) empty.init(kTileWarps * kPatchTiles);
+    publish_barriers();
+  }
+  __syncwarp();
+  cluster_sync();
+  wait_for_previous_kernel();
+
+  if (warp < kProducerWarps) {
+    give_up_registers<40>();  // the accumulators need them
+    if (warp == 0 && elect_one()) load_tiles(arguments, work, shared);
+  } else {
+    take_registers<232>();  // every thread started with 168
+    multiply_tiles(arguments, work, shared, warp - kProducerWarps);
+  }
+}
+
+// ---- Launch ----
+
+cudaError_t launch(const void* a, const void* b, void* traced_out, int64_t m, int64_t a_row_stride,
+                   int64_t b_row_stride, cudaStream_t stream) {
+  if (m < 0 || m > kLargestSize) return cudaErrorInvalidValue;
+  if (m == 0) return cudaSuccess;
+  RETURN_IF_FAILED((allow_shared_memory<gemm_kernel, sizeof(Shared)>()));
+
+  Matrix a_matrix = {a, m, kK, a_row_stride * 2};
+  Matrix b_matrix = {b, kN, kK, b_row_stride * 2};
+  b_matrix = {b, 2, kK, kN / 2 * b_matrix.row_bytes, kN / 2, b_matrix.row_bytes};  // rows j and j + N / 2 are matrix j
+
+  Arguments arguments;
+  arguments.schedule = {static_cast<int>(m), kN};
+  RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix));
+  arguments.tensors = {
+      static_cast<Bf16*>(traced_out),
+  };
+
+  const int patches = arguments.schedule.patches();
+  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
+  grid.cluster_size = kClusterSize;
+
+  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
+  int resident;
+  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
+  return grid.run(gemm_kernel, arguments);
+}
+
+}  // namespace kernel1_linear_silu_mul
+
+// ======== The whole function ========
+
+cudaError_t launch(const void* x, const void* weight, void* out, int64_t rows, cudaStream_t stream) {
+  if (rows < 0) return cudaErrorInvalidValue;
+  RETURN_IF_FAILED(kernel1_linear_silu_mul::launch(x, weight, out, rows, 1024, 1024, stream));
+  return cudaSuccess;
+}
+
+// CUDA keeps an error until it is asked for, and the next to ask would take ours for their own.
+cudaError_t cleared(cudaError_t status) {
+  if (status != cudaSuccess) cudaGetLastError();
+  return status;
+}
+
+}  // namespace
+
+#pragma nv_diagnostic pop
+
+#undef asm
+#pragma pop_macro("__cluster_dims__")
+#pragma pop_macro("__launch_bounds__")
+
+#pragma GCC visibility push(default)
+
+extern "C" int gate_and_up_bf16_4096x1024_general(const void* x, const void* weight, void* out, int64_t rows,
+                                                  cudaStream_t stream) {
+  return cleared(launch(x, weight, out, rows, stream));
+}
+
+extern "C" int gate_and_up_bf16_4096x1024(const void* x, const void* weight, void* out, cudaStream_t stream) {
+  constexpr int64_t rows = 4096;
+  return cleared(launch(x, weight, out, rows, stream));
+}
+
+#pragma GCC visibility pop
