@@ -1,4 +1,5 @@
-"""Times og.fuse against torch.compile, on the functions of fused_suite.py. It needs a GPU."""
+#!/usr/bin/env python3
+"""Times og.fuse on the functions of fused_suite.py: against torch.compile, or against our own operators."""
 
 import argparse
 import functools
@@ -6,14 +7,14 @@ import statistics
 from collections.abc import Callable, Sequence
 
 import torch
-from fused_suite import SUITE, arguments
+from fused_suite import BUILT_IN, SUITE, Case, arguments
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 import opengemm as og
 from opengemm.verify.timing import Replay, capture, interleave
 
-_SETS = 2  # of inputs; each is larger than the L2
+_SETS = 4  # of inputs, which together are larger than the L2
 
 
 def step(function: Callable[..., object], grads: Sequence[Tensor], args: Sequence[Tensor]) -> list[Tensor]:
@@ -23,46 +24,52 @@ def step(function: Callable[..., object], grads: Sequence[Tensor], args: Sequenc
     return [*(each.detach() for each in results), *(torch.autograd.grad(results, wanted, grads) if grads else ())]
 
 
-def microseconds(name: str, rows: int, trains: bool, modes: Sequence[str]) -> list[list[float]]:
-    """For each round: ours, and then each mode's. Ours must be about as close to f32 as the first mode is."""
-    case, device = SUITE[name], torch.device("cuda", 0)
-    sets = [arguments(case, rows, "cuda", trains) for _ in range(_SETS)]
+def microseconds(
+    case: Case, rows: int, trains: bool, peers: Sequence[str | Callable[..., object]]
+) -> list[list[float]]:
+    """For each round: ours, and then each peer's. A name is a mode of torch.compile."""
+    device, sets = torch.device("cuda", 0), [arguments(case, rows, "cuda", trains) for _ in range(_SETS)]
     with torch.no_grad():
         grads = [torch.randn_like(each) for each in tree_leaves(case.function(*sets[0]))] if trains else []
     wide = [x.detach().float().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in sets[0]]
     truth, replays, errors = step(case.function, [each.float() for each in grads], wide), [], []
-    for mode in (None, *modes):
+    for peer in (og.fuse(case.function), *peers):
         torch.compiler.reset()
-        function = torch.compile(case.function, mode=mode, dynamic=False) if mode else og.fuse(case.function)
+        function = torch.compile(case.function, mode=peer, dynamic=False) if isinstance(peer, str) else peer
         run = functools.partial(step, function, grads)
         errors.append(
             [float((found - true).norm() / true.norm()) for found, true in zip(run(sets[0]), truth, strict=True)]
         )
         replays.append(Replay(capture(device, run, sets), _SETS))
     if not all(ours <= 2 * theirs + 2**-9 for ours, theirs, *_ in zip(*errors, strict=True)):
-        raise ValueError(f"{name} is wrong: its errors are {errors[0]}, and torch.compile's {errors[1]}")
+        raise ValueError(f"it is wrong: against f32, its errors are {errors[0]}, and its peer's {errors[1]}")
     return interleave(device, replays, rounds=12, window_us=8000)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(SUITE), help="functions of the suite (default: all)")
-    parser.add_argument("--rows", type=int, nargs="+", default=[8192], help="numbers of tokens")
-    parser.add_argument("--modes", nargs="+", default=["default", "max-autotune-no-cudagraphs"])
+    parser.add_argument("names", nargs="*", help="functions of the suite (default: all)")
+    parser.add_argument("--rows", type=int, nargs="+", default=[8192], help="numbers of tokens, each a multiple of 4")
+    parser.add_argument(
+        "--modes", nargs="+", default=["default", "max-autotune-no-cudagraphs"], help="the faster counts"
+    )
+    parser.add_argument("--built-in", action="store_true", help="time the functions that equal one of our operators")
     options = parser.parse_args()
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: us for ours and {', '.join(options.modes)}")
+    rivals = BUILT_IN if options.built_in else {name: (case, *options.modes) for name, case in SUITE.items()}
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: our microseconds, each peer's, and the speed-up")
     for rows in options.rows:
-        for trains in (False, True):
+        for trains in (False,) if options.built_in else (False, True):
             speedups = []
-            for name in options.names:
-                ours, *theirs = microseconds(name, rows, trains, options.modes)
+            for name in options.names or rivals:
+                case, *peers = rivals[name]
+                ours, *theirs = microseconds(case, rows, trains, peers)
                 best = min(theirs, key=statistics.median)
                 speedups.append(statistics.median(other / own for own, other in zip(ours, best, strict=True)))
                 times = " ".join(f"{statistics.median(each):8.1f}" for each in (ours, *theirs))
-                print(f"{name:<18}{times} {speedups[-1]:6.2f}", flush=True)
+                print(f"{name:<18}{times} {speedups[-1]:6.3f}", flush=True)
             what = f"{rows} rows, forward{' and backward' * trains}"
             print(
-                f"{what}: geomean {statistics.geometric_mean(speedups):.3f}, lowest {min(speedups):.2f}\n", flush=True
+                f"{what}: geomean {statistics.geometric_mean(speedups):.3f}, lowest {min(speedups):.3f}\n", flush=True
             )
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import opengemm as og
+
 BATCH = 4
 
 
@@ -24,6 +26,10 @@ def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.chunk(2, -1)
     return x * cos[:, None] + torch.cat((-second, first), -1) * sin[:, None]
+
+
+def _interleaved_gate(both: Tensor) -> Tensor:
+    return functional.silu(both[..., ::2]) * both[..., 1::2]
 
 
 def gelu_mlp(x: Tensor, up: Tensor, up_bias: Tensor, down: Tensor, down_bias: Tensor) -> Tensor:
@@ -105,6 +111,39 @@ SUITE = {
         Case(capped_loss, lambda m: [(m, 32000), 32000]),
         Case(distillation, lambda m: [(m, 32000), (m, 32000)], (1,)),
     )
+}
+
+
+def _layer(rows: int) -> list[tuple[int, ...] | int]:
+    return [(rows, 4096), (4096, 4096), (4096,)]
+
+
+# Functions that equal one of our operators, with that operator.
+BUILT_IN: dict[str, tuple[Case, Callable[..., object]]] = {
+    "linear_gelu": (
+        Case(lambda x, weight, bias: functional.gelu(functional.linear(x, weight, bias)), _layer),
+        lambda x, weight, bias: og.linear(x, weight, bias, "gelu"),
+    ),
+    "linear_swiglu": (
+        Case(lambda x, weight, bias: _interleaved_gate(functional.linear(x, weight, bias)), _layer),
+        lambda x, weight, bias: og.linear(x, weight, bias, "swiglu", gate_layout="interleaved"),
+    ),
+    "addmm": (
+        Case(lambda x, weight, c: torch.addmm(c, x, weight.T), lambda m: [(m, 4096), (4096, 4096), (m, 4096)]),
+        lambda x, weight, c: og.gemm(x, weight, c=c, beta=1, out_dtype="bf16"),
+    ),
+    "rms_norm": (
+        Case(lambda x, gain: functional.rms_norm(x, gain.shape, gain, 1e-6), lambda m: [(m, 4096), (4096,)]),
+        og.rms_norm,
+    ),
+    "layer_norm": (
+        Case(lambda x, *affine: functional.layer_norm(x, (4096,), *affine), lambda m: [(m, 4096), (4096,), (4096,)]),
+        og.layer_norm,
+    ),
+    "softmax": (Case(lambda x: x.softmax(-1), lambda m: [(m, 4096)]), og.softmax),
+    "long_softmax": (Case(lambda x: x.softmax(-1), lambda m: [(m, 32000)]), og.softmax),
+    "gelu": (Case(functional.gelu, lambda m: [(m, 4096)]), og.gelu),
+    "swiglu": (Case(lambda gate, up: functional.silu(gate) * up, lambda m: [(m, 4096)] * 2), og.swiglu),
 }
 
 

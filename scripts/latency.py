@@ -1,6 +1,10 @@
 #!/usr/bin/env python3
-"""Measures what calls cost on the host: a first call, a later process, an emit, a warm call and a training step."""
+"""Measures what calls cost on the host: a first call, a later process, an emit, a warm call and a training step.
 
+Give `products` or `fused_functions` for only that part.
+"""
+
+import functools
 import os
 import statistics
 import subprocess
@@ -31,6 +35,44 @@ def first_result() -> float:
 
 def first_emit() -> float:
     return seconds(lambda: og.emit_kernel(atype="bf16", m=700, n=5120, k=3584, arch="sm_90a", file=False))
+
+
+def block(width: int) -> torch.nn.Module:
+    """Two products and a row kernel."""
+    nn = torch.nn
+    layers = nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width), nn.Tanh(), nn.LayerNorm(width)
+    return nn.Sequential(*layers).to("cuda", torch.bfloat16)
+
+
+def first_fused_call() -> float:
+    module, x = block(2048), torch.randn(700, 2048, device="cuda", dtype=torch.bfloat16)
+    with torch.no_grad():
+        return seconds(lambda: (og.fuse(module)(x), torch.cuda.synchronize()))
+
+
+def first_fused_step() -> float:
+    module, x = block(2048), torch.randn(700, 2048, device="cuda", dtype=torch.bfloat16)
+    return seconds(lambda: (og.fuse(module)(x).backward(x), torch.cuda.synchronize()))
+
+
+def fused_calls() -> None:
+    def norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+    def sides(function: Callable[..., object], call: Callable[..., object]) -> dict[str, Callable[[], object]]:
+        forms = {"og.fuse": og.fuse(function), "torch.compile": torch.compile(function)}
+        return {name: functools.partial(call, form) for name, form in forms.items()}
+
+    module, x = block(256), torch.randn(64, 256, device="cuda", dtype=torch.bfloat16)
+    weight, fused = x[0].clone(), og.fuse(module)
+    with torch.no_grad():
+        in_turns("A fused norm", sides(norm, lambda form: form(x, weight, 1e-6)), 100)
+        in_turns("A fused block", sides(module, lambda form: form(x)), 50)
+        times = [seconds(functools.partial(fused, x[:rows])) for rows in range(40, 60)]
+    print(f"The block at a new number of rows: {1000 * statistics.median(times):.0f} ms")
+    in_turns(
+        "The block, forward and backward", sides(module, lambda form: (form(x).backward(x), module.zero_grad())), 20
+    )
 
 
 def in_new_process(function: Callable[[], float], **environment: str) -> float:
@@ -72,11 +114,7 @@ def training_steps() -> None:
         in_turns(f"Eight linear layers, forward and backward, on {list(rows)} tokens", sides, 10)
 
 
-if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        print({"first_result": first_result, "first_emit": first_emit}[sys.argv[1]]())
-        sys.exit()
-    print(f"{torch.cuda.get_device_name()}, {len(os.sched_getaffinity(0))} cores")
+def products() -> None:
     with tempfile.TemporaryDirectory() as folder:
         empty = {"OPENGEMM_CACHE": folder, "OPENGEMM_CONFIGS": folder, "OPENGEMM_AUTOTUNE": "1"}
         print(f"First call, compiling and tuning: {in_new_process(first_result, **empty):.1f} s")
@@ -85,3 +123,20 @@ if __name__ == "__main__":
     print(f"Later emits: {statistics.median(first_emit() for _ in range(9)):.3f} s")
     warm_calls()
     training_steps()
+
+
+def fused_functions() -> None:
+    for what, function in (("call", first_fused_call), ("forward and backward pass", first_fused_step)):
+        with tempfile.TemporaryDirectory() as folder:
+            empty = {"OPENGEMM_CACHE": folder, "OPENGEMM_CONFIGS": folder, "OPENGEMM_AUTOTUNE": "0"}
+            first, later = (in_new_process(function, **empty) for _ in range(2))
+        print(f"First {what} of a fused block, untuned: {first:.1f} s; in a later process: {later:.1f} s")
+    os.environ["OPENGEMM_AUTOTUNE"] = "0"
+    fused_calls()
+
+
+if __name__ == "__main__":
+    print(f"{torch.cuda.get_device_name()}, {len(os.sched_getaffinity(0))} cores", file=sys.stderr)
+    for name in sys.argv[1:] or ("products", "fused_functions"):
+        if (result := globals()[name]()) is not None:
+            print(result)

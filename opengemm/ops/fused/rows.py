@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from opengemm.expr.graph import in_order
 from opengemm.expr.sizes import factor_of, value_of
 from opengemm.expr.text import TYPE_NAMES
 from opengemm.ops.declared.kernels import BEFORE_HOPPER, WITH_CLUSTERS, Skeleton
@@ -21,6 +22,7 @@ _SM_REGISTERS, _SM_THREADS = 65536, 2048
 _OTHER_REGISTERS = 32  # beside those that hold the row
 _BYTES_IN_FLIGHT = 64  # that a thread should load at once, where there are rows enough
 _MOST_LONE_THREADS = 2048
+_MOST_LOADED_AT_ONCE = 8  # slots
 _MOST_UNPACKED = 32  # registers of a kept row, beyond which it has to stay packed
 
 
@@ -47,6 +49,9 @@ class RowsKernel(Kernel[RowsProblem, RowsConfig]):
     def __init__(self, body: Body) -> None:
         self._body, self._vector, self._reduces = body, best_vector(body), bool(body.of_kind("across"))
         self._vectors = max(body.widths, default=1) // self._vector or 1
+        self._has_later_pass = any(
+            node.op == "across" for node in in_order(arg for each in body.nodes if each.shape for arg in each.args)
+        )
         runs = [run for run in loaded_runs(body, self._vector) if run.is_by_row]
         # Of one slot, in the widest pass.
         shares = [(run, run.cols / body.widths[-1]) for run in runs]
@@ -60,9 +65,11 @@ class RowsKernel(Kernel[RowsProblem, RowsConfig]):
             for each in self._shapes(problem)
             if each.row_threads * each.ctas * max(each.slots, 1) < 2 * self._vectors
         )
-        ranked = sorted(legal, key=lambda config: self._cost(problem, config, gpu))[: 4 if self._body.folds else 8]
+        ranked = sorted(legal, key=lambda config: self._cost(problem, config, gpu))
         if not self._body.folds:
-            return ranked
+            rereading = [each for each in ranked[6:] if not self._keeps(each) and each.row_threads >= 512 * each.ctas]
+            return ranked[:6] + rereading[:2]
+        ranked = ranked[:4]
         return [replace(each, teams=teams) for each in ranked for teams in self._team_counts(problem, each, gpu)]
 
     def _shapes(self, problem: RowsProblem) -> Iterator[RowsConfig]:
@@ -78,8 +85,10 @@ class RowsKernel(Kernel[RowsProblem, RowsConfig]):
         team, slots = config.row_threads * config.ctas, self._slots(config)
         wanted = max(_BYTES_IN_FLIGHT / (1 if self._reduces else 2) / max(4 * self._packed, 2), 1)
         wanted = min(wanted, max(problem.rows * self._vectors / (gpu.sms * _SM_THREADS / 2), 1))
-        idle = 1 - self._vectors / (team * slots * self._parts(config))
-        cost = abs(math.log2(slots / wanted)) + 2 * idle + 3 * (not self._keeps(config))
+        if self._streams(config) and problem.rows >= 8 * gpu.sms:
+            slots, wanted = 1, 2 ** abs(math.log2(config.row_threads / 256))  # a loop has its own loads in flight
+        idle = 1 - self._vectors / (team * self._slots(config) * self._parts(config))
+        cost = abs(math.log2(slots / wanted)) + 2 * idle + 3 * (self._has_later_pass and not self._keeps(config))
         cost += 4 * (team * self._vector < min(self._vectors * self._vector, 64))  # it would leave sectors half used
         if not self._reduces:
             return cost + 0.1 * abs(math.log2(config.row_threads / 128))
@@ -115,8 +124,16 @@ class RowsKernel(Kernel[RowsProblem, RowsConfig]):
         row = self._unpacked if self._reduces and not self._hides(config) else self._packed
         return self._slots(config) * (row + self._totals + self._packed * bool(self._body.folds))
 
+    def _streams(self, config: RowsConfig) -> bool:
+        """A long row that is needed only once."""
+        return (
+            self._reduces
+            and not (self._has_later_pass or self._body.folds)
+            and self._slots(config) > _MOST_LOADED_AT_ONCE
+        )
+
     def _keeps(self, config: RowsConfig) -> bool:
-        return self._registers(config) <= {1024: 32, 512: 80}.get(config.row_threads, 128)
+        return not self._streams(config) and self._registers(config) <= {1024: 32, 512: 80}.get(config.row_threads, 128)
 
     def config_refusal(self, problem: RowsProblem, config: RowsConfig) -> str | None:
         if config.row_threads not in _POWERS_OF_TWO or config.ctas not in (1, 2, 4, 8):
