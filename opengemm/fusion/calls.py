@@ -1,13 +1,15 @@
 """One trace, made ready to run: directly, under autograd, or as an operator in the graph of torch's compiler."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from opengemm.expr.graph import Graph
+from opengemm.fusion.absent import without
 from opengemm.fusion.arguments import LEAF, Spec, rebuild
 from opengemm.fusion.partition import partition
 from opengemm.fusion.passes import Differentiable, Run, runner_for, through_dispatcher
@@ -35,23 +37,33 @@ def described(tensor: Tensor) -> tuple[Any, ...]:
 
 
 class Call:
-    def __init__(self, traced: Traced) -> None:
-        self.trace, self._watch, self._constants = (trace := traced.trace), traced.watch, traced.constants
-        self._device, self._captured = traced.request.device, trace.captured
+    def __init__(self, traced: Traced, symbols: Mapping[str, Any] | None = None) -> None:
+        """With `symbols`, which may be torch's own, its passes go through the dispatcher."""
+        self.trace, self._watch, self._derived = (trace := traced.trace), traced.watch, traced.derived
+        self._device, self._captured, self._symbols = traced.request.device, trace.captured, symbols
         grads = 0 if trace.no_gradient else len(trace.differentiable)
         self.passes = partition(trace.graph, grads, len(trace.differentiated))
         self._is_one_tensor = trace.results is LEAF
-        self._facts: list[tuple[Any, ...]] | None = None
+        self._facts = list(map(described, self._captured)) if symbols is None else None
+        self.forward = self._pass(self.passes.forward, conforms=False)
+        self._backwards: dict[tuple[int, ...], tuple[Run | None, list[int | None]]] = {}
 
-    @functools.cached_property
-    def forward(self) -> Run:
-        self._facts = list(map(described, self._captured))
-        return runner_for(self.passes.forward, self.trace.symbols, self._device)
+    def _pass(self, graph: Graph, conforms: bool) -> Run:
+        if self._symbols is not None:
+            return through_dispatcher(graph, self._symbols)
+        runner = runner_for(graph, self.trace.symbols, self._device)
+        return (lambda inputs, numbers: runner(runner.conformed(inputs), numbers)) if conforms else runner
 
-    @functools.cached_property
-    def backward(self) -> Run:
-        runner = runner_for(self.passes.backward, self.trace.symbols, self._device)
-        return lambda inputs, numbers: runner(runner.conformed(inputs), numbers)
+    def backward(self, inputs: Sequence[Tensor | None], numbers: Sequence[float]) -> list[Tensor | None]:
+        """The gradient of each differentiated input. A result that the loss did not use has None for its own."""
+        absent = tuple(place for place, each in enumerate(inputs) if each is None)
+        if absent not in self._backwards:
+            graph, places = without(self.passes.backward, absent)
+            run = self._pass(graph, conforms=True) if graph.outputs else None
+            self._backwards[absent] = run, [places[source] for source in self.passes.gradients]
+        (run, sources), known = self._backwards[absent], [each for each in inputs if each is not None]
+        known += run(known, numbers) if run else []
+        return [None if source is None else known[source] for source in sources]
 
     def holds(self) -> bool:
         return self._watch.holds() and list(map(described, self._captured)) == self._facts
@@ -59,8 +71,9 @@ class Call:
     def run(self, tensors: list[Tensor], numbers: list[float]) -> Any:
         trace = self.trace
         tensors += self._captured
-        if trace.scalars or self._constants:
-            numbers = self._with_scalars(numbers, tensors)
+        if trace.scalars or self._derived.results:
+            numbers += [float(tensors[place]) for place in trace.scalars]
+            numbers += self._derived.values(numbers)
         if len(tensors) != len(trace.places):
             tensors = [tensors[place] for place in trace.places]
         results = _record(self, numbers, *tensors) if trace.differentiable else self.forward(tensors, numbers)
@@ -68,9 +81,6 @@ class Call:
             return results[0]
         found = iter(results)
         return rebuild(trace.results, (next(found) if each is ... else each for each in trace.others))
-
-    def _with_scalars(self, numbers: list[float], tensors: Sequence[Tensor]) -> list[float]:
-        return [*numbers, *(float(tensors[place]) for place in self.trace.scalars), *self._constants]
 
 
 def symbolic_call(specialiser: Specialiser, structure: Any, leaves: Sequence[Any]) -> Any:
@@ -88,11 +98,7 @@ def symbolic_call(specialiser: Specialiser, structure: Any, leaves: Sequence[Any
     if sizes and not holds_for_other_sizes(traced, functools.partial(_with_other_sizes, traced, leaves, sizes)):
         traced = with_fixed_sizes(traced)
         list(map(int, sizes))  # which guards them
-    call = Call(traced)
-    symbols = sizes_in(traced.trace.graph, tensors, traced.trace.symbols)
-    vars(call).update(forward=through_dispatcher(call.passes.forward, symbols))
-    if traced.trace.differentiated:
-        vars(call).update(backward=through_dispatcher(call.passes.backward, symbols))
+    call = Call(traced, sizes_in(traced.trace.graph, tensors, traced.trace.symbols))
     return call.run(tensors, [leaf for place, leaf in enumerate(leaves) if specialiser.takes_at_run_time(place, leaf)])
 
 

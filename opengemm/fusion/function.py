@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import torch
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, get_default_dtype, is_grad_enabled, nn
 from torch._C import _get_deterministic_algorithms as _is_deterministic
 from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
@@ -17,7 +17,7 @@ from opengemm.fusion import exporting
 from opengemm.fusion.arguments import flattened
 from opengemm.fusion.calls import Call, described, symbolic_call
 from opengemm.fusion.dynamo import called, with_floats
-from opengemm.fusion.specialising import Specialiser, title_of
+from opengemm.fusion.specialising import Specialiser, repeated, title_of
 from opengemm.fusion.tracing import is_being_traced
 from opengemm.runtime.simulation import active_simulation
 from opengemm.runtime.torch_cuda import f32_format
@@ -76,19 +76,28 @@ class Fused:
     def _key(self, structure: Any, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], list[Tensor], list[float]]:
         """All that a trace depends on, but for what its watch holds."""
         autocast = _is_any_autocast_enabled() and _autocast_state()
-        key = structure, is_grad_enabled(), autocast, f32_format(), _is_deterministic(), active_simulation()
+        key: tuple[Any, ...] = (
+            structure,
+            is_grad_enabled(),
+            autocast,
+            f32_format(),
+            _is_deterministic(),
+            active_simulation(),
+            get_default_dtype(),
+        )
         tensors, numbers = [], []
         for place, leaf in enumerate(leaves):
             kind = type(leaf)
             if kind in _PLAIN_TENSORS:
                 tensors.append(leaf)
-                key += described(leaf)  # type: ignore[assignment]
+                key += described(leaf)
             elif self._specialiser.takes_at_run_time(place, leaf):
                 numbers.append(leaf)
-                key += (float,)  # type: ignore[assignment]
+                key += (float,)
             else:  # a watch keeps other objects alive, so their addresses stay their own
-                key += (kind, leaf if kind in _BY_VALUE else repr(leaf) if isinstance(leaf, float) else id(leaf))  # type: ignore[assignment]
-        return key, tensors, numbers
+                key += (kind, leaf if kind in _BY_VALUE else repr(leaf) if isinstance(leaf, float) else id(leaf))
+        is_repeated = len(set(map(id, tensors))) < len(tensors)
+        return (key + tuple(repeated(leaves).items()) if is_repeated else key), tensors, numbers
 
     def kernels(
         self, *args: Any, arch: str | None = None, gradient: bool = False, **kwargs: Any

@@ -53,6 +53,7 @@ class Differentiable(torch.autograd.Function):
         known, results = (*inputs, *outputs), outputs[: trace.others.count(...)]
         ctx.save_for_backward(*[known[place] for place in call.passes.saved])
         ctx.call, ctx.numbers = call, numbers
+        ctx.set_materialize_grads(False)
         if len(trace.differentiable) < len(results):
             ctx.mark_non_differentiable(*[x for place, x in enumerate(results) if place not in trace.differentiable])
         return tuple(results)
@@ -64,11 +65,10 @@ class Differentiable(torch.autograd.Function):
             raise trace.no_gradient
         if torch.is_grad_enabled():
             raise RuntimeError("a fused function has no second derivative, so its backward pass takes no create_graph")
-        known = [*ctx.saved_tensors, *[grads[place] for place in trace.differentiable]]
-        known += ctx.call.backward(known, ctx.numbers) if ctx.call.passes.backward.outputs else []
+        found = ctx.call.backward([*ctx.saved_tensors, *[grads[place] for place in trace.differentiable]], ctx.numbers)
         gradients: list[Tensor | None] = [None] * (2 + len(trace.places))
-        for place, source in zip(trace.differentiated, ctx.call.passes.gradients, strict=True):
-            gradients[2 + place] = known[source]
+        for place, gradient in zip(trace.differentiated, found, strict=True):
+            gradients[2 + place] = gradient
         return tuple(gradients)
 
 

@@ -93,6 +93,7 @@ class Recorder(TorchDispatchMode):
             return operator(*args, **kwargs or {})
         if self._depth == 0:
             self._before_step()
+            self.build.rounds = operator._opname in ("_to_copy", "copy_") and not self.build.is_backward
         self._depth += 1
         try:
             if operator is aten.lift_fresh.default:
@@ -121,6 +122,8 @@ class Recorder(TorchDispatchMode):
         name, overload, schema = operator._opname, operator._overloadname, operator._schema
         if operator is aten._local_scalar_dense.default:
             return self._known_value(args[0])
+        if name.startswith("rrelu_with_noise") and not any(each is True for each in (*args, *kwargs.values())):
+            return self._decomposed(operator, args, kwargs)
         if torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in name:
             raise Unsupported("it is random. Dropout is fused only in eval mode, where it does nothing")
         if torch.Tag.data_dependent_output in operator.tags:

@@ -20,11 +20,11 @@ from opengemm.expr.graph import Graph, Node, in_order
 from opengemm.expr.symbols import with_symbols
 from opengemm.expr.text import TYPE_NAMES
 from opengemm.fusion.arguments import Spec, flattened, leaf_names, rebuild
+from opengemm.fusion.reachable import Reachable
 from opengemm.fusion.recorder import Recorder
-from opengemm.fusion.refusals import FuseError, is_library_file, place_of, users_frame
+from opengemm.fusion.refusals import FuseError, is_library_file, place_of, refusal, users_frame
 from opengemm.runtime.torch_cuda import f32_format
 
-_CASTS = ("to", "type", "type_as", "half", "bfloat16", "copy", "setitem")
 _LEAVE_TORCH = ("tolist", "numpy", "array", "dlpack", "data_ptr", "untyped_storage", "storage", "repr", "format")
 _OPERATORS = {"rmul": "mul", "radd": "add", "truediv": "div", "rtruediv": "div", "rdiv": "div", "rsub": "sub"}
 _OPERATORS |= {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div", "rpow": "pow", "getitem": "indexing"}
@@ -58,14 +58,14 @@ class Request(NamedTuple):
     structure: Any  # of (args, kwargs)
     leaves: Sequence[Any]  # with a Spec for each tensor
     names: Sequence[str]
-    names_of_captured: Mapping[int, str]  # by id
     device: torch.device
     fixed: Callable[[Sequence[Node]], list[tuple[Node, int]]]  # from the given inputs, axes that are not run-time
+    twins: Mapping[int, int]  # for a tensor that is given twice, its first place
     moves_captured: bool = False  # to `device`, for emitting
     wants_gradients: bool = False  # also of the arguments that do not ask for one
 
 
-def trace(request: Request) -> Trace:
+def trace(request: Request, reachable: Reachable) -> Trace:
     """In a thread of its own, which none of the caller's modes, hooks and compilers reach. Settings are handed on."""
     kind, caller = request.device.type, place_of(users_frame())
     autocast = torch.autocast(
@@ -73,14 +73,18 @@ def trace(request: Request) -> Trace:
     )
     grad_mode, default = request.wants_gradients or torch.is_grad_enabled(), torch.get_default_device()
 
+    thread_locals = [(each, vars(each)) for each in reachable.thread_locals]
+
     def run() -> Trace:
+        for each, values in thread_locals:
+            vars(each).update(values)
         _in_trace.set(True)
         torch.set_grad_enabled(grad_mode)
         torch.autograd.set_multithreading_enabled(False)
         torch._C._set_view_replay_enabled(True)  # so that a write through a view has a gradient made of views
         on_device = torch.cuda.device(request.device) if kind == "cuda" else contextlib.nullcontext()
         with on_device, default if default.type != "cpu" else contextlib.nullcontext():
-            return _Tracer(request, caller).run(autocast)
+            return _Tracer(request, caller, reachable.tensor_names).run(autocast)
 
     fakes_log = logging.getLogger("torch._subclasses.fake_tensor")  # which would repeat each error, at length
     was_disabled, fakes_log.disabled = fakes_log.disabled, True
@@ -94,9 +98,9 @@ def trace(request: Request) -> Trace:
 class _Tracer(TorchFunctionMode):
     """Sees each call that the user's code makes of torch, and so its name, its line and the variables around it."""
 
-    def __init__(self, request: Request, caller: str) -> None:
+    def __init__(self, request: Request, caller: str, names: Mapping[int, str]) -> None:
         super().__init__()
-        self._request, self._caller = request, caller
+        self._request, self._caller, self._names_by_id = request, caller, names
         self._recorder = Recorder(self._stand_in_for, self._label_backward_step)
         self._build = self._recorder.build
         self._build.f32_format = f32_format()
@@ -110,7 +114,9 @@ class _Tracer(TorchFunctionMode):
         request, recorder = self._request, self._recorder
         leaves = [self._argument(leaf, name) for leaf, name in zip(request.leaves, request.names, strict=True)]
         given = len(self._inputs)
-        args, kwargs = rebuild(request.structure, iter(leaves))
+        args, kwargs = rebuild(
+            request.structure, (leaves[request.twins.get(place, place)] for place in range(len(leaves)))
+        )
         self._build.line = self._caller
         try:
             with autocast, recorder, self:
@@ -145,6 +151,8 @@ class _Tracer(TorchFunctionMode):
         except FuseError as error:
             grads, gradients, no_gradient = [], {}, error
         used = set(in_order([*outputs, *gradients.values()]))
+        if empty := next((node for node in used if node.numel == 0), None):
+            raise refusal(empty.step or "its result", "it gives a tensor with no elements", empty.line)
         places = [
             place for place, (node, _) in enumerate(known) if node.op == "input" and (place < given or node in used)
         ]
@@ -210,7 +218,7 @@ class _Tracer(TorchFunctionMode):
         if self._recorder.is_ours(tensor):
             return tensor
         if id(tensor) not in self._captured:
-            name, real = self._request.names_of_captured.get(id(tensor), "constant"), tensor
+            name, real = self._names_by_id.get(id(tensor), "constant"), tensor
             with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
                 require_plain(tensor, name, self._recorder.refuse)
                 if any(tensor is each for each in self._recorder.literals):
@@ -243,7 +251,7 @@ class _Tracer(TorchFunctionMode):
         # An autograd.Function is handed the real tensor, so a gradient may arrive at either.
         reals = {id(fake): real for real, fake in self._captured.values() if real.requires_grad}
         targets = [*wanted, *((node, reals[id(fake)]) for node, fake in wanted if id(fake) in reals)]
-        self._build.is_backward, self._build.rounds = True, False
+        self._build.is_backward = True
         with self._recorder:
             found = torch.autograd.grad([x for x, _ in results], [x for _, x in targets], grads, allow_unused=True)
             totals: dict[Node, Tensor] = {}
@@ -273,7 +281,7 @@ class _Tracer(TorchFunctionMode):
     def _begin_step(self, name: str, args: Sequence[Any]) -> None:
         build, frame = self._build, users_frame()
         self._name_variables(frame)
-        build.step, build.line, build.rounds = name, place_of(frame) or self._caller, name in _CASTS
+        build.step, build.line = name, place_of(frame) or self._caller
         self._steps.append((torch.autograd._get_sequence_nr(), build.step, build.line))
         if name in _LEAVE_TORCH:
             raise self._recorder.refuse("it takes a tensor's values out of torch")

@@ -8,7 +8,7 @@ import torch
 
 from opengemm.expr.builder import Operand, common_type, constant_in
 from opengemm.expr.functions import COMPARISONS
-from opengemm.expr.graph import VIEWS, Node
+from opengemm.expr.graph import VIEWS, Node, behind_views
 from opengemm.fusion.aten.rules import RULES, Lowerer, rule
 from opengemm.fusion.refusals import Unsupported
 
@@ -135,7 +135,18 @@ def _masked_fill(b: Lowerer, x: Node, mask: Node, value: Operand) -> Node:
 
 
 def compare(name: str, b: Lowerer, x: Operand, y: Operand) -> Node:
-    return b.apply(name, _found_again(b, x, y), _found_again(b, y, x), dtype=common_type(x, y))
+    first, second = (_as_compared(b, _found_again(b, one, other), other) for one, other in ((x, y), (y, x)))
+    return b.apply(name, first, second, dtype=common_type(x, y))
+
+
+def _as_compared(b: Lowerer, scalar: Operand, other: Operand) -> Operand:
+    """Torch rounds a number to the type of the tensor that it meets, so that x == 0.1 can hold in bf16."""
+    is_narrow = isinstance(other, Node) and other.shape and other.dtype in (torch.bfloat16, torch.float16)
+    if not is_narrow or behind_views(other).op not in ("input", "narrow"):  # type: ignore[arg-type]
+        return scalar
+    if isinstance(scalar, Node):
+        return scalar if scalar.shape else b.cast(scalar, other.dtype, rounds=True)  # type: ignore[union-attr]
+    return torch.tensor(float(scalar), dtype=other.dtype, device="cpu").item()  # type: ignore[union-attr]
 
 
 def _found_again(b: Lowerer, node: Operand, other: Operand) -> Operand:
@@ -200,6 +211,11 @@ RULES["arange.start_step"] = lambda b, start, end, step, *_: _counted(b, start, 
 RULES["iota"] = lambda b, length, start, step, *_: _counted(b, start, step)
 RULES["eye"] = lambda b, *_: b.apply("eq", b.iota(b.shape, 0), b.iota(b.shape, 1))
 RULES["linspace.default"] = lambda b, start, end, steps, *_: _counted(b, start, (end - start) / max(steps - 1, 1))
+
+
+@rule("softshrink_backward hardshrink_backward")
+def _shrink_backward(b: Lowerer, grad: Node, x: Node, limit: float) -> Node:
+    return _where(b, b.apply("le", b.apply("abs", x), limit), 0, grad)
 
 
 @rule("softplus")

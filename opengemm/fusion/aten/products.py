@@ -59,6 +59,11 @@ def _addmm(b: Lowerer, c: Node, x: Node, y: Node, beta: float, alpha: float) -> 
     return _added(b, _mm(b, x, y), alpha, c, beta)
 
 
+@rule("addbmm")
+def _addbmm(b: Lowerer, c: Node, x: Node, y: Node, beta: float, alpha: float) -> Node:
+    return _added(b, b.reshape(b.reduce("sum", _mm(b, x, y), [0]), b.shape), alpha, c, beta)
+
+
 @rule("_scaled_mm")
 def _scaled_mm(b: Lowerer, x: Node, y: Node, scale_a: Node, scale_b: Node, bias: Node | None, *_: Any) -> Node:
     shapes = {scale_a: (x.shape[0], 1), scale_b: (1, y.shape[1])}

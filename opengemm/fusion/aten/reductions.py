@@ -183,6 +183,14 @@ def _group_norm_backward(
     return b.reshape(_norm_gradient(b, weighted, normal, scale, [2, 3]), shape), *sums
 
 
+@rule("_weight_norm_interface_backward")
+def _weight_norm_backward(b: Lowerer, grad: Node, v: Node, gain: Node, norm: Node, dim: int) -> tuple[Node, Node]:
+    norm, others = b.reshape(norm, gain.shape), [axis for axis in range(len(v.shape)) if axis != dim]
+    unit = b.apply("div", v, norm)
+    along = b.reduce("sum", b.apply("mul", grad, unit), others)
+    return b.apply("mul", b.apply("sub", grad, b.apply("mul", unit, along)), b.apply("div", gain, norm)), along
+
+
 @rule("_fused_rms_norm")
 def _rms_norm(b: Lowerer, x: Node, shape: Any, weight: Node | None, eps: float | None) -> tuple[Node, ...]:
     squares = reduced(b, "mean", b.apply("mul", x, x), list(range(len(x.shape)))[-len(shape) :])

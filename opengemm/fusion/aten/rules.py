@@ -17,7 +17,7 @@ class Lowerer(Builder):
 
     shape: tuple[int, ...]  # of its first result, as torch gives it
     dtype: torch.dtype
-    rounds = False  # whether a cast in it is one that the user wrote
+    rounds = False  # whether it is a cast that the function makes, and not one within a decomposition
     is_backward = False
     f32_format = "f32"
 

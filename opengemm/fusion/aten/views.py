@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn.functional import leaky_relu
 
 from opengemm.expr.builder import Builder, with_size
 from opengemm.expr.graph import Node
@@ -97,9 +98,10 @@ def _split(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
     return [x.narrow(dim, end - size, size) for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
 
 
-# Torch's own decompositions of these go through as_strided.
+# Torch's own decompositions of these go through as_strided, or write noise.
 DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "split_with_sizes": _split,
+    "rrelu_with_noise": lambda x, noise, low=1 / 8, high=1 / 3, *_: leaky_relu(x, (low + high) / 2),  # in eval mode
     "unbind": lambda x, dim=0: [x.select(dim, index) for index in range(x.shape[dim])],
 }
 RULES["reshape"] = lambda b, x, *_: b.reshape(x, b.shape)

@@ -92,9 +92,11 @@ def placed(operand: Node, stored: Mapping[Node, Node]) -> Placement:
     strides = []
     for axis, size in enumerate(operand.shape):
         terms, is_batch = index.along(f"axis{axis}"), axis < len(operand.shape) - 2
-        if [digit.size for digit, _ in terms] != [size] and (terms or not (size == 1 or is_batch)):
+        if [digit.size for digit, _ in terms] != [size] and (
+            terms or not (size == 1 or is_batch or node.op == "input")
+        ):
             raise whole
-        strides.append(terms[0][1] if terms else 0 if is_batch else 1)
+        strides.append(terms[0][1] if terms else 0 if is_batch or size != 1 else 1)
     if node not in stored:
         raise MustStore(node)
     return Placement(stored[node], Index(tuple(index.along(ONE.variable)), index.offset), operand.shape, tuple(strides))

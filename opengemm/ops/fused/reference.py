@@ -59,7 +59,9 @@ class Bounded(NamedTuple):
             return self
         limits, value = torch.finfo(dtype), self.value
         if dtype.itemsize == 1:
-            value = value.clamp(-limits.max, limits.max)
+            value = value.clamp(-limits.max, limits.max).where(
+                value.isfinite(), value.to(dtype).double() if dtype == torch.float8_e5m2 else math.nan
+            )
         error = self.known_error + value.abs().nan_to_num(0, 0) * (limits.eps / 2) + limits.eps * limits.tiny / 2
         overflows = value.isfinite() & (value.abs() + error > limits.max) & (dtype.itemsize > 1)
         return Bounded(value, error.masked_fill(overflows, math.inf))
