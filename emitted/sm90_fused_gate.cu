@@ -1,7 +1,7 @@
 // gate_and_up, traced from torch, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_fused_gate.cu -o libsm90_fused_gate.so
 //
-// opengemm: version=1 op=fused entry=gate_and_up_bf16_4096x1024 pair=0x52ef0c29 checksum=84bf4ebe
+// opengemm: version=1 op=fused entry=gate_and_up_bf16_4096x1024 pair=0x52ef0c29 checksum=deb6480b
 // problem: arch=sm_90a dtype=bf16 steps=x4b46c0d80c121335
 // call: rows=4096
 // config: kernels=1
@@ -739,13 +739,8 @@ struct Sums {
 // ---- linear, silu, mul ----
 
 // What is loaded ahead of the arithmetic.
-struct Kept {
-};
-
-__device__ __forceinline__ Kept load_kept(const Tensors& args, int64_t row, int part) {
-  Kept kept = {};
-  return kept;
-}
+struct Kept {};
+__device__ __forceinline__ Kept load_kept(const Tensors&, int64_t, int) { return {}; }
 
 __device__ __forceinline__ void compute(const Tensors& args, int64_t row, int part, const Kept& kept, const Sums& sums,
                                         bool is_inside) {

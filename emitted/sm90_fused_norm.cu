@@ -1,7 +1,7 @@
 // residual_norm, traced from torch, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_fused_norm.cu -o libsm90_fused_norm.so
 //
-// opengemm: version=1 op=fused entry=residual_norm_bf16_512x4096 pair=0xfbc2d38b checksum=fb716fcb
+// opengemm: version=1 op=fused entry=residual_norm_bf16_512x4096 pair=0xfbc2d38b checksum=0bce9529
 // problem: arch=sm_90a dtype=bf16 steps=xce176ce2612db225
 // call: rows=512
 // config: kernels=1
@@ -383,10 +383,12 @@ struct Place {
 template <int kCols, typename Body>
 __device__ __forceinline__ void for_each_place(int part, Body body) {
   constexpr int kSlotCols = kTeamThreads * kVector, kWholeSlots = kCols / kSlotCols - (kParts - 1) * kMostSlots;
+  const int first = part * kMostSlots * kSlotCols + thread_in_team() * kVector;
 #pragma unroll
-  for (int slot = 0; slot < kSlots<kCols>; ++slot) {
-    const int col = (part * kMostSlots + slot) * kSlotCols + thread_in_team() * kVector;
-    if (slot < kWholeSlots || col < kCols) body(Place{slot, col});
+  for (int slot = 0; slot < kWholeSlots; ++slot) body(Place{slot, first + slot * kSlotCols});
+#pragma unroll
+  for (int slot = kWholeSlots > 0 ? kWholeSlots : 0; slot < kSlots<kCols>; ++slot) {
+    if (first + slot * kSlotCols < kCols) body(Place{slot, first + slot * kSlotCols});
   }
 }
 

@@ -1,11 +1,14 @@
 """What a fused function does from one call to the next, and what it refuses."""
 
+import collections
+import contextvars
 import copy
 import functools
 import inspect
 import os
 import pickle
 import random
+import threading
 import time
 import types
 
@@ -88,6 +91,94 @@ def test_a_changed_module_is_followed():
     assert_follows(model, lambda: setattr(model[0], "weight", nn.Parameter(torch.ones(8, 16))))
     assert_follows(model, lambda: model.append(nn.Tanh()))
     assert_follows(model, lambda: model[0].register_forward_hook(lambda module, args, out: -out))
+
+
+def test_what_python_calls_without_naming_it_is_followed(monkeypatch):
+    class Scaled:
+        def __init__(self):
+            self.factor = SCALE
+
+        def __mul__(self, x):
+            return x * self.factor
+
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: -SCALE * grad)
+
+    def imports(x):
+        from tests.fusion import test_calls
+
+        return x * test_calls.SCALE
+
+    for function in (lambda x: Scaled() * x, imports, lambda x: x * globals()["SCALE"]):
+        assert_follows(function, lambda: monkeypatch.setitem(globals(), "SCALE", SCALE + 1))
+    fused, x = og.fuse(Reversed.apply), X.clone().requires_grad_()
+    for scale in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        assert torch.autograd.grad(fused(x).sum(), x)[0].unique().tolist() == [-scale]
+
+
+def test_pythons_other_containers_are_followed():
+    queue, mapping, local = collections.deque([2.0]), collections.UserDict(a=2.0), threading.local()
+    variable, plain, local.scale = contextvars.ContextVar("scale", default=2.0), {"a": 2.0}, 2.0
+    get = plain.get
+    assert_follows(lambda x: x * queue[0], lambda: queue.appendleft(3.0))
+    assert_follows(lambda x: x * mapping["a"], lambda: mapping.update(a=3.0))
+    assert_follows(lambda x: x * getattr(local, "scale", 1), lambda: setattr(local, "scale", 3.0))
+    assert_follows(lambda x: x * variable.get(), lambda: variable.set(3.0))
+    assert_follows(lambda x: x * get("a"), lambda: plain.update(a=3.0))
+
+
+def test_an_attribute_that_is_not_read_costs_no_trace():
+    module = Decorated(1.0)
+    module.last_loss = 1
+    module(X)
+    calls = dict(Decorated.forward._calls)
+    module.last_loss = 2
+    module(X)
+    assert Decorated.forward._calls == calls
+
+
+def test_a_cache_keeps_no_fake_tensor():
+    table = functools.lru_cache(lambda size: torch.arange(size).float())
+    torch.testing.assert_close(og.fuse(lambda x: x * table(16))(X), X * table(16))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, p: x * p if isinstance(p, float) else x + p,
+        lambda x, p: x / (1 - p),
+        lambda x, p: x * ((p * 1e-50) / 1e-50) / (1 - p**2),
+        lambda x, p: (x * p, 2 * p),
+    ],
+)
+def test_a_float_argument_behaves_as_pythons(function):
+    fused = og.fuse(function)
+    for p in (0.9999999, 0.99999):
+        torch.testing.assert_close(fused(X, p), function(X, p), atol=0, rtol=1e-6)
+
+
+def test_arithmetic_on_float_arguments_needs_no_new_trace():
+    fused = og.fuse(lambda x, y, weight: weight * x + (1 - weight) * y)
+    assert [fused(torch.ones(4), torch.zeros(4), weight)[0].item() for weight in (0.25, 0.5)] == [0.25, 0.5]
+    assert len(fused._calls) == 1
+
+
+def test_a_tensor_that_is_given_twice_is_itself():
+    fused = og.fuse(lambda query, key: 2 * query if query is key else query - key)
+    assert torch.equal(fused(X, X), 2 * X) and not fused(X, X.clone()).any()
+
+
+def test_a_result_that_the_loss_does_not_use_adds_nothing():
+    x, other = torch.zeros(2, 4, requires_grad=True), torch.ones(4, requires_grad=True)
+    og.fuse(lambda x, other: (2 * x, (x * other).square().sum(-1).sqrt()))(x, other)[0].sum().backward()
+    assert x.grad.unique().tolist() == [2] and other.grad is None
+
+
+def test_an_expanded_tensor_can_be_multiplied():
+    x, weight = X[:1].expand(40, 16), torch.randn(16, 64)
+    torch.testing.assert_close(og.fuse(torch.matmul)(x, weight), x @ weight)
 
 
 def test_numbers_and_rows_need_no_new_kernel(launches):
@@ -227,6 +318,7 @@ def _swallows(x):
         (_prints, "print: it is a side effect", 'print("here")'),
         (_swallows, "cumsum", "x.cumsum(-1)"),
         (lambda x: x[x > 0], "indexing: the size of its result depends on the data", "x[x > 0]"),
+        (lambda x: x[:, :0].sum(-1), "no elements", "x[:, :0]"),
         (lambda x: x.nonzero(), "nonzero", "nonzero"),
         (lambda x: x.sort().values, "sort: it needs aten.sort", "sort"),
         (lambda x: x.double(), "double: it gives torch.float64", "double"),

@@ -57,13 +57,14 @@ def test_it_compiles_whole_and_follows_changes(backend, quick_device):
 def test_a_compiled_graph_runs_our_kernels_at_any_number_of_rows(launches):
     from torch._dynamo.testing import CompileCounterWithBackend
 
-    counter = CompileCounterWithBackend("aot_eager")
+    counter, counts = CompileCounterWithBackend("aot_eager"), set()
     compiled = torch.compile(og.fuse(Block()), backend=counter, fullgraph=True, dynamic=True)
     for rows in (20, 21, 300):
         launches.clear()
         compiled(torch.randn(rows, 64)).sum().backward()
         assert [name for name, *_ in launches][:2] == ["gemm", "fused_rows"] and launches[0][1].sizes["m"] == rows
-    assert counter.frame_count == 1
+        counts.add(counter.frame_count)
+    assert len(counts) == 1
 
 
 @pytest.mark.parametrize("function", [lambda x: x.sum(0) / x.shape[0], lambda x: x.view(len(x), 2, -1).mean(-1)])

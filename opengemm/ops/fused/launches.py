@@ -11,7 +11,8 @@ from opengemm.expr.graph import Node
 from opengemm.expr.index import Index
 from opengemm.expr.sizes import RunTime, is_fixed, value_of
 from opengemm.ops.fused.body import Body, Placement, alignment_of
-from opengemm.ops.fused.products import PREFIX, TracedGemm, built_in
+from opengemm.ops.fused.built_in import built_in
+from opengemm.ops.fused.products import PREFIX, TracedGemm
 from opengemm.ops.fused.rows import RowsOp
 from opengemm.ops.gemm.op import GEMM, GEMM_DYNAMIC_K
 from opengemm.ops.gemm.tensors import AXES

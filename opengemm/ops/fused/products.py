@@ -4,67 +4,25 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from opengemm.expr.functions import FUNCTIONS
-from opengemm.expr.graph import Node
-from opengemm.expr.index import Index
-from opengemm.expr.printer import C_TYPES
-from opengemm.expr.sizes import is_fixed
-from opengemm.ops.fused import epilogues
-from opengemm.ops.fused.accesses import Run, loaded_runs
-from opengemm.ops.fused.body import Body, Placement
-from opengemm.ops.fused.code import Code, includes
+from opengemm.ops.declared.types import FLOAT_DTYPES
+from opengemm.ops.fused.body import Body
 from opengemm.ops.fused.generated import EXAMPLE_NUMBER, Stage
+from opengemm.ops.fused.product_kernels import KERNELS, facts_of
 from opengemm.ops.fused.reference import Bounded, exactly, product
 from opengemm.ops.gemm import tensors
 from opengemm.ops.gemm.epilogue import Traced
 from opengemm.ops.gemm.op import GEMM
-from opengemm.ops.gemm.portable.kernel import PortableGemm
-from opengemm.ops.gemm.problem import ACTIVATIONS, GemmProblem
-from opengemm.ops.gemm.sm90 import knobs
-from opengemm.ops.gemm.sm90.kernel import HopperGemm
-from opengemm.ops.gemm.sm90.knobs import HopperConfig
-from opengemm.ops.gemm.sm100.kernel import BlackwellGemm
+from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.tensors import GemmCall
-from opengemm.ops.gemm.tiling import SHARED_BYTES
-from opengemm.spec.gpu import Gpu
 from opengemm.spec.layout import Layout
 from opengemm.spec.op import Tensors
 from opengemm.spec.problem import Call
 
 PREFIX = "traced_"  # of the entry's parameters that the epilogue adds
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_REGISTERS_AHEAD = {"sm90": 48, "sm100": 32, "portable": 16}  # for the loads of the turns to come
-_EXCHANGE_INSTRUCTIONS = 4
-_FEWEST_STAGES = 4  # beside staged inputs
-
-
-class BuiltIn(NamedTuple):
-    """An epilogue that `gemm` has already, with its stored configs."""
-
-    out: Node
-    bias: Placement | None
-    activation: str | None
-
-
-def built_in(body: Body) -> BuiltIn | None:
-    assert body.product
-    (store, *others), cols = body.stores, body.product.cols
-    col, value = Index.over("col", cols), store.value
-    if others or not epilogues.is_elementwise(body) or store.place != body.space.start(cols) + col:
-        return None
-    activation, bias = value.op if value.op in ACTIVATIONS else None, None
-    value = value.args[0] if activation else value
-    if value.op == "add":
-        load, value = sorted(value.args, key=lambda node: node.op)
-        if load.op != "load" or load.dtype not in _FLOATS or load.attrs[1].terms != col.terms:
-            return None
-        bias = Placement(load.attrs[0], Index(offset=load.attrs[1].offset), (cols,), (1,))
-    is_plain = value.op == "sum" and store.buffer.dtype in (*_FLOATS, body.product.node.dtype)
-    return BuiltIn(store.buffer, bias, activation) if is_plain else None
 
 
 @dataclass(frozen=True)
@@ -82,146 +40,17 @@ class TracedProblem(GemmProblem):
         return bool(self.body.product.takes_halves)
 
 
-def _vector(body: Body, swaps: bool) -> int:
-    return 1 if swaps or any(cols % epilogues.VECTOR for cols in body.widths) else epilogues.VECTOR
-
-
-def _part_cols(body: Body, vector: int) -> int:
-    return 1 if vector == 1 else epilogues.run_width(body)
-
-
-def _part_registers(body: Body, vector: int) -> float:
-    """That the loads of one part take in a lane."""
-    assert body.product
-    cols = _part_cols(body, vector) if epilogues.is_in_parts(body) else body.product.cols
-    slots = _part_cols(body, vector) / cols / (4 * vector if vector > 1 else 1)
-    singles = sum(not node.shape for node in body.of_kind("load"))
-    return singles + sum(run.registers(vector) * run.cols * slots for run in loaded_runs(body, vector))
-
-
-def _facts(body: Body) -> Traced:
-    assert body.product
-    vector, cols = _vector(body, swaps=False), body.product.cols / body.space.parts
-    moved = [(run.buffer, run.cols * run.step) for run in loaded_runs(body, vector) if run.is_by_row]
-    moved += [(store.buffer, max(store.cols, 16)) for store in body.stores]
-    work = sum(FUNCTIONS[node.op].instructions * math.prod(node.shape) for node in body.nodes if node.op in FUNCTIONS)
-    work += sum((6 if node.attrs[0] == "exp_sum" else 1) * node.attrs[1] for node in body.of_kind("across"))
-    return Traced(
-        part_cols=_part_cols(body, vector),
-        may_swap=epilogues.is_elementwise(body),
-        bytes_moved=sum(buffer.dtype.itemsize * count for buffer, count in moved) / cols,
-        instructions=work / cols + _EXCHANGE_INSTRUCTIONS,
-        registers=_part_registers(body, vector),
-    )
-
-
-class _WithSteps:
-    """Adds the traced code to a GEMM kernel's values."""
-
-    def context(self, problem: TracedProblem, config: Any) -> dict[str, Any]:
-        context, body = super().context(problem, config), problem.body  # type: ignore[misc]
-        vector, steps = _vector(body, config.swap_ab), {epilogues.step_of(node) for node in body.of_kind("sum")}
-        staged = _stageable(body) if getattr(config, "stages_inputs", False) else []
-        printer = Code(body, vector, keeps=lambda run: True, staged=staged)
-        code = printer.context()
-        tiles = [x for x in loaded_runs(body, vector) if x.is_by_row and x.step and vector > 1 and x not in staged]
-        return {
-            **context,
-            "purpose": f"A product in {problem.dtype} with {problem.n} columns, and the steps after it.",
-            "formula": "the product, with its factors",
-            "includes": sorted({*context["includes"], *includes(code)}),
-            "code": code,
-            "steps": body.summary,
-            "is_epilogue": True,
-            "is_in_parts": epilogues.is_in_parts(body),
-            "part_cols": _part_cols(body, vector),
-            "takes_singles": 1 in steps or not steps,
-            "takes_pairs": 2 in steps,
-            "ahead": min(max(int(_REGISTERS_AHEAD[problem.family] / max(_part_registers(body, vector), 1)), 1), 16),
-            "staged": [_staged(run, printer.field_of(run)) for run in staged],
-            "prefetched": [_prefetched(body, run) for run in tiles if _is_prefetched(body, run)],
-        }
-
-
-def _is_prefetched(body: Body, run: Run) -> bool:
-    """Those that are as large as the product. Smaller ones are shared, and soon in L2."""
-    assert body.product
-    whole_rows = [digit.size for digit, _ in run.start.along("row")] == [body.space.rows]
-    return whole_rows and (body.space.parts == 1 or bool(run.start.along("part")))
-
-
-def _prefetched(body: Body, run: Run) -> dict[str, Any]:
-    assert body.product
-    width = body.product.cols // body.space.parts
-    index = run.start.spelled(body.space.extents(run.cols), {}, "args.")
-    return {"name": run.buffer.name, "step": max(width // run.cols, 1), "index": index}
-
-
-def _stageable(body: Body) -> list[Run]:
-    """The inputs that TMA can load as tiles: matrices with an element for each sum."""
-    assert body.product
-    cols, found = body.product.cols, []
-    if epilogues.is_elementwise(body) and _vector(body, swaps=False) > 1:
-        for run in loaded_runs(body, epilogues.VECTOR):
-            pitch = next((weight for _, weight in run.start.along("row")), 0)
-            is_matrix = (
-                run.start == Index.over("row", body.space.rows) * pitch + Index.over("col", cols) + run.start.offset
-            )
-            found += [run] * (is_matrix and is_fixed(pitch) and pitch >= cols and run.buffer.dtype.itemsize in (2, 4))
-    return found
-
-
-def _staged(run: Run, name: str) -> dict[str, Any]:
-    ((_, pitch),), dtype = run.start.along("row"), run.buffer.dtype
-    place = {"buffer": run.buffer.name, "offset": run.start.offset, "pitch": pitch}
-    return {"name": name, "type": C_TYPES[dtype], "bytes": dtype.itemsize, **place}
-
-
-@dataclass(frozen=True)
-class StagingConfig(HopperConfig):
-    stages_inputs: bool = False  # the producer loads the epilogue's tiles into shared memory, by TMA
-
-
-class _Hopper(_WithSteps, HopperGemm):  # type: ignore[misc]
-    config_type = StagingConfig
-
-    def candidates(self, problem: Any, gpu: Gpu) -> list[Any]:
-        found = []
-        for plain in super().candidates(problem, gpu):
-            staging = StagingConfig(**vars(plain), stages_inputs=True)
-            staging = dataclasses.replace(staging, stages=min(plain.stages, self._most_stages(problem, staging)))
-            found += [staging] * (staging.stages >= _FEWEST_STAGES and not self.config_refusal(problem, staging))
-            found.append(StagingConfig(**vars(plain)))
-        return found
-
-    def _most_stages(self, problem: Any, config: StagingConfig) -> int:
-        staged = config.block_m * config.block_n * sum(x.buffer.dtype.itemsize for x in _stageable(problem.body))
-        return (SHARED_BYTES - knobs.BARRIER_BYTES - staged) // knobs.stage_bytes(problem, config)
-
-    def config_refusal(self, problem: Any, config: Any) -> str | None:
-        if config.stages_inputs:
-            if not _stageable(problem.body) or config.swap_ab or config.split_k > 1 or problem.has_block_factors:
-                return "stages_inputs needs an input as large as the product, and no swap_ab, split_k or block factors"
-            if config.stages > self._most_stages(problem, config):
-                return "the stages leave too little shared memory for the staged inputs"
-        return super().config_refusal(problem, config)
-
-
-class _Blackwell(_WithSteps, BlackwellGemm): ...  # type: ignore[misc]
-
-
-class _Portable(_WithSteps, PortableGemm): ...  # type: ignore[misc]
-
-
 class TracedGemm(Stage[Any]):
     name = "fused_gemm"
     problem_type = TracedProblem
-    kernels = (_Hopper(), _Blackwell(), _Portable())
+    kernels = KERNELS
 
     def __init__(self, body: Body, plain: GemmCall, symbols: Mapping[str, int]) -> None:
         """`plain` is the call that would store the product in f32."""
         fields = {each.name: getattr(plain.problem, each.name) for each in dataclasses.fields(plain.problem)}
-        problem = TracedProblem(**{**fields, "out_order": "any"}, steps=body.fingerprint, body=body, facts=_facts(body))
+        problem = TracedProblem(
+            **{**fields, "out_order": "any"}, steps=body.fingerprint, body=body, facts=facts_of(body)
+        )
         others = {name: value for name, value in plain.others.items() if not name.startswith("out_")}
         others |= {PREFIX + name: symbols[name] for name in body.symbols}
         others |= {PREFIX + number.name: EXAMPLE_NUMBER for number in body.numbers}
@@ -243,7 +72,7 @@ class TracedGemm(Stage[Any]):
 
     def drawn(self, call: Call[Any], generator: torch.Generator, is_positive: bool) -> dict[str, torch.Tensor]:
         operands = GEMM.random_inputs(self._plain, generator)
-        if operands["a"].dtype in _FLOATS:  # so that the sums are about 1, as a function's steps expect
+        if operands["a"].dtype in FLOAT_DTYPES:  # so that the sums are about 1, as a function's steps expect
             operands["a"] *= 3 / math.sqrt(max(tensors.k_of(self._plain), 1))
         return {**operands, **super().drawn(call, generator, is_positive)}
 
