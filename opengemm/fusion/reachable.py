@@ -61,6 +61,11 @@ def contents(cell: types.CellType) -> object:
         return MISSING
 
 
+def plain_dict_type(value: dict[Any, Any]) -> Any:
+    """Its methods read what is stored. A subclass's own may do anything, such as import every model of a library."""
+    return collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+
+
 class Reachable:
     """Each finding comes with the name by which the user knows it."""
 
@@ -151,9 +156,10 @@ class Reachable:
         self.caches += [value] * isinstance(value, _LruCache)
         if isinstance(value, dict | list | tuple):
             self.containers += [] if isinstance(value, tuple) else [(name, value)]
-            yield from (
-                (f"{name}.{key}", x) for key, x in (value.items() if isinstance(value, dict) else enumerate(value))
-            )
+            items = plain_dict_type(value).items(value) if isinstance(value, dict) else enumerate(value)
+            yield from ((f"{name}.{key}", x) for key, x in items)
+        elif isinstance(value, collections.UserDict | collections.UserList):
+            yield name, value.data
         elif isinstance(value, np.ndarray | np.generic):
             self.readers.append((name, value.tobytes))
         elif isinstance(value, torch.nn.Module):

@@ -10,20 +10,21 @@ import numpy as np
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-from opengemm.fusion.reachable import MISSING, Reachable, contents
+from opengemm.fusion.reachable import MISSING, Reachable, contents, plain_dict_type
 
 
 class Watch:
     def __init__(self, roots: Iterable[object]) -> None:
         self.found = found = Reachable(roots)
         wholes = [each for _, each in found.containers]
-        self._views = [each.values() if isinstance(each, dict) else each for each in wholes]
-        self._views += [each.keys() for each in wholes if isinstance(each, dict) and "_parameters" not in each]
+        self._views = [plain_dict_type(each).values(each) if isinstance(each, dict) else each for each in wholes]
+        keyed = [each for each in wholes if isinstance(each, dict) and not dict.__contains__(each, "_parameters")]
+        self._views += [plain_dict_type(each).keys(each) for each in keyed]
         self._views = [view for view in self._views if view]
         self._sized = [*wholes, *(space for _, space in found.objects)]
         self._spaces, self._keys = [space for _, space, _ in found.entries], [key for *_, key in found.entries]
         self._cells, self._readers = [cell for _, cell in found.cells], [read for _, read in found.readers]
-        self._copies = [each.copy() for each in self._sized]
+        self._copies = [dict(dict.items(each)) if isinstance(each, dict) else list(each) for each in self._sized]
         self._sizes, self._values = list(map(len, self._sized)), list(self._current())
         self._read, self._chance = [read() for read in self._readers], self._state_of_chance()
 

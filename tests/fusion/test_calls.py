@@ -118,6 +118,19 @@ def test_what_python_calls_without_naming_it_is_followed(monkeypatch):
         assert torch.autograd.grad(fused(x).sum(), x)[0].unique().tolist() == [-scale]
 
 
+@pytest.mark.parametrize("base", [dict, collections.OrderedDict, collections.UserDict])
+def test_a_lazy_mapping_is_followed_without_being_listed(base):
+    class Lazy(base):
+        def items(self):
+            raise AssertionError("this would load everything")
+
+        keys = values = copy = __iter__ = items
+
+    lazy = Lazy()
+    lazy["a"] = 2.0
+    assert_follows(lambda x: x * lazy["a"], lambda: lazy.__setitem__("a", 3.0))
+
+
 def test_pythons_other_containers_are_followed():
     queue, mapping, local = collections.deque([2.0]), collections.UserDict(a=2.0), threading.local()
     variable, plain, local.scale = contextvars.ContextVar("scale", default=2.0), {"a": 2.0}, 2.0
