@@ -27,8 +27,8 @@ from opengemm.ops.activation import (
     swiglu_packed,
     swiglu_packed_backward,
 )
-from opengemm.ops.attention.decode import mla_decode, paged_attn_decode
-from opengemm.ops.attention.flash import flash_attn, flash_attn_backward, flash_attn_varlen
+from opengemm.ops.attention.decode import attn_decode, mla_decode, paged_attn_decode
+from opengemm.ops.attention.flash import flash_attn, flash_attn_backward, flash_attn_varlen, flash_attn_varlen_backward
 from opengemm.ops.convolution import bn_folding, conv2d, conv2d_int8
 from opengemm.ops.delta_rule import (
     delta_cumsum,
@@ -90,6 +90,7 @@ __all__ = [
     "add",
     "add_residual_",
     "argmax",
+    "attn_decode",
     "axpby",
     "bn_folding",
     "cast",
@@ -116,6 +117,7 @@ __all__ = [
     "flash_attn",
     "flash_attn_backward",
     "flash_attn_varlen",
+    "flash_attn_varlen_backward",
     "fuse",
     "fused_linear_cross_entropy",
     "gate_sigmoid_group_topk",

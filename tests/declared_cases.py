@@ -64,6 +64,7 @@ MISALIGNED = [row(name, "f32", arch="sm_80", gap=0 if op.aligned_rows else 1) fo
 WIDE = "row_threads=64 ctas=4"  # a cluster shares the row
 LONG = "row_threads=4"  # the row does not fit in registers
 KDA_STAGE = "per_channel=true chunk_size=128 cu_seqlens=true"
+ALL_OPTIONS = "softcap=7.5 sinks=f32 key_mask=true"
 VARIANTS = [
     # Runs that end within a vector and within a block
     row("add", "bf16", "1x8203", knobs="threads=64 slots=8"),
@@ -198,7 +199,24 @@ VARIANTS = [
     ),
     row("flash_attn_backward", "f16", "70x150x1x1x256x2", "causal=true align=top_left"),
     row("flash_attn_backward", "f16", "70x90x1x1x192x1", "causal=true", arch="sm_120"),
+    *(
+        row(name + way, dtype, shape, f"{options} {more}", arch=arch)
+        for way, more in (("", "with_lse=true"), ("_backward", "grad_lse=true"))
+        for name, dtype, shape, options, arch in (
+            ("flash_attn", "f16", "300x410x2x1x72x2", f"{ALL_OPTIONS} window_size=150:20", "sm_90a"),
+            ("flash_attn", "bf16", "290x170x2x1x40x2", f"{ALL_OPTIONS} window_size=70:-1 causal=true", "sm_80"),
+            ("flash_attn", "f16", "330x140x1x1x8x1", "window_size=-1:33 align=top_left sinks=true", "sm_90a"),
+            ("flash_attn", "bf16", "200x330x1x1x136x3", "key_mask=true causal=true", "sm_90a"),
+            ("flash_attn", "f16", "40x0x2x1x32x1", "sinks=f32 key_mask=true", "sm_90a"),
+            ("flash_attn_varlen", "bf16", "500x610x2x1x80x4", f"{ALL_OPTIONS} window_size=90:0 causal=true", "sm_90a"),
+            ("flash_attn_varlen", "f16", "350x280x2x2x24x4", f"{ALL_OPTIONS} window_size=0:45", "sm_100a"),
+        )
+    ),
     row("paged_attn_decode", "f16", "1x100x12x20x1x160x100", "block_tables=s64", "key_step=32 stages=2 ctas=99"),
+    row("paged_attn_decode", "f16", "2x30x12x4x2x72x70", "window_size=100:0 softcap=7.5 sinks=true"),
+    row("attn_decode", "f16", "2x300x5x8x2x136", f"{ALL_OPTIONS} window_size=70:0", "key_step=16 stages=2 ctas=99"),
+    row("attn_decode", "bf16", "3x9x4x1x1x8", "seq_lens=s64 window_size=-1:0", arch="sm_80"),
+    row("attn_decode", "bf16", "3x0x2x1x1x32", "sinks=true"),
     row("mla_decode", "f16", "3x5x7x3x96x8x9", "softmax_scale=0.05"),
     # Linear attention
     row("tri_inv", "f16", "1x128x90x1x4", "packed=true cu_seqlens=true"),

@@ -140,7 +140,7 @@ def _parse(text: str, ops: Mapping[str, Op[Any]]) -> Manifest:
         return {
             name: float(given[name])
             if type(example) is float
-            else whole_number(name, given[name], smallest=-(2**63) if name in op.option_names else 0)
+            else whole_number(name, given[name], smallest=0 if name in typical.sizes or name.endswith("_stride") else -(2**63))
             for name, example in examples.items()
         }
 

@@ -38,11 +38,15 @@ def _packed_attention(v: Values) -> int:
     return 2 * math.prod(v.q.shape[1:]) * sum((b - a) * (d - c) for (a, b), (c, d) in zip(queries, keys, strict=True))
 
 
-def _cached_keys(v: Values, block_size: int) -> int:
-    """Of all sequences. Lengths that cannot be read are taken to fill the table."""
+def _cached_keys(v: Values, room: int) -> int:
+    """Of all sequences. Lengths that cannot be read are taken to fill the `room` that each has."""
     if v.seq_lens.is_meta or is_fake(v.seq_lens):
-        return v.block_tables.numel() * block_size
+        return len(v.seq_lens) * room
     return sum(v.seq_lens.tolist())
+
+
+def _paged_keys(v: Values, block_size: int) -> int:
+    return _cached_keys(v, v.block_tables.shape[1] * block_size)
 
 
 def _projection(v: Values, *makes_gradient: bool) -> int:
@@ -56,16 +60,17 @@ _KERNELS: dict[str, Callable[[Values], int]] = {
     "flash_attn": lambda v: 2 * _dense_attention(v),
     "flash_attn_backward": lambda v: 5 * _dense_attention(v),
     "flash_attn_varlen": lambda v: 2 * _packed_attention(v),
-    "paged_attn_decode": lambda v: 4 * math.prod(v.q.shape[1:]) * _cached_keys(v, v.k_cache.shape[2]),
+    "flash_attn_varlen_backward": lambda v: 5 * _packed_attention(v),
+    "attn_decode": lambda v: 4 * math.prod(v.q.shape[1:]) * _cached_keys(v, v.k_cache.shape[2]),
+    "paged_attn_decode": lambda v: 4 * math.prod(v.q.shape[1:]) * _paged_keys(v, v.k_cache.shape[2]),
     "mla_decode": lambda v: (
-        2 * v.q_pe.shape[1] * (2 * v.q_nope.shape[2] + v.q_pe.shape[2]) * _cached_keys(v, v.kv_cache.shape[1])
+        2 * v.q_pe.shape[1] * (2 * v.q_nope.shape[2] + v.q_pe.shape[2]) * _paged_keys(v, v.kv_cache.shape[1])
     ),
 }
 _FORMULAS: dict[str, Callable[[Values], int]] = {
     **{name + in_place: formula for name, formula in _KERNELS.items() for in_place in ("", "_")},
     "fused_linear_cross_entropy": lambda v: _projection(v, v.for_hidden, v.for_weight),
     "fused_linear_cross_entropy_": lambda v: _projection(v, v.grad_hidden is not None, v.grad_weight is not None),
-    "_flash_attn_varlen_backward": lambda v: 5 * _packed_attention(v),
 }
 
 

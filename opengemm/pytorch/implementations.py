@@ -22,7 +22,7 @@ class Implementation:
     def real(self, *values: Any) -> Any:
         op, arguments, config = self._op, self._by_name(values), values[-1]
         tensors = [arguments[name] for name in op.tensor_names]
-        options = tuple(arguments[name] for name in op.option_names)
+        options = tuple(tuple(x) if type(x) is list else x for x in map(arguments.get, op.option_names))  # hashable
         results = launch(op, tensors, options, None if config is None else parse_fields(config))
         outputs = zip(
             self._schemas.outputs_of(arguments), results if type(results) is tuple else (results,), strict=True
@@ -68,6 +68,8 @@ class _DependsOnData(Exception):
 
 
 def _example(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(_example, value))
     if not isinstance(value, torch.SymInt | torch.SymFloat):
         return value
     if value.node.hint is None:

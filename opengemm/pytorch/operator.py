@@ -30,6 +30,7 @@ _LOWERED = {
     "gemm_dynamic_k": "a b",
     "flash_attn": "q k v",
     "flash_attn_varlen": "q k v",
+    "attn_decode": "q",
     "paged_attn_decode": "q",
     "mla_decode": "q_nope q_pe",
     "gated_delta_rule": "q k v",

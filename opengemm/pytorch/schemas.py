@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from opengemm.ops.declared import FLAG, SIZE, TYPE, Choice, Input, Operator, Option, Output, Real, Updated, Whole
+from opengemm.ops.declared import FLAG, SIZE, TYPE, Choice, Extra, Input, Operator, Option, Output, Real, Updated, Whole
 from opengemm.ops.gemm import epilogue_arguments
 from opengemm.ops.gemm.op import Gemm
 from opengemm.spec.fields import whole_number
@@ -87,6 +87,9 @@ def _setting(name: str, kind: Option) -> Setting:
         return Setting(name, type(kind.values[0]).__name__, kind.parse)
     if isinstance(kind, Real | Whole):
         return Setting(name, "float?" if isinstance(kind, Real) else "SymInt?", kind.parse)
+    if isinstance(kind, Extra):
+        first, *others = (_setting(name, part).type for part in kind.parts.values())
+        return Setting(name, first.replace("?", "[]?") if others else first, kind.parse)
     assert kind is SIZE or kind is TYPE
     return Setting(name, "SymInt?", whole_number) if kind is SIZE else Setting(name, "str?", _as_it_is)
 

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opengemm.ops.declared import POSITIVE, Draw, Operator, Real, Values, require
+from opengemm.ops.declared import FLOATS, POSITIVE, Draw, Extra, Input, Operator, Real, Values, Whole, require
 from opengemm.ops.declared.types import TYPES
 from opengemm.spec.problem import Call
 
-HEAD_SIZES = tuple(range(32, 257, 32))
+HEAD_SIZES = tuple(range(8, 257, 8))
 SCALE = Real(POSITIVE.smallest, when_none=0.0)  # `scale_for` replaces the 0
+WINDOW = Extra({"window_left": Whole(-1, example=1024), "window_right": Whole(-1, example=0)}, off=(-1, -1))
+SOFTCAP = Extra({"softcap": Real(2**-20, 2**60, example=5.0)}, off=0)
+SINKS = Input("sinks", "heads", FLOATS, optional=True)
 _LARGEST_LENGTH = 2**30  # kernels count rows in 32 bits
 _SIMULATED_FLOPS = 2**28
 
@@ -39,7 +42,7 @@ def scale_for(v: Values, key_dim: int) -> float:
 
 
 def check_heads(v: Values) -> None:
-    require(v.head_dim in HEAD_SIZES, f"the head size must be one of {list(HEAD_SIZES)}; got {v.head_dim}")
+    require(v.head_dim in HEAD_SIZES, f"the head size must be a multiple of 8, from 8 to 256; got {v.head_dim}")
     require(v.heads % v.kv_heads == 0, f"{v.heads} query heads do not divide among {v.kv_heads} key and value heads")
 
 
@@ -52,6 +55,11 @@ def peaked_queries(draw: Draw, *shape: int) -> Tensor:
     return 3 * draw.normal(*shape)
 
 
+def rival_sinks(draw: Draw, heads: int) -> Tensor:
+    """Near the largest scores of `peaked_queries`, so that both matter."""
+    return 6 + 2 * draw.normal(heads)
+
+
 def bounded(draw: Draw, *shape: int) -> Tensor:
     return 2 * draw.uniform(*shape) - 1
 
@@ -61,8 +69,13 @@ def rounding_error(v: Values) -> float:
     return torch.finfo(TYPES[v.dtype].dtype).eps / 2
 
 
-def weights_of(scores: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
-    """The softmax over what is seen, which is zeros if nothing is; and the log-sum-exp."""
+def capped(v: Values, scores: Tensor) -> Tensor:
+    softcap = getattr(v, "softcap", None)
+    return scores if softcap is None else softcap * (scores / softcap).tanh()
+
+
+def weights_of(scores: Tensor, seen: Tensor, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The softmax over what is seen, which is zeros if nothing is; and the log-sum-exp. Each row may have a sink."""
     masked = scores.masked_fill(~seen, -torch.inf)
-    lse = masked.logsumexp(-1, keepdim=True)
-    return torch.where(seen, (masked - lse).exp(), 0), lse[..., 0]
+    lse = masked.logsumexp(-1) if sinks is None else masked.logsumexp(-1).logaddexp(sinks)
+    return torch.where(seen, (masked - lse[..., None]).exp(), 0), lse

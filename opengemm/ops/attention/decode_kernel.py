@@ -37,7 +37,8 @@ class DecodeKernel(Skeleton):
 
     _: KW_ONLY
     workspace: bool = True
-    latent: bool
+    latent: bool = False
+    paged: bool = True
 
     def candidates(self, problem: Any, gpu: Gpu) -> list[DecodeConfig]:
         configs = []
@@ -57,7 +58,8 @@ class DecodeKernel(Skeleton):
         return None
 
     def context(self, problem: Any, config: DecodeConfig) -> dict[str, Any]:
-        own = {"latent": self.latent, "cut": self._cut(problem), "strips": 1}
+        own = {"latent": self.latent, "cut": self._cut(problem), "strips": 1, "paged": self.paged}
+        own |= {"windowed": not self.latent and problem.window_size, "capped": not self.latent and problem.softcap}
         return {**super().context(problem, config), **tensor_core_values(problem), **own}
 
     def _cut(self, problem: Any) -> Cut:

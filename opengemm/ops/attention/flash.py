@@ -1,4 +1,4 @@
-"""Flash attention: forward, on dense and on packed sequences, and backward."""
+"""Flash attention: forward and backward, on dense and on packed sequences."""
 
 import functools
 import math
@@ -9,17 +9,24 @@ from torch import Tensor
 from opengemm.dispatch.routing import Knobs, run
 from opengemm.ops.attention import flash_formulas as formulas
 from opengemm.ops.attention import flash_peers
-from opengemm.ops.attention.common import SCALE, Attention, check_heads, check_length, rounding_error, scale_for
+from opengemm.ops.attention.common import SCALE, SINKS, SOFTCAP, WINDOW, Attention, check_heads, check_length, rounding_error, scale_for
 from opengemm.ops.attention.flash_kernels import flash_kernels
 from opengemm.ops.declared import BUCKETED, FLAG, INDICES, TYPE, Choice, Input, Option, Output, Values, require
 
 _Q, _KV = "queries heads head_dim", "keys kv_heads head_dim"
 _DENSE_Q, _DENSE_KV, _DENSE_LSE = f"*batch {_Q}", f"*batch {_KV}", "*batch heads queries"
+_PACKED_LSE = "heads queries"
+_BOUNDS = (
+    Input("cu_seqlens_q", "bounds", INDICES, bounds_of="queries"),
+    Input("cu_seqlens_k", "bounds", INDICES, bounds_of="keys"),
+)
 _HEADS = {"heads": 4, "kv_heads": 2, "head_dim": 64}
 _OPTIONS: dict[str, Option] = {
     "causal": FLAG,
     "softmax_scale": SCALE,
     "align": Choice(("bottom_right", "top_left")),
+    "window_size": WINDOW,
+    "softcap": SOFTCAP,
     "portable": FLAG,
 }
 _FORWARD_OPTIONS: dict[str, Option] = {**_OPTIONS, "with_lse": FLAG, "finite_lse": FLAG, "out_dtype": TYPE}
@@ -38,9 +45,12 @@ def _check(v: Values) -> None:
 
 
 def _scores(v: Values) -> float:
-    """Packed sequences are taken to have one length."""
-    sequences = getattr(v, "batch", 1) / max(getattr(v, "bounds", 0) - 1, 1)
-    return sequences * v.heads * v.queries * v.keys / (1 + v.causal)
+    """Packed sequences are taken to have one length, and a window not to meet their ends."""
+    seen = v.keys / max(getattr(v, "bounds", 0) - 1, 1) / (1 + v.causal)
+    left, right = v.window_size or (-1, -1)
+    if left >= 0 and (v.causal or right >= 0):
+        seen = min(seen, left + 1 + (0 if v.causal else right))
+    return getattr(v, "batch", 1) * v.heads * v.queries * seen
 
 
 _flash = functools.partial(
@@ -49,9 +59,18 @@ _flash = functools.partial(
     run_time={"queries": BUCKETED, "keys": lambda v: v.queries, "batch": lambda v: 1},
     derived={"softmax_scale": lambda v: scale_for(v, v.head_dim)},
     positive=("heads", "kv_heads"),
+    may_be_zero=("keys",),
     check=_check,
     few_rows=150,
 )
+_PACKED_SIZES: dict[str, Any] = {
+    "sizes": {"queries": 150, "keys": 200, **_HEADS, "bounds": 4},
+    "run_time": {"queries": BUCKETED, "keys": lambda v: v.queries, "bounds": lambda v: 5},
+}
+
+
+def _key_mask(keys: str) -> Input:
+    return Input("key_mask", keys.removesuffix(" kv_heads head_dim"), ("bool",), optional=True)
 
 
 def _forward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, **more: Any) -> Attention:
@@ -62,11 +81,12 @@ def _forward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, *
             Input("k", keys),
             Input("v", keys),
             *bounds,
+            SINKS,
+            _key_mask(keys),
             Output("out", queries, ("f16", "bf16", "f32"), type_from="out_dtype"),
             Output("lse", lse, ("f32",), when="with_lse"),
         ],
         options=_FORWARD_OPTIONS,
-        may_be_zero=("keys",),
         kernels=flash_kernels(backward=False, varlen=bool(bounds)),
         multiplications=lambda v: 2 * _scores(v) * v.head_dim,
         atol=lambda v: {"out": rounding_error(v), "lse": 1e-5},
@@ -82,6 +102,10 @@ def flash_attn(
     softmax_scale: float | None = None,
     *,
     align: str = "bottom_right",
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    key_mask: Tensor | None = None,
     portable: bool = False,
     with_lse: bool = False,
     finite_lse: bool = False,
@@ -98,13 +122,18 @@ def flash_attn(
         k, v: `[batch, keys, kv_heads, head_dim]`.
         causal: Query i sees the keys up to i + keys - queries; or, with `align="top_left"`, up to i.
         softmax_scale: By default 1 / sqrt(head_dim).
+        window_size: `(left, right)`. A query sees only so many keys before and after the one that `causal` would end
+            with. -1 leaves a side open.
+        softcap: Each scaled score s becomes softcap * tanh(s / softcap).
+        sinks: `[heads]`. One more score in each softmax of a head, which has no value. It counts in the log-sum-exp.
+        key_mask: Bool `[batch, keys]`, true where a key may be seen. The other keys and values may hold NaN.
         portable: Use the mma.sync kernel on Hopper too.
         with_lse: Also return the natural log-sum-exp of the scaled scores, as f32 `[batch, heads, queries]`.
         finite_lse: Give the lowest finite f32 in place of minus infinity.
         out_dtype: q's type, or f32.
     """
-    options = causal, softmax_scale, align, portable, with_lse, finite_lse, out_dtype
-    return run(FLASH_ATTN, (q, k, v, out, lse), options, config)
+    options = causal, softmax_scale, align, window_size, softcap, portable, with_lse, finite_lse, out_dtype
+    return run(FLASH_ATTN, (q, k, v, sinks, key_mask, out, lse), options, config)
 
 
 FLASH_ATTN = _forward(
@@ -128,6 +157,10 @@ def flash_attn_varlen(
     softmax_scale: float | None = None,
     *,
     align: str = "bottom_right",
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    key_mask: Tensor | None = None,
     portable: bool = False,
     with_lse: bool = False,
     finite_lse: bool = False,
@@ -142,23 +175,56 @@ def flash_attn_varlen(
 
     The tensors are those of `flash_attn` without their batch. The bounds are read on the device.
     """
-    options = causal, softmax_scale, align, portable, with_lse, finite_lse, out_dtype
-    return run(FLASH_ATTN_VARLEN, (q, k, v, cu_seqlens_q, cu_seqlens_k, out, lse), options, config)
+    options = causal, softmax_scale, align, window_size, softcap, portable, with_lse, finite_lse, out_dtype
+    return run(FLASH_ATTN_VARLEN, (q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, key_mask, out, lse), options, config)
 
 
 FLASH_ATTN_VARLEN = _forward(
     flash_attn_varlen,
     _Q,
     _KV,
-    "heads queries",
-    Input("cu_seqlens_q", "bounds", INDICES, bounds_of="queries"),
-    Input("cu_seqlens_k", "bounds", INDICES, bounds_of="keys"),
-    sizes={"queries": 150, "keys": 200, **_HEADS, "bounds": 4},
-    run_time={"queries": BUCKETED, "keys": lambda v: v.queries, "bounds": lambda v: 5},
+    _PACKED_LSE,
+    *_BOUNDS,
+    **_PACKED_SIZES,
     formula=formulas.packed,
     rival=None,
-    samples=formulas.packed_inputs,
+    samples=formulas.inputs,
 )
+
+
+def _gradient_errors(v: Values) -> dict[str, float]:
+    """Each term is rounded once. Those with a query in them are largest, and a key collects from all its queries."""
+    by_key = rounding_error(v) * math.sqrt(v.heads / v.kv_heads * max(v.queries / max(v.keys, 1), 1))
+    of_sinks = 1e-5 * math.sqrt(getattr(v, "batch", 1) * v.queries)  # all in f32
+    return {"grad_q": 2 * rounding_error(v), "grad_k": 4 * by_key, "grad_v": 3 * by_key, "grad_sinks": of_sinks}
+
+
+def _backward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, **more: Any) -> Attention:
+    return _flash(
+        function,
+        tensors=[
+            Input("grad_out", queries),
+            Input("q", queries),
+            Input("k", keys),
+            Input("v", keys),
+            Input("out", queries),
+            Input("lse", lse, ("f32",)),
+            *bounds,
+            SINKS,
+            _key_mask(keys),
+            Input("grad_lse", lse, ("f32",), optional=True),
+            Output("grad_q", queries),
+            Output("grad_k", keys),
+            Output("grad_v", keys),
+            Output("grad_sinks", "heads", ("f32",), when="sinks"),
+        ],
+        options=_OPTIONS,
+        kernels=flash_kernels(backward=True, varlen=bool(bounds)),
+        multiplications=lambda v: 5 * _scores(v) * v.head_dim,
+        samples=formulas.backward_inputs,
+        atol=_gradient_errors,
+        **more,
+    )
 
 
 def flash_attn_backward(
@@ -172,41 +238,67 @@ def flash_attn_backward(
     softmax_scale: float | None = None,
     *,
     align: str = "bottom_right",
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    key_mask: Tensor | None = None,
     portable: bool = False,
+    grad_lse: Tensor | None = None,
     grad_q: Tensor | None = None,
     grad_k: Tensor | None = None,
     grad_v: Tensor | None = None,
+    grad_sinks: Tensor | None = None,
     config: Knobs = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `flash_attn`'s q, k and v, from its `out` and `lse` and with the options that it had."""
-    tensors = grad_out, q, k, v, out, lse, grad_q, grad_k, grad_v
-    return run(FLASH_ATTN_BACKWARD, tensors, (causal, softmax_scale, align, portable), config)
+) -> tuple[Tensor, ...]:
+    """The gradients of `flash_attn`'s q, k and v, from its `out` and `lse` and with the options that it had. With
+    `sinks`, their gradient follows in f32. `grad_lse` is the gradient of the log-sum-exp, if the loss used that."""
+    tensors = grad_out, q, k, v, out, lse, sinks, key_mask, grad_lse, grad_q, grad_k, grad_v, grad_sinks
+    return run(FLASH_ATTN_BACKWARD, tensors, (causal, softmax_scale, align, window_size, softcap, portable), config)
 
 
-def _gradient_errors(v: Values) -> dict[str, float]:
-    """Each term is rounded once. Those with a query in them are largest, and a key collects from all its queries."""
-    by_key = rounding_error(v) * math.sqrt(v.heads / v.kv_heads * max(v.queries / max(v.keys, 1), 1))
-    return {"grad_q": 2 * rounding_error(v), "grad_k": 4 * by_key, "grad_v": 3 * by_key}
+FLASH_ATTN_BACKWARD = _backward(
+    flash_attn_backward, _DENSE_Q, _DENSE_KV, _DENSE_LSE, formula=formulas.gradients, rival=flash_peers.backward
+)
 
 
-FLASH_ATTN_BACKWARD = _flash(
-    flash_attn_backward,
-    tensors=[
-        Input("grad_out", _DENSE_Q),
-        Input("q", _DENSE_Q),
-        Input("k", _DENSE_KV),
-        Input("v", _DENSE_KV),
-        Input("out", _DENSE_Q),
-        Input("lse", _DENSE_LSE, ("f32",)),
-        Output("grad_q", _DENSE_Q),
-        Output("grad_k", _DENSE_KV),
-        Output("grad_v", _DENSE_KV),
-    ],
-    options=_OPTIONS,
-    kernels=flash_kernels(backward=True, varlen=False),
-    multiplications=lambda v: 5 * _scores(v) * v.head_dim,
-    formula=formulas.gradients,
-    rival=flash_peers.backward,
-    samples=formulas.backward_inputs,
-    atol=_gradient_errors,
+def flash_attn_varlen_backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    causal: bool = False,
+    softmax_scale: float | None = None,
+    *,
+    align: str = "bottom_right",
+    window_size: tuple[int, int] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    portable: bool = False,
+    grad_lse: Tensor | None = None,
+    grad_q: Tensor | None = None,
+    grad_k: Tensor | None = None,
+    grad_v: Tensor | None = None,
+    grad_sinks: Tensor | None = None,
+    config: Knobs = None,
+) -> tuple[Tensor, ...]:
+    """The gradients of `flash_attn_varlen`, as `flash_attn_backward` gives them. Rows of no sequence get zeros."""
+    inputs = grad_out, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, sinks, key_mask, grad_lse
+    options = causal, softmax_scale, align, window_size, softcap, portable
+    return run(FLASH_ATTN_VARLEN_BACKWARD, (*inputs, grad_q, grad_k, grad_v, grad_sinks), options, config)
+
+
+FLASH_ATTN_VARLEN_BACKWARD = _backward(
+    flash_attn_varlen_backward,
+    _Q,
+    _KV,
+    _PACKED_LSE,
+    *_BOUNDS,
+    **_PACKED_SIZES,
+    formula=formulas.packed_gradients,
+    rival=None,
 )

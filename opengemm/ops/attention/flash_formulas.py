@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from opengemm.ops.attention.common import bounded, peaked_queries, weights_of
+from opengemm.ops.attention.common import bounded, capped, peaked_queries, rival_sinks, weights_of
 from opengemm.ops.declared import Draw, Values
 from opengemm.ops.declared.types import TYPES
 
@@ -14,6 +15,16 @@ from opengemm.ops.declared.types import TYPES
 _SCORES_ON_GPU, _SCORES_ON_CPU = 2**26, 2**20
 _MOST_ROWS = 256  # so that a causal mask skips most of what it hides
 _Part = tuple[slice, slice, slice]  # of [batch, heads, rows]
+_BY_QUERY, _BY_KEY, _BY_HEAD = ("q", "out", "grad_out"), ("k", "v", "key_mask"), ("lse", "grad_lse")
+
+
+class _Block(NamedTuple):
+    """A few queries, and the keys within their reach."""
+
+    asking: _Part
+    reached: _Part
+    scores: Tensor  # scaled and capped
+    seen: Tensor
 
 
 def _by_head(x: Tensor, v: Values) -> Tensor:
@@ -21,89 +32,130 @@ def _by_head(x: Tensor, v: Values) -> Tensor:
     return x.transpose(1, 2).repeat_interleave(v.heads // x.shape[2], 1)
 
 
-def _shift(v: Values, queries: int, keys: int) -> int:
-    return keys if not v.causal else keys - queries if v.align == "bottom_right" else 0
+def _keys_and_values(v: Values) -> Iterator[Tensor]:
+    for each in (v.k, v.v):
+        yield _by_head(each if v.key_mask is None else each.where(v.key_mask[..., None, None], 0), v)
+
+
+def _window(v: Values, queries: int, keys: int) -> tuple[int, int]:
+    """Query i sees the keys from i + the first up to, and without, i + the second."""
+    left, right = (queries + keys if side < 0 else min(side, queries + keys) for side in v.window_size or (-1, -1))
+    shift = keys - queries if v.align == "bottom_right" else 0
+    return shift - left, shift + 1 + (0 if v.causal else right)
 
 
 def seen_keys(v: Values, queries: int, keys: int, rows: slice, device: torch.device) -> Tensor:
-    shift = _shift(v, queries, keys)
-    return torch.arange(keys, device=device) <= torch.arange(queries, device=device)[rows, None] + shift
+    first, end = _window(v, queries, keys)
+    offsets = torch.arange(keys, device=device) - torch.arange(queries, device=device)[rows, None]
+    seen = (first <= offsets) & (offsets < end)
+    return seen if v.key_mask is None else seen & v.key_mask[:, None, None]
 
 
-def _score_blocks(v: Values, q: Tensor, k: Tensor) -> Iterator[tuple[_Part, _Part, Tensor, Tensor]]:
-    """A few queries at a time: which they are, the keys within their reach, the scaled scores, and what they see."""
+def _blocks(v: Values, q: Tensor, k: Tensor) -> Iterator[_Block]:
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     rows_of_all_heads = max((_SCORES_ON_GPU if q.is_cuda else _SCORES_ON_CPU) // max(batch * keys, 1), 1)
     row_count = min(rows_of_all_heads, _MOST_ROWS)
     head_count = rows_of_all_heads // row_count
+    first, end = _window(v, queries, keys)
     for first_row in range(0, queries, row_count):
         rows = slice(first_row, first_row + row_count)
-        reach = slice(max(rows.stop + _shift(v, queries, keys), 1))
-        seen = seen_keys(v, queries, keys, rows, q.device)[:, reach]
+        reach = slice(max(first_row + first, 0), max(rows.stop + end, 0))
+        seen = seen_keys(v, queries, keys, rows, q.device)[..., reach]
         for first_head in range(0, heads, head_count):
             some_heads = slice(None), slice(first_head, first_head + head_count)
             asking, reached = (*some_heads, rows), (*some_heads, reach)
-            yield asking, reached, v.softmax_scale * q[asking] @ k[reached].mT, seen
-
-
-def _attended(v: Values, *qkv: Tensor) -> tuple[Tensor, Tensor]:
-    q, k, values = (_by_head(each, v) for each in qkv)
-    out, lse = torch.empty_like(q), q.new_empty(q.shape[:3])
-    for asking, reached, scores, seen in _score_blocks(v, q, k):
-        weights, lse[asking] = weights_of(scores, seen)
-        out[asking] = weights @ values[reached]
-    return out.transpose(1, 2), lse
-
-
-def _lowest(v: Values) -> float:
-    return torch.finfo(torch.float32).min if v.finite_lse else -torch.inf
+            yield _Block(asking, reached, capped(v, v.softmax_scale * q[asking] @ k[reached].mT), seen)
 
 
 def dense(v: Values) -> tuple[Tensor, Tensor]:
-    out, lse = _attended(v, v.q, v.k, v.v)
-    return out, lse.clamp(min=_lowest(v))
+    q, k, values = _by_head(v.q, v), *_keys_and_values(v)
+    out, lse = torch.empty_like(q), q.new_empty(q.shape[:3])
+    for asking, reached, scores, seen in _blocks(v, q, k):
+        weights, lse[asking] = weights_of(scores, seen, None if v.sinks is None else v.sinks[asking[1], None])
+        out[asking] = weights @ values[reached]
+    return out.transpose(1, 2), lse.clamp(min=torch.finfo(torch.float32).min) if v.finite_lse else lse
 
 
-def packed(v: Values) -> tuple[Tensor, Tensor]:
-    out, lse = torch.zeros_like(v.q), v.q.new_full((v.heads, v.queries), -torch.inf)
-    spans = (itertools.starmap(slice, itertools.pairwise(each.tolist())) for each in (v.cu_seqlens_q, v.cu_seqlens_k))
-    for queries, keys in zip(*spans, strict=True):
-        out[None, queries], lse[None, :, queries] = _attended(v, v.q[None, queries], v.k[None, keys], v.v[None, keys])
-    return out, lse.clamp(min=_lowest(v))
-
-
-def gradients(v: Values) -> tuple[Tensor, ...]:
-    q, k, values, out, grad_out = (_by_head(each, v) for each in (v.q, v.k, v.v, v.out, v.grad_out))
+def gradients(v: Values) -> tuple[Tensor | None, ...]:
+    q, out, grad_out, k, values = *(_by_head(each, v) for each in (v.q, v.out, v.grad_out)), *_keys_and_values(v)
     grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, values))
-    for asking, reached, scores, seen in _score_blocks(v, q, k):
+    delta = (grad_out * out).sum(3) - (0 if v.grad_lse is None else v.grad_lse)
+    for asking, reached, scores, seen in _blocks(v, q, k):
         weights, upstream = torch.where(seen, (scores - v.lse[asking][..., None]).exp(), 0), grad_out[asking]
-        delta = (upstream * out[asking]).sum(3, keepdim=True)
-        grad_scores = v.softmax_scale * weights * (upstream @ values[reached].mT - delta)
+        slopes = v.softmax_scale * (1 if v.softcap is None else 1 - (scores / v.softcap) ** 2)
+        grad_scores = slopes * weights * (upstream @ values[reached].mT - delta[asking][..., None])
         grad_q[asking] = grad_scores @ k[reached]
         grad_k[reached] += grad_scores.mT @ q[asking]
         grad_v[reached] += weights.mT @ upstream
-    return grad_q.transpose(1, 2), *(_summed_by_group(each, v) for each in (grad_k, grad_v))
+    grad_sinks = None
+    if v.sinks is not None:
+        grad_sinks = -((v.sinks[:, None] - v.lse).exp() * delta).where(v.lse > -torch.inf, 0).sum((0, 2))
+    return grad_q.transpose(1, 2), *(_summed_by_group(each, v) for each in (grad_k, grad_v)), grad_sinks
 
 
 def _summed_by_group(grad: Tensor, v: Values) -> Tensor:
     return grad.unflatten(1, (v.kv_heads, -1)).sum(2).transpose(1, 2)
 
 
+def _sequences(v: Values) -> Iterator[tuple[slice, slice, Values]]:
+    """Each one's queries and keys, and it as a batch of one. The queries of no sequence are two more, with no keys."""
+    of_queries, of_keys = v.cu_seqlens_q.tolist(), v.cu_seqlens_k.tolist()
+    bounds = [0, *of_queries, len(v.q)], [of_keys[0], *of_keys, of_keys[-1]]
+    for queries, keys in zip(*(itertools.starmap(slice, itertools.pairwise(each)) for each in bounds), strict=True):
+        places = {_BY_QUERY: (None, queries), _BY_KEY: (None, keys), _BY_HEAD: (None, slice(None), queries)}
+        tensors = {name: (getattr(v, name, None), place) for names, place in places.items() for name in names}
+        parts = {name: tensor[place] for name, (tensor, place) in tensors.items() if tensor is not None}
+        yield queries, keys, Values(**{**vars(v), **parts})
+
+
+def packed(v: Values) -> tuple[Tensor, Tensor]:
+    out, lse = torch.empty_like(v.q), v.q.new_empty(v.heads, v.queries)
+    for queries, _, sequence in _sequences(v):
+        out[None, queries], lse[None, :, queries] = dense(sequence)
+    return out, lse
+
+
+def packed_gradients(v: Values) -> tuple[Tensor | None, ...]:
+    grad_q, grad_k, grad_v, of_sinks = *map(torch.zeros_like, (v.q, v.k, v.v)), []
+    for queries, keys, sequence in _sequences(v):
+        grad_q[None, queries], grad_k[None, keys], grad_v[None, keys], grad_sinks = gradients(sequence)  # type: ignore[assignment]
+        of_sinks += [] if grad_sinks is None else [grad_sinks]
+    return grad_q, grad_k, grad_v, torch.stack(of_sinks).sum(0) if of_sinks else None
+
+
 def inputs(v: Values, draw: Draw) -> dict[str, Tensor]:
     batch = [v.batch] if hasattr(v, "batch") else []
     queries, keys = (*batch, v.queries, v.heads, v.head_dim), (*batch, v.keys, v.kv_heads, v.head_dim)
-    return {"q": peaked_queries(draw, *queries), "k": draw.normal(*keys), "v": bounded(draw, *keys)}
+    tensors = {"q": peaked_queries(draw, *queries), "k": draw.normal(*keys), "v": bounded(draw, *keys)}
+    if "sinks" in v.types:
+        tensors["sinks"] = rival_sinks(draw, v.heads)
+    if "key_mask" in v.types:
+        tensors["key_mask"] = _padding_and_holes(draw, *batch or [1], v.keys).view(keys[:-2])
+    return tensors if batch else {**tensors, **_bounds(v, draw)}
 
 
-def packed_inputs(v: Values, draw: Draw) -> dict[str, Tensor]:
+def _padding_and_holes(draw: Draw, batch: int, keys: int) -> Tensor:
+    """Up to a quarter is padding at each end, and the first sequence has holes too."""
+    places = (draw.permutation(keys).sort().values + 0.5) / max(keys, 1)
+    mask = (places > draw.uniform(batch, 1) / 4) & (places < 1 - draw.uniform(batch, 1) / 4)
+    mask[:1] &= draw.uniform(keys) < 0.8
+    return mask
+
+
+def _bounds(v: Values, draw: Draw) -> dict[str, Tensor]:
     """Lengths vary around one value, so that the work is near what `flops` says."""
     sequences = max(v.bounds - 1, 1)
     steps = (draw.permutation(v.bounds).sort().values + draw.uniform(v.bounds) - 0.5) / sequences
     steps[0], steps[-1] = 0, 1
-    return {**inputs(v, draw), "cu_seqlens_q": (steps * v.queries).round(), "cu_seqlens_k": (steps * v.keys).round()}
+    return {"cu_seqlens_q": (steps * v.queries).round().long(), "cu_seqlens_k": (steps * v.keys).round().long()}
 
 
 def backward_inputs(v: Values, draw: Draw) -> dict[str, Tensor]:
-    tensors = {name: each.to(TYPES[v.dtype].dtype).double() for name, each in inputs(v, draw).items()}
-    out, lse = _attended(v, *tensors.values())
-    return {**tensors, "out": out, "lse": lse, "grad_out": bounded(draw, *out.shape)}
+    tensors = {
+        name: each.to(TYPES[v.types[name]].dtype).double() if each.is_floating_point() else each
+        for name, each in inputs(v, draw).items()
+    }
+    forward = Values(**{**vars(v), "sinks": None, "key_mask": None, "finite_lse": False, **tensors})
+    out, lse = dense(forward) if hasattr(v, "batch") else packed(forward)
+    upstream = {"grad_out": bounded(draw, *out.shape), "grad_lse": bounded(draw, *lse.shape)}
+    return {**tensors, "out": out, "lse": lse, **upstream}

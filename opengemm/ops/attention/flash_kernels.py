@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +57,9 @@ class FlashKernel(Skeleton):
                 return f"{name} must be one of {list(allowed)}"
         return self._misfit(problem, config)
 
+    def needs_workspace(self, problem: Any, config: FlashConfig) -> bool:
+        return self.backward or problem.key_mask != "none"
+
     def context(self, problem: Any, config: FlashConfig) -> dict[str, Any]:
         context = super().context(problem, config)
         return {
@@ -65,9 +69,10 @@ class FlashKernel(Skeleton):
             "backward": self.backward,
             "varlen": self.varlen,
             "hopper": self.hopper,
+            "tile_cols": _tile_cols(problem),
             "strips": config.strip_rows // 16,
-            "splits_key_pass": problem.head_dim > _WIDEST_IN_ONE_PASS,
-            "panel_cols": 32 if problem.head_dim % 64 else 64,
+            "splits_key_pass": _tile_cols(problem) > _WIDEST_IN_ONE_PASS,
+            "panel_cols": 32 if _tile_cols(problem) % 64 else 64,
             "steps_of_dots": sorted({config.key_step, config.query_step} - {0}),
             "registers": _HOPPER_REGISTERS.get(config.held_rows),
             "takes_turns": config.held_rows > 64,
@@ -97,16 +102,16 @@ class FlashKernel(Skeleton):
             return _HOPPER_REGISTERS.get(config.held_rows, (0, 255))[1]
         # Without wgmma and TMA, operands take registers too, and so do the addresses of a thread's copies.
         threads = 32 * config.held_rows // config.strip_rows
-        return 240 - 1.5 * (2 * max(config.key_step, config.query_step) * problem.head_dim / 8 / threads)
+        return 240 - 1.5 * (2 * max(config.key_step, config.query_step) * _tile_cols(problem) / 8 / threads)
 
     def _strip_registers(self, problem: Any, config: FlashConfig) -> float:
-        sums = problem.head_dim / 2
+        sums = _tile_cols(problem) / 2
         if not self.backward:
             return config.strip_rows / 16 * (sums + config.key_step * (0.75 if self.hopper else 0.5))
-        return max(sums + config.key_step, sums * (1 + (problem.head_dim <= _WIDEST_IN_ONE_PASS)) + config.query_step)
+        return max(sums + config.key_step, sums * (1 + (_tile_cols(problem) <= _WIDEST_IN_ONE_PASS)) + config.query_step)
 
     def _shared_bytes(self, problem: Any, config: FlashConfig) -> int:
-        row = 2 * problem.head_dim + (0 if self.hopper else 16)
+        row = 2 * _tile_cols(problem) + (0 if self.hopper else 16)
         held = (1 + self.backward) * config.held_rows * row
         # On Hopper, a stage's statistics and a pipe's barriers are each padded to 1 KiB.
         statistics = self.backward * (1024 if self.hopper else 8 * config.query_step)
@@ -125,6 +130,11 @@ class FlashKernel(Skeleton):
         return (1 + per_step + traffic + idle_warps + config.stages / 100) * idle_sms**0.5
 
 
+def _tile_cols(problem: Any) -> int:
+    """A head is padded with zeros to whole panels."""
+    return 32 * math.ceil(problem.head_dim / 32)
+
+
 def tensor_core_values(problem: Any) -> dict[str, Any]:
     return {
         "scalar_access": True,  # it has no use for the skeletons' vectors
@@ -138,7 +148,6 @@ def flash_kernels(backward: bool, varlen: bool) -> list[FlashKernel]:
         return FlashKernel(
             f"attention/{body}.cuh.j2",
             name="attention/backward" if backward else "attention/forward",
-            workspace=backward,
             hopper=hopper,
             backward=backward,
             varlen=varlen,

@@ -16,7 +16,10 @@ def forward(v: Values, back_end: SDPBackend | None = None) -> tuple[Tensor, None
     """With no `back_end`, torch chooses one."""
     if v.with_lse:
         raise RuntimeError("scaled_dot_product_attention returns no log-sum-exp")
-    needs_mask = v.causal and v.align == "bottom_right" and v.queries != v.keys
+    if v.softcap is not None or v.sinks is not None:
+        raise RuntimeError("scaled_dot_product_attention has no cap and no sinks")
+    is_shifted = v.causal and v.align == "bottom_right" and v.queries != v.keys
+    needs_mask = is_shifted or v.window_size is not None or v.key_mask is not None
     with contextlib.nullcontext() if back_end is None else sdpa_kernel(back_end):
         out = functional.scaled_dot_product_attention(
             v.q.transpose(1, 2),
@@ -30,10 +33,12 @@ def forward(v: Values, back_end: SDPBackend | None = None) -> tuple[Tensor, None
     return out.transpose(1, 2), None
 
 
-def backward(v: Values, back_end: SDPBackend = SDPBackend.FLASH_ATTENTION) -> tuple[Tensor, ...]:
+def backward(v: Values, back_end: SDPBackend = SDPBackend.FLASH_ATTENTION) -> tuple[Tensor | None, ...]:
     """It is given the forward pass's results, as we are."""
     if v.causal and v.queries != v.keys:
         raise RuntimeError("its back ends differ in how they align a causal mask")
+    if any(each is not None for each in (v.window_size, v.softcap, v.sinks, v.key_mask, v.grad_lse)):
+        raise RuntimeError("its back ends take no window, cap, sinks, key mask or gradient of the log-sum-exp")
     aten, inputs = torch.ops.aten, [*(each.transpose(1, 2) for each in (v.grad_out, v.q, v.k, v.v, v.out)), v.lse]
     dense: dict[str, Any] = {"cum_seq_q": None, "cum_seq_k": None, "max_q": v.queries, "max_k": v.keys}
     options = {"dropout_p": 0.0, "is_causal": v.causal, "scale": v.softmax_scale}
@@ -49,4 +54,4 @@ def backward(v: Values, back_end: SDPBackend = SDPBackend.FLASH_ATTENTION) -> tu
         seed = v.q.new_empty(2, dtype=torch.uint64)
         unused = {"philox_seed": seed, "philox_offset": seed[0]}
         grads = aten._scaled_dot_product_flash_attention_backward(*inputs, **unused, **dense, **options)
-    return tuple(each.transpose(1, 2) for each in grads)
+    return *(each.transpose(1, 2) for each in grads), None

@@ -28,7 +28,8 @@ class Binding:
         self._starred: dict[str, tuple[int, ...]] = {}
         self._sources: dict[str, str] = {}  # what gave each size, for messages
         self._folded: dict[str, Layout] = {}
-        parsed = {name: kind.parse(name, self._options[name]) for name, kind in {**op.choices, **op.numbers}.items()}
+        kinds = {**op.choices, **op.numbers, **op.extras}
+        parsed = {name: kind.parse(name, self._options[name]) for name, kind in kinds.items()}
         self.values = Values(**parsed, types={}, count=None)
         find_types(op, given, self._options, self.values)
         self._is_flat = op.flattens and all(

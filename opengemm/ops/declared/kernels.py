@@ -89,7 +89,7 @@ class Skeleton(Kernel[Any, Any]):
             "keeps_infinity": False,  # in fp8 results
             "has_bf16": "bf16" in values.types.values(),
             "tensors": tensors,
-            "numbers": [*call.sizes, *op.numbers],
+            "numbers": [*call.sizes, *op.numbers_of(values)],
             "sequence_bounds": {each.name: each.bounds_of for each in op.present(values) if each.bounds_of},
             "gapped": op.gapped_outputs if op.leaves_gaps(call) else (),
             "output_dims": {

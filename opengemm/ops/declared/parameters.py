@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -113,6 +114,40 @@ class Whole:
 
 
 @dataclass(frozen=True)
+class Extra:
+    """A run-time number, or a tuple of them, that a call may leave out. The kernel is specialised for whether it does.
+
+    `parts` go by their names in the C entry, which has them only if they are given. `off` means the same as None.
+    """
+
+    parts: Mapping[str, Real | Whole]
+    off: Any
+
+    def parse(self, name: str, value: Any) -> Any:
+        if value is None or (len(self.parts) == 1 and value == self.off):
+            return None
+        if len(self.parts) == 1:
+            return next(iter(self.parts.values())).parse(name, value)
+        if isinstance(value, str) and re.fullmatch(r"-?\d+(:-?\d+)*", value):  # as a command line spells it
+            value = tuple(map(int, value.split(":")))
+        if not isinstance(value, tuple | list) or len(value) != len(self.parts):
+            spelling = ", ".join(self.parts)
+            raise TypeError(f"{name} must be ({spelling}), or {spelling.replace(', ', ':')} as text; got {value!r}")
+        parts = tuple(kind.parse(f"each of {name}", x) for kind, x in zip(self.parts.values(), value, strict=True))
+        return None if parts == self.off else parts
+
+    def scalars_of(self, value: Any) -> dict[str, Any]:
+        if value is None:
+            return {}
+        return dict(zip(self.parts, value if len(self.parts) > 1 else (value,), strict=True))
+
+    def value_from(self, scalars: Mapping[str, Any]) -> Any:
+        """A part that they lack is its example."""
+        parts = tuple(scalars.get(name, kind.example) for name, kind in self.parts.items())
+        return parts if len(parts) > 1 else parts[0]
+
+
+@dataclass(frozen=True)
 class Choice:
     """The kernel is specialised for it."""
 
@@ -137,4 +172,4 @@ TYPE = Marker("an option that chooses an output's type")
 BUCKETED = Marker("a run-time size whose magnitude chooses the config")
 POSITIVE = Real(smallest=math.ldexp(1, -100))
 
-Option = Real | Whole | Choice | Marker
+Option = Real | Whole | Extra | Choice | Marker

@@ -13,6 +13,7 @@ from opengemm.ops.declared.parameters import (
     BUCKETED,
     SIZE,
     Choice,
+    Extra,
     Input,
     Marker,
     Option,
@@ -69,6 +70,7 @@ class Signature(Op[Any]):
         self.doubles = tuple(name for name, kind in self.options.items() if isinstance(kind, Real) and kind.double)
         self.choices = {name: kind for name, kind in self.options.items() if isinstance(kind, Choice)}
         self.numbers = {name: kind for name, kind in self.options.items() if isinstance(kind, Real | Whole)}
+        self.extras = {name: kind for name, kind in self.options.items() if isinstance(kind, Extra)}
 
     @functools.cached_property
     def defaults(self) -> dict[str, Any]:
@@ -82,11 +84,12 @@ class Signature(Op[Any]):
 
     @functools.cached_property
     def problem_type(self) -> type[Any]:  # type: ignore[override]
-        """Has a field for each size but the unbucketed run-time ones, each choice, and each type that can vary."""
+        """Has a field for each size but the unbucketed run-time ones, each choice or extra, and each varying type."""
         sizes = [name for name in self.sizes if not callable(self.run_time.get(name))] + ["count"] * self.flattens
         defaults = {
             **dict.fromkeys(sizes, 0),
             **{name: kind.values[0] for name, kind in self.choices.items()},
+            **dict.fromkeys(self.extras, False),
             **{tensor.name: _ABSENT for tensor in self.tensors if _type_varies(tensor)},
             "vector": 1,
         }
@@ -129,6 +132,7 @@ class Signature(Op[Any]):
     def make_call(self, arch: str, values: Values, vector: int, layouts: Mapping[str, Layout]) -> Call[Any]:
         """`layouts` are folded. A tensor that has none is contiguous."""
         known = {**vars(values), **values.types, **self._buckets(values), "vector": vector}
+        known.update({name: known[name] is not None for name in self.extras})
         names = [each.name for each in dataclasses.fields(self.problem_type)[2:]]
         fields = {name: known[name] for name in names if known.get(name) is not None}
         return self._call(self.problem_type(arch, values.dtype, **fields), values, layouts)
@@ -151,6 +155,13 @@ class Signature(Op[Any]):
         values = self.values_of(call)
         flat = {} if values.count is None else {"rows": values.count, "cols": 1}
         return tuple(flat.get(name, getattr(values, name)) for name in self.sizes)
+
+    def numbers_of(self, values: Values) -> dict[str, Any]:
+        """The options that the C entry takes."""
+        numbers = {name: getattr(values, name) for name in self.numbers}
+        for name, kind in self.extras.items():
+            numbers.update(kind.scalars_of(getattr(values, name)))
+        return numbers
 
     def options_of(self, call: Call[Any]) -> dict[str, Any]:
         values = self.values_of(call)
@@ -189,6 +200,7 @@ class Signature(Op[Any]):
         known = {name: value for name, value in fields.items() if name not in self.tensor_names}
         for name, kind in self.numbers.items():
             known[name] = scalars[name] if name in scalars else kind.parse(name, self.defaults[name])
+        known.update({name: kind.value_from(scalars) if fields[name] else None for name, kind in self.extras.items()})
         values = Values(**{**known, "count": fields.get("count") or None, **sizes}, types={})
         for tensor in self.tensors:
             name = fields.get(tensor.name) or self.types_for(tensor, values)[0]
@@ -205,7 +217,7 @@ class Signature(Op[Any]):
         for tensor in self.present(values):
             plain = Layout.contiguous(self.shape_for(tensor, values), TYPES[values.types[tensor.name]].dtype)
             others.update(zip(self.stride_names(tensor, values), layouts.get(tensor.name, plain).strides, strict=False))
-        others.update({name: getattr(values, name) for name in self.numbers})
+        others.update(self.numbers_of(values))
         return Call(problem, {name: getattr(values, name) for name in self.run_time_names(values)}, others)
 
     def _buckets(self, values: Values) -> dict[str, int]:

@@ -25,6 +25,7 @@ TYPES = {
     "s32": Type(torch.int32, "int32_t"),
     "s8": Type(torch.int8, "int8_t"),
     "u8": Type(torch.uint8, "uint8_t"),
+    "bool": Type(torch.bool, "bool"),
     "e2m1": Type(torch.float4_e2m1fn_x2, "uint8_t"),  # two values in an element
     "ue8m0": Type(torch.float8_e8m0fnu, "uint8_t"),
 }

@@ -10,6 +10,9 @@ struct Softmax {
     for (float& value : peak) value = -INFINITY;
   }
 
+  // A score that has no value, before all others. The four lanes of a row each count a quarter of its weight.
+  __device__ void start_with_sink(int r, float sink) { peak[r] = sink * kLog2E, total[r] = 0.25f; }
+
   // Turns scores into weights. `slope` is the scale times log2(e).
   template <int kCols>
   __device__ __forceinline__ void weigh(Strips<kCols>& scores, float slope) {
