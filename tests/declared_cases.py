@@ -207,6 +207,8 @@ VARIANTS = [
             ("flash_attn", "bf16", "290x170x2x1x40x2", f"{ALL_OPTIONS} window_size=70:-1 causal=true", "sm_80"),
             ("flash_attn", "f16", "330x140x1x1x8x1", "window_size=-1:33 align=top_left sinks=true", "sm_90a"),
             ("flash_attn", "bf16", "200x330x1x1x136x3", "key_mask=true causal=true", "sm_90a"),
+            ("flash_attn", "f16", "150x170x2x1x64x2", "dropout_p=0.3 dropout_seed=true causal=true", "sm_90a"),
+            ("flash_attn_varlen", "bf16", "150x170x2x1x32x3", "dropout_p=0.5 dropout_seed=true softcap=9", "sm_80"),
             ("flash_attn", "f16", "40x0x2x1x32x1", "sinks=f32 key_mask=true", "sm_90a"),
             ("flash_attn_varlen", "bf16", "500x610x2x1x80x4", f"{ALL_OPTIONS} window_size=90:0 causal=true", "sm_90a"),
             ("flash_attn_varlen", "f16", "350x280x2x2x24x4", f"{ALL_OPTIONS} window_size=0:45", "sm_100a"),

@@ -140,7 +140,9 @@ def _parse(text: str, ops: Mapping[str, Op[Any]]) -> Manifest:
         return {
             name: float(given[name])
             if type(example) is float
-            else whole_number(name, given[name], smallest=0 if name in typical.sizes or name.endswith("_stride") else -(2**63))
+            else whole_number(
+                name, given[name], smallest=0 if name in typical.sizes or name.endswith("_stride") else -(2**63)
+            )
             for name, example in examples.items()
         }
 

@@ -37,6 +37,7 @@ _OF_THE_C_LIBRARY = "log log2 log10 log1p expm1 sin cos tan asin acos atan atan2
 _OF_THE_C_LIBRARY += " erf erfc erfinv lgamma hypot pow"
 
 COMPARISONS = frozenset(_COMPARISONS)
+NEED_ARITHMETIC = ("maximum", "minimum", "floor_divide", "trunc_divide", "remainder", "fmod")  # arithmetic.cuh
 ACTIVATIONS = (
     "relu",
     "gelu",

@@ -12,6 +12,7 @@
 | permute | x | the order of the axes |
 | slice | x | axis, start, step |
 | cat | the pieces | axis |
+| pick | x, a scalar index | axis (only in attention's mods) |
 | reduce | x | a name in REDUCTIONS, "last" or "first", and how many axes |
 | product | a [M, K], b [N, K], then others | the format, and the name of each other operand |
 """

@@ -78,6 +78,8 @@ def _relate(node: Node, own: list[_Axis], args: list[list[_Axis]]) -> None:
         for each in (own, *args):
             _fix(each[axis:] if node.op == "cat" else [each[axis]])  # a kernel's columns must span a cat's axis
             _match(own, each)
+    elif node.op == "pick":
+        _fix([*own, *args[0]])
     elif node.op == "reduce":
         _match(own, args[0])
         if node.attrs[1] == "last":

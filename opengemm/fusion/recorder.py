@@ -142,7 +142,7 @@ class Recorder(TorchDispatchMode):
         is_torchs = operator.namespace in ("aten", "prims")
         view = is_torchs and (VIEWS.get(f"{name}.{overload}") or VIEWS.get(name))
         rule = (is_torchs or operator.namespace == "opengemm") and (RULES.get(f"{name}.{overload}") or RULES.get(name))
-        if operator.namespace == "opengemm" and not name.startswith("gemm"):
+        if operator.namespace == "opengemm" and not name.startswith(("gemm", "_pick")):
             results = self._faked(operator, args, kwargs)
             with self:
                 return by_formula(name, _in_order(schema, args, kwargs), results)

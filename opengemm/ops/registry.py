@@ -108,7 +108,7 @@ def emit(
             options = dict(inspect.signature(op.function).bind(*arguments, **options).arguments)
         except TypeError as error:
             raise TypeError(f"{op.name}: {error}") from None
-        arguments = ()
+        (op, options), arguments = op.for_arguments(options), ()
     if len(arguments) > len(op.tensor_names):
         raise TypeError(f"{op.name} takes the tensors {', '.join(op.tensor_names)}; got {len(arguments)} of them")
     by_keyword = [options.pop(tensor_name, None) for tensor_name in op.tensor_names[len(arguments) :]]

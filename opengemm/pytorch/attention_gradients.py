@@ -1,31 +1,42 @@
 """The gradients of flash attention."""
 
-import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from opengemm.dispatch.routing import DISPATCHER, run, way_for
 from opengemm.ops.attention import flash
+from opengemm.ops.attention.modded import FlashAttention
 from opengemm.ops.declared import Values
 from opengemm.ops.f16_range import F16_PEAK, factor_for, largest_row
 from opengemm.pytorch.autograd import Gradient
 
 
-def _gradients(v: Values, is_packed: bool) -> dict[str, Tensor]:
-    backward = flash.FLASH_ATTN_VARLEN_BACKWARD if is_packed else flash.FLASH_ATTN_BACKWARD
-    options = tuple(getattr(v, name) for name in backward.option_names)
-    bounds = (v.cu_seqlens_q, v.cu_seqlens_k) if is_packed else ()
+def gradient_of(forward: FlashAttention, backward: Callable[[], FlashAttention]) -> Gradient:
+    """`backward` gives the operator that holds the same mods."""
+    return Gradient(
+        lambda v: _gradients(v, backward()),
+        " ".join(forward.tensor_names),
+        needs="with_lse",
+        unused_are_none=True,
+        takes_strides=True,
+    )
+
+
+def _gradients(v: Values, backward: FlashAttention) -> dict[str, Tensor | str]:
     grad_out = torch.zeros_like(v.out) if v.grad_out is None else v.grad_out
     grad_lse, factor = v.grad_lse, None
     if v.q.dtype == torch.float16:
         factor = _f16_factor(v, grad_out).view(1)  # with a dimension, it makes what it multiplies f32
         grad_out, grad_lse = grad_out / factor, None if grad_lse is None else grad_lse / factor
-    saved = v.q, v.k, v.v, v.out.to(v.q.dtype), v.lse, *bounds, v.sinks, v.key_mask
-    tensors = _readable(grad_out.to(v.q.dtype)), *saved, None if grad_lse is None else grad_lse.contiguous()
-    grads = run(backward, (*tensors, None, None, None, None), options)
+    known = {**vars(v), "out": v.out.to(v.q.dtype), "grad_out": _readable(grad_out.to(v.q.dtype))}
+    known["grad_lse"] = None if grad_lse is None else grad_lse.contiguous()
+    tensors = [None if name in backward.outputs else known[name] for name in backward.tensor_names]
+    grads = run(backward, tensors, tuple(known[name] for name in backward.option_names))
     grads = grads if factor is None else [factor * grad for grad in grads]
-    return dict(zip(("q", "k", "v", "sinks"), grads, strict=False))
+    refusals = {name: f"has no gradient for {name}, which a mod reads; detach it" for name in v.shapes}
+    return {**refusals, **dict(zip(("q", "k", "v", "sinks"), grads, strict=False))}
 
 
 def _readable(grad: Tensor) -> Tensor:
@@ -43,13 +54,16 @@ def _f16_factor(v: Values, grad_out: Tensor) -> Tensor:
     grad_lse. This scales down as far as those two need, or else up as far as no result can overflow."""
     upstream, queries, keys, values = (largest_row(x, 2) for x in (grad_out, v.q, v.k, v.v))
     through_lse = 0 if v.grad_lse is None else largest_row(v.grad_lse)
-    of_scores = max(v.softmax_scale or 1, 1) * (2 * upstream * values + through_lse)
+    of_scores = max(v.softmax_scale or 1, 1) * (2 * upstream * values + through_lse) * _headroom(v)
     terms = v.q.shape[-3] * (v.q.shape[-2] // v.k.shape[-2])  # the queries that one key serves
     of_results = terms * upstream.maximum(of_scores * queries.maximum(keys))
     return factor_for(upstream.maximum(of_scores).maximum(of_results.clamp(max=F16_PEAK)))
 
 
-_SAVED = "q k v out lse sinks key_mask"
-_gradient = functools.partial(Gradient, needs="with_lse", unused_are_none=True, takes_strides=True)
-DENSE_GRADIENT = _gradient(lambda v: _gradients(v, False), _SAVED)
-PACKED_GRADIENT = _gradient(lambda v: _gradients(v, True), f"{_SAVED} cu_seqlens_q cu_seqlens_k")
+def _headroom(v: Values) -> float:
+    """Dropout enlarges the weights that it keeps, and the slope of a mod is unknown."""
+    return (2**6 if hasattr(v, "mods") else 1) / (1 - (v.dropout_p or 0))
+
+
+DENSE_GRADIENT = gradient_of(flash.FLASH_ATTN, lambda: flash.FLASH_ATTN_BACKWARD)
+PACKED_GRADIENT = gradient_of(flash.FLASH_ATTN_VARLEN, lambda: flash.FLASH_ATTN_VARLEN_BACKWARD)

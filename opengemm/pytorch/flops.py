@@ -79,6 +79,12 @@ def register_flops() -> None:
         _register(getattr(torch.ops.opengemm, name), formula)
 
 
+def count_like(name: str, plain: str) -> None:
+    """For an operator that is a variant of one of ours."""
+    for in_place in ("", "_"):
+        _register(getattr(torch.ops.opengemm, name + in_place), _KERNELS[plain])
+
+
 def _register(operator: Any, formula: Callable[[Values], int]) -> None:
     names = argument_names(operator.default)
 

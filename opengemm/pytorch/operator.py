@@ -52,8 +52,9 @@ _EXPLICIT = ("atype", "btype", "out", "residual_out")
 class TorchOperator:
     """Making one defines its operators. Each method takes what `routing.run` does."""
 
-    def __init__(self, op: Op[Any], gradient: Gradient | None) -> None:
-        self._op, self._schemas = op, (schemas := Schemas(op))
+    def __init__(self, op: Op[Any], gradient: Gradient | None, name: str = "") -> None:
+        """`name` is for `torch.ops`, if that cannot be the operator's own."""
+        self._op, self._schemas = op, (schemas := Schemas(op, name))
         self._cast = {**_LOWERED, **_WIDENED}.get(op.name, "").split()
         self._written = [op.tensor_names.index(name) for name in schemas.written]
         self._read = [place for place in range(len(op.tensor_names)) if place not in self._written]
@@ -110,9 +111,9 @@ class TorchOperator:
             if self._flag_for_backward and is_tracked:
                 arguments[self._flag_for_backward] = True
             inputs = [arguments[name] for name in schemas.names if name not in schemas.written]
-            names, results = schemas.results, getattr(torch.ops.opengemm, op.name).default(*inputs, _knobs(config))
+            names, results = schemas.results, getattr(torch.ops.opengemm, schemas.name).default(*inputs, _knobs(config))
         else:
-            operator = getattr(torch.ops.opengemm, f"{op.name}_").default
+            operator = getattr(torch.ops.opengemm, f"{schemas.name}_").default
             names, results = schemas.results_in_place, operator(*arguments.values(), _knobs(config))
         made = dict(zip(names, (results,) if len(names) == 1 else results or (), strict=True))
         return as_result([made[name] if arguments[name] is None else arguments[name] for name in outputs])

@@ -35,8 +35,8 @@ class Setting(NamedTuple):
 
 
 class Schemas:
-    def __init__(self, op: Op[Any]) -> None:
-        self.name = op.name
+    def __init__(self, op: Op[Any], name: str = "") -> None:
+        self.name = name or op.name
         if isinstance(op, Operator):
             self.slots = tuple(map(_slot, op.tensors))
             self.settings = tuple(itertools.starmap(_setting, op.options.items()))

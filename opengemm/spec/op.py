@@ -115,6 +115,10 @@ class Op(ABC, Generic[P]):
         """The operator of a file whose head has these lines."""
         return self
 
+    def for_arguments(self, arguments: Mapping[str, Any]) -> "tuple[Op[P], dict[str, Any]]":
+        """The operator that holds the functions among a call's arguments, and the arguments as that takes them."""
+        return self, dict(arguments)
+
     def in_buckets(self, problem: P) -> P:
         """A hand-written problem, with its run-time sizes as a call would round them."""
         return problem

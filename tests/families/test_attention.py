@@ -144,8 +144,8 @@ def test_gradients_do_not_depend_on_the_order_in_which_warps_run():
 @pytest.mark.parametrize(
     "kind, message, sizes, call",
     [
-        (ValueError, r"head size must be one of \[32, 64, 96, .* 256\]; got 80", {"head_dim": 80}, og.flash_attn),
-        (ValueError, "head size must be one of .* got 288", {"head_dim": 288}, og.flash_attn),
+        (ValueError, "head size must be a multiple of 8, from 8 to 256; got 36", {"head_dim": 36}, og.flash_attn),
+        (ValueError, "head size must be .* got 288", {"head_dim": 288}, og.flash_attn),
         (TypeError, "q must be f16 or bf16; got torch.float32", {"dtype": torch.float32}, og.flash_attn),
         (ValueError, "3 query heads do not divide among 2", {"heads": (3, 2)}, og.flash_attn),
         (ValueError, "v is .* and must be", {}, lambda q, k, v: og.flash_attn(q, k, v[:, :3])),
@@ -179,7 +179,7 @@ def test_the_stride_of_a_single_row_may_be_anything(device):
 
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
-@pytest.mark.parametrize("name", ["flash_attn", "flash_attn_backward", "paged_attn_decode"])
+@pytest.mark.parametrize("name", ["flash_attn", "flash_attn_backward", "attn_decode", "paged_attn_decode"])
 def test_every_gpu_has_a_legal_config_for_every_head_size(name, arch):
     op = DECLARED[name]
     for head_dim in HEAD_SIZES:

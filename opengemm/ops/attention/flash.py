@@ -2,16 +2,42 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from opengemm.dispatch.routing import Knobs, run
 from opengemm.ops.attention import flash_formulas as formulas
 from opengemm.ops.attention import flash_peers
-from opengemm.ops.attention.common import SCALE, SINKS, SOFTCAP, WINDOW, Attention, check_heads, check_length, rounding_error, scale_for
+from opengemm.ops.attention.common import (
+    SCALE,
+    SINKS,
+    SOFTCAP,
+    WINDOW,
+    check_heads,
+    check_length,
+    rounding_error,
+    scale_for,
+)
 from opengemm.ops.attention.flash_kernels import flash_kernels
-from opengemm.ops.declared import BUCKETED, FLAG, INDICES, TYPE, Choice, Input, Option, Output, Values, require
+from opengemm.ops.attention.modded import FlashAttention
+from opengemm.ops.declared import (
+    BUCKETED,
+    FLAG,
+    INDICES,
+    TYPE,
+    Choice,
+    Extra,
+    Input,
+    Option,
+    Output,
+    Real,
+    Values,
+    require,
+)
 
 _Q, _KV = "queries heads head_dim", "keys kv_heads head_dim"
 _DENSE_Q, _DENSE_KV, _DENSE_LSE = f"*batch {_Q}", f"*batch {_KV}", "*batch heads queries"
@@ -20,6 +46,7 @@ _BOUNDS = (
     Input("cu_seqlens_q", "bounds", INDICES, bounds_of="queries"),
     Input("cu_seqlens_k", "bounds", INDICES, bounds_of="keys"),
 )
+_SEED = Input("dropout_seed", "1", ("s64",), optional=True)
 _HEADS = {"heads": 4, "kv_heads": 2, "head_dim": 64}
 _OPTIONS: dict[str, Option] = {
     "causal": FLAG,
@@ -27,6 +54,7 @@ _OPTIONS: dict[str, Option] = {
     "align": Choice(("bottom_right", "top_left")),
     "window_size": WINDOW,
     "softcap": SOFTCAP,
+    "dropout_p": Extra({"dropout_p": Real(0, 0.999, example=0.1)}, off=0),
     "portable": FLAG,
 }
 _FORWARD_OPTIONS: dict[str, Option] = {**_OPTIONS, "with_lse": FLAG, "finite_lse": FLAG, "out_dtype": TYPE}
@@ -39,6 +67,7 @@ def _check(v: Values) -> None:
     if hasattr(v, "bounds"):
         require(v.bounds >= 1, "cu_seqlens_q is empty; it must hold the start of each sequence, and then the end")
         check_length("sequences", v.bounds - 1)
+    require(v.dropout_p is None or "dropout_seed" in v.types, "dropout_p needs the dropout_seed tensor here")
     out = v.types.get("out", v.dtype)
     if out not in (v.dtype, "f32"):
         raise TypeError(f"out must be {v.dtype}, like q, or f32; got {out}")
@@ -53,8 +82,12 @@ def _scores(v: Values) -> float:
     return getattr(v, "batch", 1) * v.heads * v.queries * seen
 
 
+def _weight_error(v: Values) -> float:
+    return rounding_error(v) / (1 - (v.dropout_p or 0))
+
+
 _flash = functools.partial(
-    Attention,
+    FlashAttention,
     sizes={"queries": 90, "keys": 140, **_HEADS, "batch": 1},
     run_time={"queries": BUCKETED, "keys": lambda v: v.queries, "batch": lambda v: 1},
     derived={"softmax_scale": lambda v: scale_for(v, v.head_dim)},
@@ -73,7 +106,7 @@ def _key_mask(keys: str) -> Input:
     return Input("key_mask", keys.removesuffix(" kv_heads head_dim"), ("bool",), optional=True)
 
 
-def _forward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, **more: Any) -> Attention:
+def _forward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, **more: Any) -> FlashAttention:
     return _flash(
         function,
         tensors=[
@@ -83,15 +116,33 @@ def _forward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, *
             *bounds,
             SINKS,
             _key_mask(keys),
+            _SEED,
             Output("out", queries, ("f16", "bf16", "f32"), type_from="out_dtype"),
             Output("lse", lse, ("f32",), when="with_lse"),
         ],
         options=_FORWARD_OPTIONS,
         kernels=flash_kernels(backward=False, varlen=bool(bounds)),
         multiplications=lambda v: 2 * _scores(v) * v.head_dim,
-        atol=lambda v: {"out": rounding_error(v), "lse": 1e-5},
+        atol=lambda v: {"out": _weight_error(v), "lse": 1e-5},
         **more,
     )
+
+
+def _seed_for(q: Any, dropout_p: float | None, given: Tensor | None) -> Tensor | None:
+    """It is drawn on the device, so each replay of a graph has its own."""
+    if not dropout_p or given is not None or not isinstance(q, Tensor):
+        return given
+    return torch.randint(2**63 - 1, (1,), device=q.device)
+
+
+def _run(op: FlashAttention, tensors: Any, options: Any, score_mod: Any, mask_mod: Any, config: Knobs) -> Any:
+    if score_mod is None and mask_mod is None:
+        return run(op, tensors, options, config)
+    if is_dynamo_compiling():  # the mods have a tracer of their own
+        return torch.compiler.disable(_run)(op, tensors, options, score_mod, mask_mod, config)
+    arguments = dict(zip((*op.tensor_names, *op.option_names), (*tensors, *options), strict=True))
+    modded, given = op.for_arguments({**arguments, "score_mod": score_mod, "mask_mod": mask_mod})
+    return run(modded, [given[name] for name in modded.tensor_names], (*options, modded.defaults["mods"]), config)  # type: ignore[attr-defined]
 
 
 def flash_attn(
@@ -106,6 +157,10 @@ def flash_attn(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     key_mask: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    dropout_p: float | None = None,
+    dropout_seed: Tensor | None = None,
     portable: bool = False,
     with_lse: bool = False,
     finite_lse: bool = False,
@@ -127,13 +182,17 @@ def flash_attn(
         softcap: Each scaled score s becomes softcap * tanh(s / softcap).
         sinks: `[heads]`. One more score in each softmax of a head, which has no value. It counts in the log-sum-exp.
         key_mask: Bool `[batch, keys]`, true where a key may be seen. The other keys and values may hold NaN.
+        score_mod, mask_mod: Torch functions, as FlexAttention takes them. See [mods](operators.md#mods).
+        dropout_p: The chance that a weight is dropped. The others grow to make up for it.
+        dropout_seed: Int64 `[1]`. By default it is drawn from torch's generator.
         portable: Use the mma.sync kernel on Hopper too.
         with_lse: Also return the natural log-sum-exp of the scaled scores, as f32 `[batch, heads, queries]`.
         finite_lse: Give the lowest finite f32 in place of minus infinity.
         out_dtype: q's type, or f32.
     """
-    options = causal, softmax_scale, align, window_size, softcap, portable, with_lse, finite_lse, out_dtype
-    return run(FLASH_ATTN, (q, k, v, sinks, key_mask, out, lse), options, config)
+    dropout_seed = _seed_for(q, dropout_p, dropout_seed)
+    options = causal, softmax_scale, align, window_size, softcap, dropout_p, portable, with_lse, finite_lse, out_dtype
+    return _run(FLASH_ATTN, (q, k, v, sinks, key_mask, dropout_seed, out, lse), options, score_mod, mask_mod, config)
 
 
 FLASH_ATTN = _forward(
@@ -161,6 +220,10 @@ def flash_attn_varlen(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     key_mask: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    dropout_p: float | None = None,
+    dropout_seed: Tensor | None = None,
     portable: bool = False,
     with_lse: bool = False,
     finite_lse: bool = False,
@@ -175,8 +238,16 @@ def flash_attn_varlen(
 
     The tensors are those of `flash_attn` without their batch. The bounds are read on the device.
     """
-    options = causal, softmax_scale, align, window_size, softcap, portable, with_lse, finite_lse, out_dtype
-    return run(FLASH_ATTN_VARLEN, (q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, key_mask, out, lse), options, config)
+    dropout_seed = _seed_for(q, dropout_p, dropout_seed)
+    options = causal, softmax_scale, align, window_size, softcap, dropout_p, portable, with_lse, finite_lse, out_dtype
+    return _run(
+        FLASH_ATTN_VARLEN,
+        (q, k, v, cu_seqlens_q, cu_seqlens_k, sinks, key_mask, dropout_seed, out, lse),
+        options,
+        score_mod,
+        mask_mod,
+        config,
+    )
 
 
 FLASH_ATTN_VARLEN = _forward(
@@ -194,12 +265,12 @@ FLASH_ATTN_VARLEN = _forward(
 
 def _gradient_errors(v: Values) -> dict[str, float]:
     """Each term is rounded once. Those with a query in them are largest, and a key collects from all its queries."""
-    by_key = rounding_error(v) * math.sqrt(v.heads / v.kv_heads * max(v.queries / max(v.keys, 1), 1))
+    by_key = _weight_error(v) * math.sqrt(v.heads / v.kv_heads * max(v.queries / max(v.keys, 1), 1))
     of_sinks = 1e-5 * math.sqrt(getattr(v, "batch", 1) * v.queries)  # all in f32
-    return {"grad_q": 2 * rounding_error(v), "grad_k": 4 * by_key, "grad_v": 3 * by_key, "grad_sinks": of_sinks}
+    return {"grad_q": 2 * _weight_error(v), "grad_k": 4 * by_key, "grad_v": 3 * by_key, "grad_sinks": of_sinks}
 
 
-def _backward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, **more: Any) -> Attention:
+def _backward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, **more: Any) -> FlashAttention:
     return _flash(
         function,
         tensors=[
@@ -212,6 +283,7 @@ def _backward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, 
             *bounds,
             SINKS,
             _key_mask(keys),
+            _SEED,
             Input("grad_lse", lse, ("f32",), optional=True),
             Output("grad_q", queries),
             Output("grad_k", keys),
@@ -242,6 +314,10 @@ def flash_attn_backward(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     key_mask: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    dropout_p: float | None = None,
+    dropout_seed: Tensor | None = None,
     portable: bool = False,
     grad_lse: Tensor | None = None,
     grad_q: Tensor | None = None,
@@ -252,8 +328,15 @@ def flash_attn_backward(
 ) -> tuple[Tensor, ...]:
     """The gradients of `flash_attn`'s q, k and v, from its `out` and `lse` and with the options that it had. With
     `sinks`, their gradient follows in f32. `grad_lse` is the gradient of the log-sum-exp, if the loss used that."""
-    tensors = grad_out, q, k, v, out, lse, sinks, key_mask, grad_lse, grad_q, grad_k, grad_v, grad_sinks
-    return run(FLASH_ATTN_BACKWARD, tensors, (causal, softmax_scale, align, window_size, softcap, portable), config)
+    tensors = grad_out, q, k, v, out, lse, sinks, key_mask, dropout_seed, grad_lse, grad_q, grad_k, grad_v, grad_sinks
+    return _run(
+        FLASH_ATTN_BACKWARD,
+        tensors,
+        (causal, softmax_scale, align, window_size, softcap, dropout_p, portable),
+        score_mod,
+        mask_mod,
+        config,
+    )
 
 
 FLASH_ATTN_BACKWARD = _backward(
@@ -278,6 +361,10 @@ def flash_attn_varlen_backward(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     key_mask: Tensor | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    dropout_p: float | None = None,
+    dropout_seed: Tensor | None = None,
     portable: bool = False,
     grad_lse: Tensor | None = None,
     grad_q: Tensor | None = None,
@@ -287,9 +374,11 @@ def flash_attn_varlen_backward(
     config: Knobs = None,
 ) -> tuple[Tensor, ...]:
     """The gradients of `flash_attn_varlen`, as `flash_attn_backward` gives them. Rows of no sequence get zeros."""
-    inputs = grad_out, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, sinks, key_mask, grad_lse
-    options = causal, softmax_scale, align, window_size, softcap, portable
-    return run(FLASH_ATTN_VARLEN_BACKWARD, (*inputs, grad_q, grad_k, grad_v, grad_sinks), options, config)
+    inputs = grad_out, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, sinks, key_mask, dropout_seed, grad_lse
+    options = causal, softmax_scale, align, window_size, softcap, dropout_p, portable
+    return _run(
+        FLASH_ATTN_VARLEN_BACKWARD, (*inputs, grad_q, grad_k, grad_v, grad_sinks), options, score_mod, mask_mod, config
+    )
 
 
 FLASH_ATTN_VARLEN_BACKWARD = _backward(
@@ -302,3 +391,4 @@ FLASH_ATTN_VARLEN_BACKWARD = _backward(
     formula=formulas.packed_gradients,
     rival=None,
 )
+BACKWARD_OF = {FLASH_ATTN: FLASH_ATTN_BACKWARD, FLASH_ATTN_VARLEN: FLASH_ATTN_VARLEN_BACKWARD}

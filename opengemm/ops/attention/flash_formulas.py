@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from opengemm.ops.attention.common import bounded, capped, peaked_queries, rival_sinks, weights_of
+from opengemm.ops.attention.common import bounded, capped, peaked_queries, rival_sinks, rounding_error, weights_of
+from opengemm.ops.attention.dropout import dropout_factors
+from opengemm.ops.attention.mods import MASKED, MODDED, SLOPE
 from opengemm.ops.declared import Draw, Values
 from opengemm.ops.declared.types import TYPES
 
@@ -23,8 +25,10 @@ class _Block(NamedTuple):
 
     asking: _Part
     reached: _Part
-    scores: Tensor  # scaled and capped
+    scores: Tensor  # as the softmax takes them
     seen: Tensor
+    slopes: Tensor | float  # of those, by the scaled dot products
+    kept: Tensor | float  # what dropout multiplies the weights by
 
 
 def _by_head(x: Tensor, v: Values) -> Tensor:
@@ -64,15 +68,31 @@ def _blocks(v: Values, q: Tensor, k: Tensor) -> Iterator[_Block]:
         for first_head in range(0, heads, head_count):
             some_heads = slice(None), slice(first_head, first_head + head_count)
             asking, reached = (*some_heads, rows), (*some_heads, reach)
-            yield _Block(asking, reached, capped(v, v.softmax_scale * q[asking] @ k[reached].mT), seen)
+            sequences = torch.arange(batch, device=q.device) + getattr(v, "sequence", 0)
+            axes = zip((heads, queries, keys), (some_heads[1], rows, reach), strict=True)
+            others = (torch.arange(size, device=q.device)[part] for size, part in axes)
+            places = [x.view(-1, *[1] * (3 - axis)) for axis, x in enumerate((sequences, *others))]
+            yield _Block(asking, reached, *_adjusted(v, v.softmax_scale * q[asking] @ k[reached].mT, seen, places))
+
+
+def _adjusted(v: Values, scores: Tensor, seen: Tensor, places: list[Tensor]) -> tuple[Tensor, Tensor, Any, Any]:
+    scores, mods = capped(v, scores), v.traced
+    slopes = 1 if v.softcap is None else 1 - (scores / v.softcap) ** 2
+    if mods and SLOPE in mods.results:
+        slopes = slopes * mods.evaluated(SLOPE, scores, places, vars(v))
+    for result in (MODDED, MASKED) if mods else ():
+        if result in mods.results:
+            scores = mods.evaluated(result, scores, places, vars(v))
+            seen = seen & (scores != -torch.inf)
+    return scores, seen, slopes, 1 if v.dropout_p is None else dropout_factors(v, places)
 
 
 def dense(v: Values) -> tuple[Tensor, Tensor]:
     q, k, values = _by_head(v.q, v), *_keys_and_values(v)
     out, lse = torch.empty_like(q), q.new_empty(q.shape[:3])
-    for asking, reached, scores, seen in _blocks(v, q, k):
+    for asking, reached, scores, seen, _, kept in _blocks(v, q, k):
         weights, lse[asking] = weights_of(scores, seen, None if v.sinks is None else v.sinks[asking[1], None])
-        out[asking] = weights @ values[reached]
+        out[asking] = kept * weights @ values[reached]
     return out.transpose(1, 2), lse.clamp(min=torch.finfo(torch.float32).min) if v.finite_lse else lse
 
 
@@ -80,13 +100,13 @@ def gradients(v: Values) -> tuple[Tensor | None, ...]:
     q, out, grad_out, k, values = *(_by_head(each, v) for each in (v.q, v.out, v.grad_out)), *_keys_and_values(v)
     grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, values))
     delta = (grad_out * out).sum(3) - (0 if v.grad_lse is None else v.grad_lse)
-    for asking, reached, scores, seen in _blocks(v, q, k):
+    for asking, reached, scores, seen, slopes, kept in _blocks(v, q, k):
         weights, upstream = torch.where(seen, (scores - v.lse[asking][..., None]).exp(), 0), grad_out[asking]
-        slopes = v.softmax_scale * (1 if v.softcap is None else 1 - (scores / v.softcap) ** 2)
-        grad_scores = slopes * weights * (upstream @ values[reached].mT - delta[asking][..., None])
+        grad_weights = kept * upstream.matmul(values[reached].mT) - delta[asking][..., None]
+        grad_scores = (v.softmax_scale * slopes * weights * grad_weights).where(weights != 0, 0)
         grad_q[asking] = grad_scores @ k[reached]
         grad_k[reached] += grad_scores.mT @ q[asking]
-        grad_v[reached] += weights.mT @ upstream
+        grad_v[reached] += (kept * weights).mT @ upstream
     grad_sinks = None
     if v.sinks is not None:
         grad_sinks = -((v.sinks[:, None] - v.lse).exp() * delta).where(v.lse > -torch.inf, 0).sum((0, 2))
@@ -101,11 +121,12 @@ def _sequences(v: Values) -> Iterator[tuple[slice, slice, Values]]:
     """Each one's queries and keys, and it as a batch of one. The queries of no sequence are two more, with no keys."""
     of_queries, of_keys = v.cu_seqlens_q.tolist(), v.cu_seqlens_k.tolist()
     bounds = [0, *of_queries, len(v.q)], [of_keys[0], *of_keys, of_keys[-1]]
-    for queries, keys in zip(*(itertools.starmap(slice, itertools.pairwise(each)) for each in bounds), strict=True):
+    spans = zip(*(itertools.starmap(slice, itertools.pairwise(each)) for each in bounds), strict=True)
+    for number, (queries, keys) in enumerate(spans, -1):
         places = {_BY_QUERY: (None, queries), _BY_KEY: (None, keys), _BY_HEAD: (None, slice(None), queries)}
         tensors = {name: (getattr(v, name, None), place) for names, place in places.items() for name in names}
         parts = {name: tensor[place] for name, (tensor, place) in tensors.items() if tensor is not None}
-        yield queries, keys, Values(**{**vars(v), **parts})
+        yield queries, keys, Values(**{**vars(v), **parts, "sequence": number})
 
 
 def packed(v: Values) -> tuple[Tensor, Tensor]:
@@ -123,14 +144,30 @@ def packed_gradients(v: Values) -> tuple[Tensor | None, ...]:
     return grad_q, grad_k, grad_v, torch.stack(of_sinks).sum(0) if of_sinks else None
 
 
+def growth_of_errors(v: Values) -> float:
+    """How far a score_mod enlarges errors: by its slope, and since f32 holds a large score only coarsely."""
+    slope, peak = 1.0, 0.0
+    for each in [v] if hasattr(v, "batch") else (sequence for *_, sequence in _sequences(v)):
+        for block in _blocks(each, _by_head(each.q, each), next(_keys_and_values(each))):
+            if block.scores.numel():
+                peaks = block.scores.where(block.seen, -torch.inf).amax(3)
+                peak = max(peak, peaks.nan_to_num(0, 0, 0).abs().max().item())
+                slopes = (block.slopes * torch.ones_like(block.scores)).where(block.seen, 0)
+                slope = max(slope, slopes.nan_to_num(0, 0, 0).abs().max().item())
+    return slope * (1 + 2**-21 * peak / rounding_error(v))
+
+
 def inputs(v: Values, draw: Draw) -> dict[str, Tensor]:
     batch = [v.batch] if hasattr(v, "batch") else []
     queries, keys = (*batch, v.queries, v.heads, v.head_dim), (*batch, v.keys, v.kv_heads, v.head_dim)
     tensors = {"q": peaked_queries(draw, *queries), "k": draw.normal(*keys), "v": bounded(draw, *keys)}
+    tensors |= getattr(v, "drawn_tables", {})
+    if "dropout_seed" in v.types:
+        tensors["dropout_seed"] = draw.integers(-(2**63), 2**63 - 1, 1)
     if "sinks" in v.types:
         tensors["sinks"] = rival_sinks(draw, v.heads)
     if "key_mask" in v.types:
-        tensors["key_mask"] = _padding_and_holes(draw, *batch or [1], v.keys).view(keys[:-2])
+        tensors["key_mask"] = _padding_and_holes(draw, getattr(v, "batch", 1), v.keys).view(keys[:-2])
     return tensors if batch else {**tensors, **_bounds(v, draw)}
 
 

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from opengemm.ops.attention.mods import NO_MODS
 from opengemm.ops.declared.kernels import Skeleton
 from opengemm.spec.gpu import SHARED_KIB, Gpu
 from opengemm.spec.kernel import Config
@@ -58,7 +59,7 @@ class FlashKernel(Skeleton):
         return self._misfit(problem, config)
 
     def needs_workspace(self, problem: Any, config: FlashConfig) -> bool:
-        return self.backward or problem.key_mask != "none"
+        return self.backward or problem.key_mask != "none" or self._mods(problem)["masks"]
 
     def context(self, problem: Any, config: FlashConfig) -> dict[str, Any]:
         context = super().context(problem, config)
@@ -69,6 +70,7 @@ class FlashKernel(Skeleton):
             "backward": self.backward,
             "varlen": self.varlen,
             "hopper": self.hopper,
+            "mods": self._mods(problem),
             "tile_cols": _tile_cols(problem),
             "strips": config.strip_rows // 16,
             "splits_key_pass": _tile_cols(problem) > _WIDEST_IN_ONE_PASS,
@@ -77,6 +79,9 @@ class FlashKernel(Skeleton):
             "registers": _HOPPER_REGISTERS.get(config.held_rows),
             "takes_turns": config.held_rows > 64,
         }
+
+    def _mods(self, problem: Any) -> dict[str, Any]:
+        return NO_MODS if problem.op.mods is None else problem.op.mods.context(self.backward)
 
     def _knobs(self) -> dict[str, tuple[Any, ...]]:
         return {
@@ -108,7 +113,9 @@ class FlashKernel(Skeleton):
         sums = _tile_cols(problem) / 2
         if not self.backward:
             return config.strip_rows / 16 * (sums + config.key_step * (0.75 if self.hopper else 0.5))
-        return max(sums + config.key_step, sums * (1 + (_tile_cols(problem) <= _WIDEST_IN_ONE_PASS)) + config.query_step)
+        return max(
+            sums + config.key_step, sums * (1 + (_tile_cols(problem) <= _WIDEST_IN_ONE_PASS)) + config.query_step
+        )
 
     def _shared_bytes(self, problem: Any, config: FlashConfig) -> int:
         row = 2 * _tile_cols(problem) + (0 if self.hopper else 16)

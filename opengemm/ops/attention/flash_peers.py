@@ -16,8 +16,8 @@ def forward(v: Values, back_end: SDPBackend | None = None) -> tuple[Tensor, None
     """With no `back_end`, torch chooses one."""
     if v.with_lse:
         raise RuntimeError("scaled_dot_product_attention returns no log-sum-exp")
-    if v.softcap is not None or v.sinks is not None:
-        raise RuntimeError("scaled_dot_product_attention has no cap and no sinks")
+    if any(each is not None for each in (v.softcap, v.sinks, v.dropout_p)):
+        raise RuntimeError("scaled_dot_product_attention has no cap, no sinks, and a dropout of its own")
     is_shifted = v.causal and v.align == "bottom_right" and v.queries != v.keys
     needs_mask = is_shifted or v.window_size is not None or v.key_mask is not None
     with contextlib.nullcontext() if back_end is None else sdpa_kernel(back_end):
@@ -37,8 +37,8 @@ def backward(v: Values, back_end: SDPBackend = SDPBackend.FLASH_ATTENTION) -> tu
     """It is given the forward pass's results, as we are."""
     if v.causal and v.queries != v.keys:
         raise RuntimeError("its back ends differ in how they align a causal mask")
-    if any(each is not None for each in (v.window_size, v.softcap, v.sinks, v.key_mask, v.grad_lse)):
-        raise RuntimeError("its back ends take no window, cap, sinks, key mask or gradient of the log-sum-exp")
+    if any(each is not None for each in (v.window_size, v.softcap, v.sinks, v.key_mask, v.dropout_p, v.grad_lse)):
+        raise RuntimeError("its back ends take no window, cap, sinks, key mask, dropout or gradient of the log-sum-exp")
     aten, inputs = torch.ops.aten, [*(each.transpose(1, 2) for each in (v.grad_out, v.q, v.k, v.v, v.out)), v.lse]
     dense: dict[str, Any] = {"cum_seq_q": None, "cum_seq_k": None, "max_q": v.queries, "max_k": v.keys}
     options = {"dropout_p": 0.0, "is_causal": v.causal, "scale": v.softmax_scale}

@@ -78,13 +78,16 @@ class Operator(Signature):
             if name not in self.outputs or self.updates(call, name)
         }
 
-    def reference(self, call: Call[Any], inputs: Tensors) -> dict[str, torch.Tensor]:
+    def widened(self, call: Call[Any], inputs: Tensors) -> dict[str, torch.Tensor]:
+        """Copies of what the operator reads, with floats in float64."""
         read = {name: each for name, each in inputs.items() if name not in self.outputs or self.updates(call, name)}
-        wide = {
+        return {
             name: tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=True)
             for name, tensor in read.items()
         }
-        results = self.evaluate(self.formula, self.values_of(call), wide)
+
+    def reference(self, call: Call[Any], inputs: Tensors) -> dict[str, torch.Tensor]:
+        results = self.evaluate(self.formula, self.values_of(call), self.widened(call, inputs))
         return {name: result.reshape(inputs[name].shape) for name, result in results.items()}
 
     def tolerance(self, call: Call[Any], output: str) -> tuple[float, float]:
@@ -154,8 +157,11 @@ class Operator(Signature):
             lines.append(f"Pointers, and the starts of rows, are aligned to {call.problem.vector} elements.")
         return lines
 
+    def with_tensors(self, values: Values, tensors: Tensors) -> Values:
+        return Values(**vars(values), **{name: tensors.get(name) for name in self.tensor_names})
+
     def evaluate(self, formula: Formula, values: Values, tensors: Tensors) -> dict[str, torch.Tensor]:
-        results = formula(Values(**vars(values), **{name: tensors.get(name) for name in self.tensor_names}))
+        results = formula(self.with_tensors(values, tensors))
         pairs = zip(self.outputs, results if isinstance(results, tuple) else (results,), strict=True)
         return {name: result for name, result in pairs if name in values.types}
 

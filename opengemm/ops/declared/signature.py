@@ -74,13 +74,11 @@ class Signature(Op[Any]):
 
     @functools.cached_property
     def defaults(self) -> dict[str, Any]:
-        parameters = inspect.signature(self.function).parameters
-        return {
-            name: getattr(kind, "example", None)
-            if (value := parameters[name].default) is inspect.Parameter.empty
-            else value
-            for name, kind in self.options.items()
-        }
+        return {name: self.default_of(name) for name in self.options}
+
+    def default_of(self, name: str) -> Any:
+        value = inspect.signature(self.function).parameters[name].default
+        return getattr(self.options[name], "example", None) if value is inspect.Parameter.empty else value
 
     @functools.cached_property
     def problem_type(self) -> type[Any]:  # type: ignore[override]
@@ -117,7 +115,7 @@ class Signature(Op[Any]):
     def stride_names(self, tensor: Input, values: Values) -> list[str]:
         """Of its first dimensions."""
         dims = self.dims_of(tensor, values)
-        strided = dims if tensor.any_strides else dims[:-1]
+        strided = [dim.removeprefix(f"{tensor.name}_") for dim in (dims if tensor.any_strides else dims[:-1])]
         return [f"{tensor.name}_{'col' if dim.isdigit() else _singular(dim)}_stride" for dim in strided]
 
     def present(self, values: Values) -> list[Input]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from opengemm.codegen.render import WIDTH
-from opengemm.expr.functions import ACTIVATIONS, FUNCTIONS, PREFIX, SUM
+from opengemm.expr.functions import ACTIVATIONS, FUNCTIONS, NEED_ARITHMETIC, PREFIX, SUM
 from opengemm.expr.graph import Node, in_order
 from opengemm.expr.index import Index
 from opengemm.expr.names import Names
@@ -24,7 +24,6 @@ from opengemm.ops.fused.epilogues import QUAD_COLS, step_of
 _FUNCTORS = {"sum": "Sum", "mean": "Sum", "prod": "Product", "max": "Greatest", "min": "Least"}
 _MESSAGE_BYTES = 16  # the most that a team reduces at once
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_HELPERS = ("maximum", "minimum", "floor_divide", "trunc_divide", "remainder", "fmod")
 
 
 def identity_of(kind: str, dtype: torch.dtype) -> str:
@@ -101,7 +100,7 @@ class Code:
             "reduces": "across" in ops,
             "has_fp8": not dtypes.isdisjoint(_FP8),
             "activations": [name for name in ACTIVATIONS if name in ops],
-            "helpers": bool(ops.intersection(_HELPERS)) or "across" in ops or bool(body.folds),
+            "helpers": bool(ops.intersection(NEED_ARITHMETIC)) or "across" in ops or bool(body.folds),
             "exponential_sums": any(node.attrs[0] in ("peak", "exp_sum") for node in body.of_kind("across")),
             "folds": [self._fold_context(fold) for fold in body.folds],
             "period": size_text(body.period),
