@@ -52,8 +52,8 @@ def with_gradients(function, leaves, upstream):
 
 
 def assert_same_with_gradients(ours, plain, leaves):
-    """Each result is within a few f16 roundings of its largest element."""
+    """Each result is within a few f16 roundings of its largest element, or of the inputs' if its terms cancel."""
     upstream = torch.randn_like(leaves[0])
     exact = with_gradients(plain, [each.double() for each in leaves], upstream)
     for result, wanted in zip(with_gradients(ours, leaves, upstream), exact, strict=True):
-        torch.testing.assert_close(result.double(), wanted, rtol=0, atol=2**-9 * wanted.abs().max().item())
+        torch.testing.assert_close(result.double(), wanted, rtol=0, atol=2**-9 * max(wanted.abs().max().item(), 1))
