@@ -1,7 +1,7 @@
 // flash_attn of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_flash_attn.cu -o libsm90_flash_attn.so
 //
-// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0x9aff9911 checksum=f53916bc
+// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0x9aff9911 checksum=031ecfec
 // problem: arch=sm_90a dtype=bf16 queries=8192 heads=32 kv_heads=8 head_dim=128 causal=true out=bf16 vector=8
 // call: queries=8192 keys=8192 batch=1 q_batch_stride=33554432 q_query_stride=4096 q_head_stride=128 k_batch_stride=8388608 k_key_stride=1024 k_kv_head_stride=128 v_batch_stride=8388608 v_key_stride=1024 v_kv_head_stride=128 out_batch_stride=33554432 out_query_stride=4096 out_head_stride=128 softmax_scale=0.08838834764831843
 // config: held_rows=128 key_step=176 stages=2 persistent=true
@@ -235,23 +235,24 @@ __device__ __forceinline__ Operand<kCols> rounded(const Strips<kCols>& strip) {
   return operand;
 }
 
-// Writes factor times the strip's row lane_row(r), if it is `wanted`. The whole warp calls it.
-template <typename T, int kCols>
+// Writes factor times the first kWidth values of the strip's row lane_row(r), if it is `wanted`. The whole warp calls.
+template <int kWidth, typename T, int kCols>
 __device__ __forceinline__ void store_row(T* row, bool wanted, Strips<kCols>& strip, int r, float factor) {
 #pragma unroll
-  for (int c = 0; c < kCols; c += 16) {
+  for (int c = 0; c < kWidth; c += 16) {
+    const bool has_right = c + 8 < kWidth;
     const float2 left = {factor * strip.at(r, c), factor * strip.at(r, c + 1)};
     const float2 right = {factor * strip.at(r, c + 8), factor * strip.at(r, c + 9)};
     if constexpr (std::is_same_v<T, float>) {
       if (wanted) *reinterpret_cast<float2*>(row + c + lane_col()) = left;
-      if (wanted) *reinterpret_cast<float2*>(row + c + 8 + lane_col()) = right;
+      if (wanted && has_right) *reinterpret_cast<float2*>(row + c + 8 + lane_col()) = right;
     } else {
       // Neighbours swap a pair, so that each store fills whole 32-byte sectors.
       const bool odd = lane() % 2;
       const uint32_t first = round_pair(left.x, left.y), second = round_pair(right.x, right.y);
       const uint32_t other = __shfl_xor_sync(0xffffffff, odd ? first : second, 1);
       const uint2 words = {odd ? other : first, odd ? second : other};
-      if (wanted) *reinterpret_cast<uint2*>(row + c + lane_col() + 6 * odd) = words;
+      if (wanted && (has_right || !odd)) *reinterpret_cast<uint2*>(row + c + lane_col() + 6 * odd) = words;
     }
   }
 }
@@ -274,6 +275,9 @@ struct Softmax {
   __device__ Softmax() {
     for (float& value : peak) value = -INFINITY;
   }
+
+  // A score that has no value, before all others. The four lanes of a row each count a quarter of its weight.
+  __device__ void start_with_sink(int r, float sink) { peak[r] = sink * kLog2E, total[r] = 0.25f; }
 
   // Turns scores into weights. `slope` is the scale times log2(e).
   template <int kCols>
@@ -313,13 +317,43 @@ struct Softmax {
   }
 };
 
-// ---- Work ----
+// ---- Sequences ----
 
 constexpr int kHeads = 32, kKvHeads = 8, kHeadDim = 128;
 constexpr int kGroup = kHeads / kKvHeads;
+
+struct Span {
+  int first, end;
+};
+
+template <typename T>
+__host__ __device__ const Strided<T, 3>& batched(const Strided<T, 3>& tensor) { return tensor; }
+
+struct Sequence {
+  int number, query_batch, key_batch, queries, keys;
+
+  __device__ Span visible() const { return {0, keys}; }
+
+  // Query i is level with key i + shift().
+  __device__ int shift() const { return keys - queries; }
+
+  __device__ Span keys_seen_by(int query) const { return {visible().first, min(query + shift() + 1, visible().end)}; }
+  __device__ Span queries_seeing(int key) const { return {key - shift(), queries}; }
+};
+
+// All of it but its key mask.
+template <bool kOfKeys>
+__device__ __forceinline__ Sequence sequence_at(const Arguments& args, int number) {
+  Sequence sequence = {number, number, number, static_cast<int>(args.queries), static_cast<int>(args.keys)};
+  return sequence;
+}
+
+// ---- Work ----
+
 constexpr int kHeldRows = 128;  // a CTA holds these rows of one head, while the other side's pass by
 constexpr int kKeyStep = 176;
 constexpr int kStages = 2;
+constexpr int kTileCols = 128;
 
 using Input = Strided<const Value, 3>;  // [batch][row][head]
 
@@ -328,33 +362,6 @@ struct Rows {
   int batch, head, first, end;
 };
 
-template <typename T>
-__host__ __device__ const Strided<T, 3>& batched(const Strided<T, 3>& tensor) { return tensor; }
-
-struct Sequence {
-  int query_batch, key_batch, queries, keys;
-
-  // Query i sees the keys up to i + shift().
-  __device__ int shift() const { return keys - queries; }
-  __device__ int keys_seen_by(int query) const { return max(0, min(query + shift() + 1, keys)); }
-};
-
-// Of a step's strips, counted from this lane's first.
-struct Columns {
-  int first, end;
-};
-
-// The one hook on the scores. Every pass, forward and backward, sends its dot products through here before it weighs
-// them. `row` is the first of the warp's, within the held tile.
-template <typename Work>
-__device__ __forceinline__ void adjust_scores(Strips<Work::kStep>& scores, const Work& work, int step, int row) {
-  if (work.sees_all(step, row)) return;
-  scores.for_each([&](float& score, int r, int c) {
-    const Columns seen = work.seen(step, row + lane_row(r));
-    if (c < seen.first || c >= seen.end) score = -INFINITY;
-  });
-}
-
 // A tile of queries, which steps through the keys that it sees.
 struct QueryWork {
   static constexpr bool kHoldsKeys = false;
@@ -362,23 +369,28 @@ struct QueryWork {
   Sequence sequence;
   Rows held;
 
+  __device__ int start(int step) const { return sequence.keys_seen_by(held.first).first + step * kStep; }
+
   __device__ int steps() const {
-    return ceil_div(sequence.keys_seen_by(min(held.first + kHeldRows, held.end) - 1), kStep);
+    const int end = sequence.keys_seen_by(min(held.first + kHeldRows, held.end) - 1).end;
+    return end > start(0) ? ceil_div(end - start(0), kStep) : 0;
   }
 
   // The last step moves back to end with the sequence. What follows that may be NaN, which a weight of 0 would keep.
   __device__ Rows streamed(int step) const {
-    return {sequence.key_batch, held.head / kGroup, min(step * kStep, sequence.keys - kStep), sequence.keys};
+    const int end = sequence.visible().end;
+    return {sequence.key_batch, held.head / kGroup, min(start(step), end - kStep), end};
   }
 
   __device__ bool sees_all(int step, int row) const {
-    return (step + 1) * kStep <= sequence.keys_seen_by(held.first + row);
+    return start(step) + kStep <= sequence.keys_seen_by(held.first + row).end;
   }
 
-  // Not the keys that the last step repeats.
-  __device__ Columns seen(int step, int row) const {
+  // The columns of a step's strips, counted from this lane's first. Not the keys that the last step repeats.
+  __device__ Span seen(int step, int row) const {
     const int key = streamed(step).first + lane_col();
-    return {step * kStep - key, sequence.keys_seen_by(held.first + row) - key};
+    const Span keys = sequence.keys_seen_by(held.first + row);
+    return {max(start(step), keys.first) - key, keys.end - key};
   }
 };
 
@@ -387,12 +399,24 @@ constexpr int kItemRows = 2 * kHeldRows;
 
 template <typename Work>
 __host__ __device__ int64_t items_per_head(const Arguments& args) {
-  return ceil_div(Work::kHoldsKeys ? args.keys : args.queries, kItemRows);
+  const int64_t rows = Work::kHoldsKeys ? args.keys : args.queries;
+  return ceil_div(rows, kItemRows);
 }
 
 template <typename Work>
 __host__ __device__ int64_t items_in(const Arguments& args) {
   return items_per_head<Work>(args) * (Work::kHoldsKeys ? kKvHeads : kHeads) * args.batch;
+}
+
+template <typename Work>
+__device__ __forceinline__ Sequence whole_sequence(const Arguments& args, int number) {
+  return sequence_at<Work::kHoldsKeys>(args, number);
+}
+
+template <typename Work>
+__device__ __forceinline__ Work work_at(const Sequence& sequence, int head, int tile) {
+  if (Work::kHoldsKeys) return {sequence, {sequence.key_batch, head, tile * kHeldRows, sequence.keys}};
+  return {sequence, {sequence.query_batch, head, tile * kHeldRows, sequence.queries}};
 }
 
 // CTAs that run together have the same few heads, whose keys and values then stay in L2.
@@ -402,25 +426,45 @@ __device__ __forceinline__ void for_each_work(const Arguments& args, Body body) 
   const uint32_t per_head = items_per_head<Work>(args), items = items_in<Work>(args);
   for (uint32_t index = blockIdx.x; index < items; index += gridDim.x) {
     const int head = index / per_head % kHeldHeads;
-    const int item = index % per_head, batch = index / per_head / kHeldHeads;
-    const Sequence sequence = {batch, batch, static_cast<int>(args.queries), static_cast<int>(args.keys)};
+    const int item = index % per_head, number = index / per_head / kHeldHeads;
+    const Sequence sequence = whole_sequence<Work>(args, number);
     const int rows = Work::kHoldsKeys ? sequence.keys : sequence.queries;
     const int partner = ceil_div(rows, kHeldRows) - 1 - item;
 #pragma unroll 1
     for (int tile = item; tile <= partner; tile += max(partner - item, 1)) {
-      body(Work{sequence, {sequence.query_batch, head, tile * kHeldRows, rows}});
+      body(work_at<Work>(sequence, head, tile));
     }
   }
 }
 
+// ---- Scores ----
+
+// What turns an adjusted score into the exponent of its weight, in base 2.
+__device__ __forceinline__ float slope_of(const Arguments& args) {
+  return args.softmax_scale * kLog2E;
+}
+
+// The one hook on the scores. Every pass, forward and backward, sends its dot products through here before it weighs
+// them. `row` is the first of the warp's, within the held tile.
+template <typename Work>
+__device__ __forceinline__ void adjust_scores(const Arguments& args, Strips<Work::kStep>& scores, const Work& work,
+                                              int step, int row) {
+  if (work.sees_all(step, row)) return;
+  scores.for_each([&](float& score, int r, int c) {
+    const Span seen = work.seen(step, row + lane_row(r));
+    if (c < seen.first || c >= seen.end) score = -INFINITY;
+  });
+}
+
 // `row` is the strip's first, within the tile.
-__device__ __forceinline__ void store_output(const Arguments& args, const Rows& tile, int row, Strips<kHeadDim>& sums,
+__device__ __forceinline__ void store_output(const Arguments& args, const Rows& tile, int row, Strips<kTileCols>& sums,
                                              const Softmax& softmax) {
 #pragma unroll
   for (int r = 0; r < kLaneRows; ++r) {
     const int query = tile.first + row + lane_row(r);
     const Softmax::Result result = softmax.result(r);
-    store_row(batched(args.out)[tile.batch][query][tile.head], query < tile.end, sums, r, result.normaliser);
+    const float factor = result.normaliser;
+    store_row<kHeadDim>(batched(args.out)[tile.batch][query][tile.head], query < tile.end, sums, r, factor);
   }
 }
 
@@ -710,7 +754,7 @@ __device__ __forceinline__ void pin(T (&values)[kCount]) {
 
 // TMA writes a tile as panels, each as wide as its swizzle.
 constexpr int kPanelCols = 64;
-constexpr int kPanels = kHeadDim / kPanelCols;
+constexpr int kPanels = kTileCols / kPanelCols;
 
 template <int kRows>
 struct alignas(1024) SharedTile {
@@ -738,6 +782,11 @@ __device__ __forceinline__ void load_tile(SharedTile<kRows>& tile, const CUtenso
   }
 }
 
+template <typename Work>
+__device__ __forceinline__ Rows held_rows_of(const Work& work) {
+  return work.held;
+}
+
 template <int kCols>
 __device__ __forceinline__ void pin(Strips<kCols>& strip) {
   strip.for_each([](float& value, int, int) { pin(value); });
@@ -763,7 +812,8 @@ __device__ __forceinline__ void start_dots(Strips<kRows>& d, const SharedTile<kH
 
 // d += weights times the tile.
 template <int kRows>
-__device__ __forceinline__ void start_mix(Strips<kHeadDim>& d, Operand<kRows>& weights, const SharedTile<kRows>& tile) {
+__device__ __forceinline__ void start_mix(Strips<kTileCols>& d, Operand<kRows>& weights,
+                                          const SharedTile<kRows>& tile) {
   pin(weights);
   begin_mmas();
 #pragma unroll
@@ -798,8 +848,9 @@ struct Pipe {
   template <typename Start>
   __device__ __forceinline__ void fill(Ring<kSlots>& ring, int bytes, Start start) {
     empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
-    full[ring.slot].arrive_expecting(bytes);
-    start(slots[ring.slot], full[ring.slot]);
+    Barrier& barrier = full[ring.slot];
+    barrier.arrive_expecting(bytes);
+    start(slots[ring.slot], barrier);
     ring.advance();
   }
 
@@ -834,7 +885,8 @@ struct Forward {
     CUtensorMap q, k, v;
   };
   Pipe<SharedTile<kHeldRows>, 1> queries;
-  Pipe<SharedTile<kKeyStep>, kStages> keys, values;
+  Pipe<SharedTile<kKeyStep>, kStages> keys;
+  Pipe<SharedTile<kKeyStep>, kStages> values;
 
   __device__ void init() { queries.init(), keys.init(), values.init(); }
 
@@ -848,7 +900,7 @@ struct Forward {
       const int steps = work.steps();
       if (steps == 0) return;
       fill(keys, key_ring, maps.k, work.streamed(0));
-      fill(queries, query_ring, maps.q, work.held);
+      fill(queries, query_ring, maps.q, held_rows_of(work));
 #pragma unroll 1
       for (int step = 0; step < steps; ++step) {
         if (step + 1 < steps) fill(keys, key_ring, maps.k, work.streamed(step + 1));
@@ -859,19 +911,19 @@ struct Forward {
 
   // `row` is the first of this warp's strip, within the tile.
   __device__ __forceinline__ void multiply(const Arguments& args, int row) {
-    const float slope = args.softmax_scale * kLog2E;
+    const float slope = slope_of(args);
     Ring<1> query_ring;
     Ring<kStages> key_ring, value_ring;
     const int consumer = row / 64;
     if (consumer == kConsumers - 1) pass_turn_to((consumer + 1) % kConsumers);
 
     for_each_work<Work>(args, [&](const Work& work) {
-      Strips<kHeadDim> sums = {};
+      Strips<kTileCols> sums = {};
       Softmax softmax;
       const int steps = work.steps();
       const auto weigh = [&](Strips<kKeyStep>& scores, int step) {
         keys.release(key_ring);
-        adjust_scores(scores, work, step, row);
+        adjust_scores(args, scores, work, step, row);
         softmax.weigh(scores, slope);
         // Waiting for the next keys here makes a branch. Without it, ptxas would wait for the values' product before
         // the exponentials, and not after them.

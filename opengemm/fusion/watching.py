@@ -24,7 +24,9 @@ class Watch:
         self._sized = [*wholes, *(space for _, space in found.objects)]
         self._spaces, self._keys = [space for _, space, _ in found.entries], [key for *_, key in found.entries]
         self._cells, self._readers = [cell for _, cell in found.cells], [read for _, read in found.readers]
-        self._copies = [dict(dict.items(each)) if isinstance(each, dict) else list(each) for each in self._sized]
+        self._copies: list[Any] = [
+            dict(dict.items(each)) if isinstance(each, dict) else list(each) for each in self._sized
+        ]
         self._sizes, self._values = list(map(len, self._sized)), list(self._current())
         self._read, self._chance = [read() for read in self._readers], self._state_of_chance()
 
