@@ -209,6 +209,9 @@ VARIANTS = [
             ("flash_attn", "bf16", "200x330x1x1x136x3", "key_mask=true causal=true", "sm_90a"),
             ("flash_attn", "f16", "150x170x2x1x64x2", "dropout_p=0.3 dropout_seed=true causal=true", "sm_90a"),
             ("flash_attn_varlen", "bf16", "150x170x2x1x32x3", "dropout_p=0.5 dropout_seed=true softcap=9", "sm_80"),
+            ("flash_attn", "bf16", "200x230x2x1x192x1", "value_dim=128 causal=true", "sm_90a"),
+            ("flash_attn", "f16", "100x130x2x1x128x2", "value_dim=72 key_mask=true", "sm_90a"),
+            ("flash_attn_varlen", "f16", "150x170x2x1x192x3", "value_dim=40", "sm_86"),
             ("flash_attn", "f16", "40x0x2x1x32x1", "sinks=f32 key_mask=true", "sm_90a"),
             ("flash_attn_varlen", "bf16", "500x610x2x1x80x4", f"{ALL_OPTIONS} window_size=90:0 causal=true", "sm_90a"),
             ("flash_attn_varlen", "f16", "350x280x2x2x24x4", f"{ALL_OPTIONS} window_size=0:45", "sm_100a"),
@@ -218,6 +221,8 @@ VARIANTS = [
     row("paged_attn_decode", "f16", "2x30x12x4x2x72x70", "window_size=100:0 softcap=7.5 sinks=true"),
     row("attn_decode", "f16", "2x300x5x8x2x136", f"{ALL_OPTIONS} window_size=70:0", "key_step=16 stages=2 ctas=99"),
     row("attn_decode", "bf16", "3x9x4x1x1x8", "seq_lens=s64 window_size=-1:0", arch="sm_80"),
+    row("attn_decode", "bf16", "2x90x2x4x4x192", "value_dim=128"),
+    row("paged_attn_decode", "f16", "2x9x16x4x2x128x18", "value_dim=40"),
     row("attn_decode", "bf16", "3x0x2x1x1x32", "sinks=true"),
     row("mla_decode", "f16", "3x5x7x3x96x8x9", "softmax_scale=0.05"),
     # Linear attention

@@ -26,8 +26,8 @@ def _products(v: Values, scales: Tensor | None = None) -> int:
 
 
 def _dense_attention(v: Values) -> int:
-    """Of each product: the forward pass has two, and the backward pass five."""
-    return 2 * v.q.numel() * v.k.shape[-3]
+    """The scores."""
+    return math.prod(v.q.shape[:-1]) * v.k.shape[-3]
 
 
 def _packed_attention(v: Values) -> int:
@@ -35,7 +35,11 @@ def _packed_attention(v: Values) -> int:
     if v.q.is_meta or is_fake(v.q):
         return _dense_attention(v) // max(len(v.cu_seqlens_q) - 1, 1)
     queries, keys = (itertools.pairwise(bounds.tolist()) for bounds in (v.cu_seqlens_q, v.cu_seqlens_k))
-    return 2 * math.prod(v.q.shape[1:]) * sum((b - a) * (d - c) for (a, b), (c, d) in zip(queries, keys, strict=True))
+    return v.q.shape[1] * sum((b - a) * (d - c) for (a, b), (c, d) in zip(queries, keys, strict=True))
+
+
+def _per_score(q: Tensor, values: Tensor, backward: bool = False) -> int:
+    return 2 * ((3 if backward else 1) * q.shape[-1] + (2 if backward else 1) * values.shape[-1])
 
 
 def _cached_keys(v: Values, room: int) -> int:
@@ -57,12 +61,16 @@ _KERNELS: dict[str, Callable[[Values], int]] = {
     "gemm": lambda v: _products(v, v.sfa),
     "grouped_gemm": _one_product,
     "gemm_dynamic_k": _products,
-    "flash_attn": lambda v: 2 * _dense_attention(v),
-    "flash_attn_backward": lambda v: 5 * _dense_attention(v),
-    "flash_attn_varlen": lambda v: 2 * _packed_attention(v),
-    "flash_attn_varlen_backward": lambda v: 5 * _packed_attention(v),
-    "attn_decode": lambda v: 4 * math.prod(v.q.shape[1:]) * _cached_keys(v, v.k_cache.shape[2]),
-    "paged_attn_decode": lambda v: 4 * math.prod(v.q.shape[1:]) * _paged_keys(v, v.k_cache.shape[2]),
+    "flash_attn": lambda v: _dense_attention(v) * _per_score(v.q, v.v),
+    "flash_attn_backward": lambda v: _dense_attention(v) * _per_score(v.q, v.v, backward=True),
+    "flash_attn_varlen": lambda v: _packed_attention(v) * _per_score(v.q, v.v),
+    "flash_attn_varlen_backward": lambda v: _packed_attention(v) * _per_score(v.q, v.v, backward=True),
+    "attn_decode": lambda v: (
+        _per_score(v.q, v.v_cache) * math.prod(v.q.shape[1:-1]) * _cached_keys(v, v.k_cache.shape[2])
+    ),
+    "paged_attn_decode": lambda v: (
+        _per_score(v.q, v.v_cache) * math.prod(v.q.shape[1:-1]) * _paged_keys(v, v.k_cache.shape[2])
+    ),
     "mla_decode": lambda v: (
         2 * v.q_pe.shape[1] * (2 * v.q_nope.shape[2] + v.q_pe.shape[2]) * _paged_keys(v, v.kv_cache.shape[1])
     ),

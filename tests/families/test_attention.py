@@ -146,6 +146,12 @@ def test_gradients_do_not_depend_on_the_order_in_which_warps_run():
     [
         (ValueError, "head size must be a multiple of 8, from 8 to 256; got 36", {"head_dim": 36}, og.flash_attn),
         (ValueError, "head size must be .* got 288", {"head_dim": 288}, og.flash_attn),
+        (
+            ValueError,
+            "values' size must be .* of 16; got 32",
+            {},
+            lambda q, k, v: og.flash_attn(q[..., :16], k[..., :16], v),
+        ),
         (TypeError, "q must be f16 or bf16; got torch.float32", {"dtype": torch.float32}, og.flash_attn),
         (ValueError, "3 query heads do not divide among 2", {"heads": (3, 2)}, og.flash_attn),
         (ValueError, "v is .* and must be", {}, lambda q, k, v: og.flash_attn(q, k, v[:, :3])),

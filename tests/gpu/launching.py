@@ -20,13 +20,15 @@ _EVERY_LANE_ARRIVES = {
     r"if \(lane < kPatchTiles\) arrive_in_cta": "for (int lane = 0; lane < kPatchTiles; ++lane) arrive_in_cta",
     r"\.init\((kTileWarps|4 \* kConsumers)": r".init(32 * \1",
     r"full\.init\(2\)": "full.init(1 + 32)",
+    r"(landed\) barrier\.init\(1\);\s+for .* full\) barrier\.init)\(1\)": r"\1(kScreened ? 32 : 1)",
 }
 
 
 def source_for(tool, case, call):
     """Racecheck does not follow a __syncwarp into one lane's arrival, so where threads touch stages, all arrive."""
     source = jit_source(case.op, call, case.config)
-    reads_stages = getattr(case.config, "fused_decode", False) or case.op.name == "flash_attn_backward"
+    is_backward = case.op.name in ("flash_attn_backward", "flash_attn_varlen_backward")
+    reads_stages = getattr(case.config, "fused_decode", False) or is_backward or "kScreened" in source.cu
     if tool == "racecheck" and (reads_stages or "load_factors" in source.cu):
         for one_lane, every_lane in _EVERY_LANE_ARRIVES.items():
             source = dataclasses.replace(source, cu=re.sub(one_lane, every_lane, source.cu))

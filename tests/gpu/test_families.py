@@ -11,7 +11,7 @@ from opengemm.runtime.plan import build_plan
 from opengemm.spec.gpu import gpu_of
 from opengemm.verify.trial import Trial
 from tests.cases import name_of
-from tests.declared_cases import PLAIN, row
+from tests.declared_cases import ALL_OPTIONS, PLAIN, row
 from tests.families.test_cases import fault_of
 from tests.gpu.test_launch import captured
 
@@ -20,6 +20,11 @@ WIDE = [row(name, "bf16", "150x150016") for name in ("softmax", "cross_entropy",
 WIDE += [row("sample", "bf16", "64x128256", "top_k=50 top_p=0.9"), row("layer_norm_backward", "bf16", "999x16384")]
 WIDE += [row("prefix_sum", "f32", "33554467x1"), row("conv2d", "f32", "2049x4100x3x1")]
 WIDE += [row(name, "bf16", "4099x4099x8x2x128x2", "causal=true") for name in ("flash_attn", "flash_attn_backward")]
+WIDE += [
+    row(name + way, "bf16", shape, f"{ALL_OPTIONS} causal=true window_size=1023:0")
+    for name, shape in (("flash_attn", "4099x4099x8x2x80x2"), ("flash_attn_varlen", "9001x9001x8x2x128x6"))
+    for way in ("", "_backward")
+]
 WIDE += [
     row("paged_attn_decode", "bf16", "2x2048x16x32x8x128x4096"),
     row("mla_decode", "bf16", "9x64x64x128x512x64x576"),

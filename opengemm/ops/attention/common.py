@@ -16,6 +16,7 @@ HEAD_SIZES = tuple(range(8, 257, 8))
 SCALE = Real(POSITIVE.smallest, when_none=0.0)  # `scale_for` replaces the 0
 WINDOW = Extra({"window_left": Whole(-1, example=1024), "window_right": Whole(-1, example=0)}, off=(-1, -1))
 SOFTCAP = Extra({"softcap": Real(2**-20, 2**60, example=5.0)}, off=0)
+NARROWER_VALUES = {"value_dim": "head_dim"}
 SINKS = Input("sinks", "heads", FLOATS, optional=True)
 _LARGEST_LENGTH = 2**30  # kernels count rows in 32 bits
 _SIMULATED_FLOPS = 2**28
@@ -25,7 +26,7 @@ _SIMULATED_FLOPS = 2**28
 class Attention(Operator):
     dtypes: tuple[str, ...] = ("f16", "bf16")
     aligned_rows: bool = True
-    vector_along: tuple[str, ...] = ("head_dim",)
+    vector_along: tuple[str, ...] = ("head_dim", "value_dim")
     multiplications: Callable[[Values], float]
     few_rows: int  # what the simulator checks a large problem at
 
@@ -43,6 +44,8 @@ def scale_for(v: Values, key_dim: int) -> float:
 
 def check_heads(v: Values) -> None:
     require(v.head_dim in HEAD_SIZES, f"the head size must be a multiple of 8, from 8 to 256; got {v.head_dim}")
+    complaint = f"the values' size must be a multiple of 8, from 8 to the head size of {v.head_dim}; got {v.value_dim}"
+    require(v.value_dim in HEAD_SIZES and v.value_dim <= v.head_dim, complaint)
     require(v.heads % v.kv_heads == 0, f"{v.heads} query heads do not divide among {v.kv_heads} key and value heads")
 
 

@@ -63,9 +63,10 @@ class DecodeKernel(Skeleton):
         return {**super().context(problem, config), **tensor_core_values(problem), **own}
 
     def _cut(self, problem: Any) -> Cut:
-        value_dim = problem.rank if self.latent else problem.head_dim
-        key_dim = value_dim + (problem.rope_dim if self.latent else 0)
-        warps = 1 if value_dim <= 128 else 2 if value_dim <= 256 else 4
+        value_dim = problem.rank if self.latent else problem.value_dim or problem.head_dim
+        key_dim = value_dim + problem.rope_dim if self.latent else problem.head_dim
+        widest = value_dim if self.latent else key_dim
+        warps = 1 if widest <= 128 else 2 if widest <= 256 else 4
         return Cut(key_dim, value_dim, warps, *(16 * math.ceil(dim / 16 / warps) for dim in (key_dim, value_dim)))
 
     def _shared_bytes(self, problem: Any, step: int, stages: int) -> int:

@@ -13,6 +13,7 @@ from opengemm.dispatch.routing import Knobs, run
 from opengemm.ops.attention import flash_formulas as formulas
 from opengemm.ops.attention import flash_peers
 from opengemm.ops.attention.common import (
+    NARROWER_VALUES,
     SCALE,
     SINKS,
     SOFTCAP,
@@ -91,6 +92,7 @@ _flash = functools.partial(
     sizes={"queries": 90, "keys": 140, **_HEADS, "batch": 1},
     run_time={"queries": BUCKETED, "keys": lambda v: v.queries, "batch": lambda v: 1},
     derived={"softmax_scale": lambda v: scale_for(v, v.head_dim)},
+    usually=NARROWER_VALUES,
     positive=("heads", "kv_heads"),
     may_be_zero=("keys",),
     check=_check,
@@ -100,6 +102,10 @@ _PACKED_SIZES: dict[str, Any] = {
     "sizes": {"queries": 150, "keys": 200, **_HEADS, "bounds": 4},
     "run_time": {"queries": BUCKETED, "keys": lambda v: v.queries, "bounds": lambda v: 5},
 }
+
+
+def _of_values(dims: str) -> str:
+    return dims.replace("head_dim", "value_dim")
 
 
 def _key_mask(keys: str) -> Input:
@@ -112,17 +118,17 @@ def _forward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, *
         tensors=[
             Input("q", queries),
             Input("k", keys),
-            Input("v", keys),
+            Input("v", _of_values(keys)),
             *bounds,
             SINKS,
             _key_mask(keys),
             _SEED,
-            Output("out", queries, ("f16", "bf16", "f32"), type_from="out_dtype"),
+            Output("out", _of_values(queries), ("f16", "bf16", "f32"), type_from="out_dtype"),
             Output("lse", lse, ("f32",), when="with_lse"),
         ],
         options=_FORWARD_OPTIONS,
         kernels=flash_kernels(backward=False, varlen=bool(bounds)),
-        multiplications=lambda v: 2 * _scores(v) * v.head_dim,
+        multiplications=lambda v: _scores(v) * (v.head_dim + v.value_dim),
         atol=lambda v: {"out": _weight_error(v), "lse": 1e-5},
         **more,
     )
@@ -174,7 +180,7 @@ def flash_attn(
 
     Args:
         q: `[batch, queries, heads, head_dim]`, with any strides but the last. So `x.transpose(1, 2)` needs no copy.
-        k, v: `[batch, keys, kv_heads, head_dim]`.
+        k, v: `[batch, keys, kv_heads, head_dim]`. The values may be narrower, and the result is then too.
         causal: Query i sees the keys up to i + keys - queries; or, with `align="top_left"`, up to i.
         softmax_scale: By default 1 / sqrt(head_dim).
         window_size: `(left, right)`. A query sees only so many keys before and after the one that `causal` would end
@@ -274,11 +280,11 @@ def _backward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, 
     return _flash(
         function,
         tensors=[
-            Input("grad_out", queries),
+            Input("grad_out", _of_values(queries)),
             Input("q", queries),
             Input("k", keys),
-            Input("v", keys),
-            Input("out", queries),
+            Input("v", _of_values(keys)),
+            Input("out", _of_values(queries)),
             Input("lse", lse, ("f32",)),
             *bounds,
             SINKS,
@@ -287,12 +293,12 @@ def _backward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, 
             Input("grad_lse", lse, ("f32",), optional=True),
             Output("grad_q", queries),
             Output("grad_k", keys),
-            Output("grad_v", keys),
+            Output("grad_v", _of_values(keys)),
             Output("grad_sinks", "heads", ("f32",), when="sinks"),
         ],
         options=_OPTIONS,
         kernels=flash_kernels(backward=True, varlen=bool(bounds)),
-        multiplications=lambda v: 5 * _scores(v) * v.head_dim,
+        multiplications=lambda v: _scores(v) * (3 * v.head_dim + 2 * v.value_dim),
         samples=formulas.backward_inputs,
         atol=_gradient_errors,
         **more,

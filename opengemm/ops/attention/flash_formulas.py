@@ -89,7 +89,7 @@ def _adjusted(v: Values, scores: Tensor, seen: Tensor, places: list[Tensor]) -> 
 
 def dense(v: Values) -> tuple[Tensor, Tensor]:
     q, k, values = _by_head(v.q, v), *_keys_and_values(v)
-    out, lse = torch.empty_like(q), q.new_empty(q.shape[:3])
+    out, lse = q.new_empty(*q.shape[:3], v.value_dim), q.new_empty(q.shape[:3])
     for asking, reached, scores, seen, _, kept in _blocks(v, q, k):
         weights, lse[asking] = weights_of(scores, seen, None if v.sinks is None else v.sinks[asking[1], None])
         out[asking] = kept * weights @ values[reached]
@@ -130,7 +130,7 @@ def _sequences(v: Values) -> Iterator[tuple[slice, slice, Values]]:
 
 
 def packed(v: Values) -> tuple[Tensor, Tensor]:
-    out, lse = torch.empty_like(v.q), v.q.new_empty(v.heads, v.queries)
+    out, lse = v.q.new_empty(v.queries, v.heads, v.value_dim), v.q.new_empty(v.heads, v.queries)
     for queries, _, sequence in _sequences(v):
         out[None, queries], lse[None, :, queries] = dense(sequence)
     return out, lse
@@ -160,7 +160,8 @@ def growth_of_errors(v: Values) -> float:
 def inputs(v: Values, draw: Draw) -> dict[str, Tensor]:
     batch = [v.batch] if hasattr(v, "batch") else []
     queries, keys = (*batch, v.queries, v.heads, v.head_dim), (*batch, v.keys, v.kv_heads, v.head_dim)
-    tensors = {"q": peaked_queries(draw, *queries), "k": draw.normal(*keys), "v": bounded(draw, *keys)}
+    tensors = {"q": peaked_queries(draw, *queries), "k": draw.normal(*keys)}
+    tensors["v"] = bounded(draw, *keys[:-1], v.value_dim)
     tensors |= getattr(v, "drawn_tables", {})
     if "dropout_seed" in v.types:
         tensors["dropout_seed"] = draw.integers(-(2**63), 2**63 - 1, 1)

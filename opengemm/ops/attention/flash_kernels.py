@@ -63,6 +63,7 @@ class FlashKernel(Skeleton):
 
     def context(self, problem: Any, config: FlashConfig) -> dict[str, Any]:
         context = super().context(problem, config)
+        tile_cols = sorted({_value_cols(problem), _tile_cols(problem)})
         return {
             **context,
             **tensor_core_values(problem),
@@ -71,10 +72,10 @@ class FlashKernel(Skeleton):
             "varlen": self.varlen,
             "hopper": self.hopper,
             "mods": self._mods(problem),
-            "tile_cols": _tile_cols(problem),
+            "tile_cols": tile_cols,
             "strips": config.strip_rows // 16,
             "splits_key_pass": _tile_cols(problem) > _WIDEST_IN_ONE_PASS,
-            "panel_cols": 32 if _tile_cols(problem) % 64 else 64,
+            "panel_cols": 32 if any(cols % 64 for cols in tile_cols) else 64,
             "steps_of_dots": sorted({config.key_step, config.query_step} - {0}),
             "registers": _HOPPER_REGISTERS.get(config.held_rows),
             "takes_turns": config.held_rows > 64,
@@ -112,18 +113,21 @@ class FlashKernel(Skeleton):
     def _strip_registers(self, problem: Any, config: FlashConfig) -> float:
         sums = _tile_cols(problem) / 2
         if not self.backward:
-            return config.strip_rows / 16 * (sums + config.key_step * (0.75 if self.hopper else 0.5))
+            return (
+                config.strip_rows / 16 * (_value_cols(problem) / 2 + config.key_step * (0.75 if self.hopper else 0.5))
+            )
         return max(
             sums + config.key_step, sums * (1 + (_tile_cols(problem) <= _WIDEST_IN_ONE_PASS)) + config.query_step
         )
 
     def _shared_bytes(self, problem: Any, config: FlashConfig) -> int:
-        row = 2 * _tile_cols(problem) + (0 if self.hopper else 16)
-        held = (1 + self.backward) * config.held_rows * row
+        first, second = (2 * cols + (0 if self.hopper else 16) for cols in (_tile_cols(problem), _value_cols(problem)))
+        held = config.held_rows * (first + self.backward * second)
         # On Hopper, a stage's statistics and a pipe's barriers are each padded to 1 KiB.
         statistics = self.backward * (1024 if self.hopper else 8 * config.query_step)
         barriers = self.hopper * (3 - self.backward) * 1024
-        return held + config.stages * (2 * max(config.key_step, config.query_step) * row + statistics) + barriers
+        stage = max(config.key_step, config.query_step) * (first + second) + statistics
+        return held + config.stages * stage + barriers
 
     def _cost(self, problem: Any, config: FlashConfig, gpu: Gpu) -> float:
         """Roughly the time of a score, relative to the tensor cores' own. It only ranks candidates."""
@@ -140,6 +144,10 @@ class FlashKernel(Skeleton):
 def _tile_cols(problem: Any) -> int:
     """A head is padded with zeros to whole panels."""
     return 32 * math.ceil(problem.head_dim / 32)
+
+
+def _value_cols(problem: Any) -> int:
+    return 32 * math.ceil((problem.value_dim or problem.head_dim) / 32)
 
 
 def tensor_core_values(problem: Any) -> dict[str, Any]:

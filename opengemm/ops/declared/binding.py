@@ -84,7 +84,7 @@ class Binding:
             name = dim.lstrip("*")
             if dim != name:
                 self._starred.setdefault(dim, starred)
-            if name in self._op.sizes and not hasattr(self.values, name):
+            if (name in self._op.sizes or name in self._op.usually) and not hasattr(self.values, name):
                 setattr(self.values, name, whole_number(f"{name} of {tensor.name}", size, self._limit(name)))
                 self._sources[name] = f"{tensor.name} is {list(layout.shape)}"
 
@@ -146,6 +146,7 @@ def contiguous_call(
 ) -> Call[Any]:
     """An option that has a tensor's name gives its type, and adds it if it is optional."""
     sizes = {name: whole_number(name, size) for name, size in zip(op.size_names, shape, strict=True)}
+    sizes |= {name: whole_number(name, options.pop(name, sizes[other])) for name, other in op.usually.items()}
     types = {name: options.pop(name) for name in op.tensor_names if name in options}
     options = {**{name: sizes[name] for name, kind in op.options.items() if kind is SIZE}, **options}
     choices = {name: kind.parse(name, options.get(name, op.defaults[name])) for name, kind in op.choices.items()}

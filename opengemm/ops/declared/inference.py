@@ -45,7 +45,7 @@ def infer_outputs(
             for dim, span in _spans(tensor, given[tensor.name].shape, values).items():
                 spans.setdefault(dim, span)
                 sizes.setdefault(dim.lstrip("*"), math.prod(span))
-    vars(values).update({name: sizes.get(name, 0) for name in op.sizes})
+    vars(values).update({name: sizes.get(name, 0) for name in (*op.sizes, *op.usually)})
     op.derive(values)
 
     def shape_of(tensor: Input) -> tuple[Any, ...]:

@@ -49,6 +49,8 @@ class Signature(Op[Any]):
     # The others are compile-time. One that is not bucketed has a function, which gives its value for tuning.
     run_time: Mapping[str, Marker | Size] = field(default_factory=lambda: {"rows": BUCKETED})
     derived: Mapping[str, Callable[[Values], float]] = field(default_factory=dict)  # sizes, or options' defaults
+    # Compile-time sizes that are usually another one. No shape lists them, and a problem has 0 unless they differ.
+    usually: Mapping[str, str] = field(default_factory=dict)
     positive: tuple[str, ...] = ()  # sizes that may not be 0 where a tensor has them
     may_be_zero: tuple[str, ...] = ()  # run-time sizes of 0 with which the kernel still has outputs to write
     vector_along: tuple[str, ...] = ("cols",)  # sizes along which the kernel moves several values at once
@@ -85,7 +87,7 @@ class Signature(Op[Any]):
         """Has a field for each size but the unbucketed run-time ones, each choice or extra, and each varying type."""
         sizes = [name for name in self.sizes if not callable(self.run_time.get(name))] + ["count"] * self.flattens
         defaults = {
-            **dict.fromkeys(sizes, 0),
+            **dict.fromkeys((*sizes, *self.usually), 0),
             **{name: kind.values[0] for name, kind in self.choices.items()},
             **dict.fromkeys(self.extras, False),
             **{tensor.name: _ABSENT for tensor in self.tensors if _type_varies(tensor)},
@@ -131,6 +133,7 @@ class Signature(Op[Any]):
         """`layouts` are folded. A tensor that has none is contiguous."""
         known = {**vars(values), **values.types, **self._buckets(values), "vector": vector}
         known.update({name: known[name] is not None for name in self.extras})
+        known.update({name: 0 for name, other in self.usually.items() if known[name] == known[other]})
         names = [each.name for each in dataclasses.fields(self.problem_type)[2:]]
         fields = {name: known[name] for name in names if known.get(name) is not None}
         return self._call(self.problem_type(arch, values.dtype, **fields), values, layouts)
@@ -199,6 +202,7 @@ class Signature(Op[Any]):
         for name, kind in self.numbers.items():
             known[name] = scalars[name] if name in scalars else kind.parse(name, self.defaults[name])
         known.update({name: kind.value_from(scalars) if fields[name] else None for name, kind in self.extras.items()})
+        known.update({name: fields[name] or fields[other] for name, other in self.usually.items()})
         values = Values(**{**known, "count": fields.get("count") or None, **sizes}, types={})
         for tensor in self.tensors:
             name = fields.get(tensor.name) or self.types_for(tensor, values)[0]
@@ -233,7 +237,7 @@ class Signature(Op[Any]):
             raise ValueError(f"{problem} is not a problem of {self.name}")
         for name, kind in self.choices.items():
             kind.parse(name, getattr(problem, name))
-        for name in self.sizes:
+        for name in (*self.sizes, *self.usually):
             whole_number(name, getattr(problem, name, 0), LARGEST_STATIC_SIZE)
         values = self._values(problem, {}, {})
         for tensor in self.tensors:
