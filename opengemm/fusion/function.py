@@ -45,11 +45,7 @@ class Fused:
         is_decorated = (
             isinstance(self.function, types.FunctionType) and self.function.__globals__.get(title_of(self)) is self
         )
-        return title_of(self) if is_decorated else (Fused, (self.function,))
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        """As a decorator of a method."""
-        return self if instance is None else _Bound(self, instance)
+        return title_of(self) if is_decorated else (type(self), (self.function,))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -123,6 +119,20 @@ class Fused:
         return exporting.emit(self._specialiser, args, kwargs, file, arch, name, overwrite, gradient)
 
 
+class _FusedMethod(Fused):
+    """A class apart, since the dynamo of torch 2.11 looks for all that has a `__get__` in its owner's class."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else _Bound(self, instance)
+
+
+def _is_method(function: object) -> bool:
+    if not isinstance(function, types.FunctionType):
+        return False
+    owner = function.__qualname__.rpartition(".")[0]
+    return (bool(owner) and not owner.endswith(">")) or function.__code__.co_varnames[:1] == ("self",)
+
+
 class _Bound:
     def __init__(self, fused: Fused, instance: object) -> None:
         self._fused, self._instance = fused, instance
@@ -184,7 +194,9 @@ def fuse(function: Any) -> Any:
     if isinstance(function, type) or not callable(function):
         cure = "; make the module first, or decorate its forward" * isinstance(function, type)
         raise TypeError(f"og.fuse takes a function or an nn.Module, got {function!r}{cure}")
-    return FusedModule(function) if isinstance(function, nn.Module) else Fused(function)
+    if isinstance(function, nn.Module):
+        return FusedModule(function)
+    return _FusedMethod(function) if _is_method(function) else Fused(function)
 
 
 def _fuse_graph(graph: torch.fx.GraphModule) -> Callable[..., Any]:

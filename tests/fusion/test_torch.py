@@ -122,6 +122,7 @@ def test_its_kernels_are_tuned_and_stored(store, monkeypatch):
     module, x = Block().cuda().bfloat16(), torch.randn(500, 64, device="cuda").bfloat16()
     with torch.no_grad():
         assert_close([og.fuse(module)(x)], [module(x)], 0.02)
+        og.fuse(lambda x: x.softmax(-1) * 2)(x)
     assert "fused_gemm" in store.read_text() and "fused_rows" in store.read_text()
 
 
