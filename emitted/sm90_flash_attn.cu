@@ -1,7 +1,7 @@
 // flash_attn of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_flash_attn.cu -o libsm90_flash_attn.so
 //
-// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0x9aff9911 checksum=031ecfec
+// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0x9aff9911 checksum=ad6458c1
 // problem: arch=sm_90a dtype=bf16 queries=8192 heads=32 kv_heads=8 head_dim=128 causal=true out=bf16 vector=8
 // call: queries=8192 keys=8192 batch=1 q_batch_stride=33554432 q_query_stride=4096 q_head_stride=128 k_batch_stride=8388608 k_key_stride=1024 k_kv_head_stride=128 v_batch_stride=8388608 v_key_stride=1024 v_kv_head_stride=128 out_batch_stride=33554432 out_query_stride=4096 out_head_stride=128 softmax_scale=0.08838834764831843
 // config: held_rows=128 key_step=176 stages=2 persistent=true
@@ -319,7 +319,8 @@ struct Softmax {
 
 // ---- Sequences ----
 
-constexpr int kHeads = 32, kKvHeads = 8, kHeadDim = 128;
+constexpr int kHeads = 32, kKvHeads = 8;
+constexpr int kHeadDim = 128, kValueDim = 128;
 constexpr int kGroup = kHeads / kKvHeads;
 
 struct Span {
@@ -353,7 +354,11 @@ __device__ __forceinline__ Sequence sequence_at(const Arguments& args, int numbe
 constexpr int kHeldRows = 128;  // a CTA holds these rows of one head, while the other side's pass by
 constexpr int kKeyStep = 176;
 constexpr int kStages = 2;
-constexpr int kTileCols = 128;
+
+// A tile's columns. Those past a head's end are zeros.
+template <int kDim>
+constexpr int kColsFor = ceil_div(kDim, 32) * 32;
+using Sums = Strips<kColsFor<kValueDim>>;
 
 using Input = Strided<const Value, 3>;  // [batch][row][head]
 
@@ -457,14 +462,14 @@ __device__ __forceinline__ void adjust_scores(const Arguments& args, Strips<Work
 }
 
 // `row` is the strip's first, within the tile.
-__device__ __forceinline__ void store_output(const Arguments& args, const Rows& tile, int row, Strips<kTileCols>& sums,
+__device__ __forceinline__ void store_output(const Arguments& args, const Rows& tile, int row, Sums& sums,
                                              const Softmax& softmax) {
 #pragma unroll
   for (int r = 0; r < kLaneRows; ++r) {
     const int query = tile.first + row + lane_row(r);
     const Softmax::Result result = softmax.result(r);
     const float factor = result.normaliser;
-    store_row<kHeadDim>(batched(args.out)[tile.batch][query][tile.head], query < tile.end, sums, r, factor);
+    store_row<kValueDim>(batched(args.out)[tile.batch][query][tile.head], query < tile.end, sums, r, factor);
   }
 }
 
@@ -754,10 +759,10 @@ __device__ __forceinline__ void pin(T (&values)[kCount]) {
 
 // TMA writes a tile as panels, each as wide as its swizzle.
 constexpr int kPanelCols = 64;
-constexpr int kPanels = kTileCols / kPanelCols;
 
-template <int kRows>
+template <int kRows, int kDim>
 struct alignas(1024) SharedTile {
+  static constexpr int kPanels = kColsFor<kDim> / kPanelCols;
   Value panels[kPanels][kRows][kPanelCols];
 
   // For wgmma, from this row and column on.
@@ -768,16 +773,17 @@ struct alignas(1024) SharedTile {
 };
 
 // Describes an input to TMA, which then copies one panel of a tile at a time.
-cudaError_t encode_input(CUtensorMap* map, Input input, int64_t batches, int64_t rows, int heads, uint32_t tile_rows) {
+template <int kRows, int kDim>
+cudaError_t encode_input(CUtensorMap* map, Input input, int64_t batches, int64_t rows, int heads) {
   const auto bytes = [&](int axis) { return input.strides[axis] * int64_t{sizeof(Value)}; };
-  const Matrix matrix = {input.data, rows, kHeadDim, bytes(1), heads, bytes(2), batches, bytes(0)};
-  return encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, matrix, tile_rows, kPanelCols, 2 * kPanelCols);
+  const Matrix matrix = {input.data, rows, kDim, bytes(1), heads, bytes(2), batches, bytes(0)};
+  return encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, matrix, kRows, kPanelCols, 2 * kPanelCols);
 }
 
-template <int kRows>
-__device__ __forceinline__ void load_tile(SharedTile<kRows>& tile, const CUtensorMap& map, Rows from, Barrier& full) {
+template <typename Tile>
+__device__ __forceinline__ void load_tile(Tile& tile, const CUtensorMap& map, Rows from, Barrier& full) {
 #pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) {
+  for (int panel = 0; panel < Tile::kPanels; ++panel) {
     tma_load(tile.panels[panel], map, {from.first, panel * kPanelCols, from.head, from.batch}, full.address());
   }
 }
@@ -799,21 +805,21 @@ __device__ __forceinline__ void pin(Operand<kCols>& operand) {
 }
 
 // d = the strip's rows of `held`, from `row` on, times the transpose of `streamed`.
-template <int kRows>
-__device__ __forceinline__ void start_dots(Strips<kRows>& d, const SharedTile<kHeldRows>& held, int row,
-                                           const SharedTile<kRows>& streamed) {
+template <int kRows, int kDim>
+__device__ __forceinline__ void start_dots(Strips<kRows>& d, const SharedTile<kHeldRows, kDim>& held, int row,
+                                           const SharedTile<kRows, kDim>& streamed) {
   begin_mmas();
 #pragma unroll
-  for (int col = 0; col < kHeadDim; col += 16) {
+  for (int col = 0; col < kDim; col += 16) {
     mma(d.values[0], held.descriptor(row / 64 * 64, col), streamed.descriptor(0, col), col > 0);
   }
   commit_mmas();
 }
 
 // d += weights times the tile.
-template <int kRows>
-__device__ __forceinline__ void start_mix(Strips<kTileCols>& d, Operand<kRows>& weights,
-                                          const SharedTile<kRows>& tile) {
+template <int kRows, int kDim>
+__device__ __forceinline__ void start_mix(Strips<kColsFor<kDim>>& d, Operand<kRows>& weights,
+                                          const SharedTile<kRows, kDim>& tile) {
   pin(weights);
   begin_mmas();
 #pragma unroll
@@ -884,9 +890,9 @@ struct Forward {
   struct Maps {
     CUtensorMap q, k, v;
   };
-  Pipe<SharedTile<kHeldRows>, 1> queries;
-  Pipe<SharedTile<kKeyStep>, kStages> keys;
-  Pipe<SharedTile<kKeyStep>, kStages> values;
+  Pipe<SharedTile<kHeldRows, kHeadDim>, 1> queries;
+  Pipe<SharedTile<kKeyStep, kHeadDim>, kStages> keys;
+  Pipe<SharedTile<kKeyStep, kValueDim>, kStages> values;
 
   __device__ void init() { queries.init(), keys.init(), values.init(); }
 
@@ -918,7 +924,7 @@ struct Forward {
     if (consumer == kConsumers - 1) pass_turn_to((consumer + 1) % kConsumers);
 
     for_each_work<Work>(args, [&](const Work& work) {
-      Strips<kTileCols> sums = {};
+      Sums sums = {};
       Softmax softmax;
       const int steps = work.steps();
       const auto weigh = [&](Strips<kKeyStep>& scores, int step) {
@@ -931,7 +937,7 @@ struct Forward {
         if (step + 1 < steps) keys.take(key_ring);
       };
       if (steps > 0) {
-        const SharedTile<kHeldRows>& held = queries.take(query_ring);
+        const SharedTile<kHeldRows, kHeadDim>& held = queries.take(query_ring);
         Strips<kKeyStep> first_scores;
         start_dots(first_scores, held, row, keys.take(key_ring));
         finish<0>(first_scores);
@@ -990,10 +996,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 cudaError_t enqueue_all(const Arguments& args, cudaStream_t stream) {
   RETURN_IF_FAILED((allow_shared_memory<flash_attn_kernel, sizeof(Forward)>()));  // encoding needs its context
   Forward::Maps maps = {};
-  RETURN_IF_FAILED(encode_input(&maps.q, batched(args.q), args.batch, args.queries, kHeads, kHeldRows));
+  RETURN_IF_FAILED((encode_input<kHeldRows, kHeadDim>(&maps.q, batched(args.q), args.batch, args.queries, kHeads)));
   if (args.keys > 0) {
-    RETURN_IF_FAILED(encode_input(&maps.k, batched(args.k), args.batch, args.keys, kKvHeads, kKeyStep));
-    RETURN_IF_FAILED(encode_input(&maps.v, batched(args.v), args.batch, args.keys, kKvHeads, kKeyStep));
+    RETURN_IF_FAILED(
+        (encode_input<kKeyStep, kHeadDim>(&maps.k, batched(args.k), args.batch, args.keys, kKvHeads)));
+    RETURN_IF_FAILED(
+        (encode_input<kKeyStep, kValueDim>(&maps.v, batched(args.v), args.batch, args.keys, kKvHeads)));
   }
   return enqueue_pipes<flash_attn_kernel, Forward>(args, maps, stream);
 }

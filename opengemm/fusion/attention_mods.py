@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -41,9 +42,14 @@ class _Traced(NamedTuple):
     watch: Watch
     given: list[str | Tensor]  # each table: its name in the closure, or the tensor itself if it was found elsewhere
     specs: list[tuple[Tensor, Spec]]  # of the latter
+    passing: Sequence[object] = ()
 
-    def holds(self) -> bool:
-        return self.watch.holds() and all(Spec.of(tensor) == spec for tensor, spec in self.specs)
+    def holds(self, passing: Sequence[object]) -> bool:
+        return (
+            all(map(is_, passing, self.passing))
+            and self.watch.holds()
+            and all(Spec.of(tensor) == spec for tensor, spec in self.specs)
+        )
 
 
 _traces: dict[tuple[Any, ...], _Traced] = {}
@@ -57,15 +63,25 @@ def trace_mods(plain: FlashAttention, arguments: Mapping[str, Any]) -> tuple[Fla
             raise TypeError(f"{kind} must be a function, got {type(arguments[kind]).__name__}")
     outliner = Outliner(Names(_TAKEN))
     outline, tensors = outliner.outline(tuple(map(arguments.get, _KINDS)), "table"), outliner.tensors
+    for name, tensor in tensors.items():
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            raise TypeError(f"a mod reads {name}, which torch.func is transforming; make it outside the transform")
+        if 0 in Spec.of(tensor).shape:
+            raise ValueError(f"a mod reads {name}, which has no elements")
     facts = [(Spec.of(each).shape, each.dtype) for each in tensors.values()]
     key = plain, outline, q.device, torch.get_default_dtype(), *facts
-    if (traced := _traces.get(key)) is None or not traced.holds():
+    if (traced := _traces.get(key)) is None or not traced.holds(outliner.passing):
+        _traces.pop(key, None)  # the old key has the old objects
         if len(_traces) >= _MOST_TRACES:
             _traces.clear()
-        traced = _traces[key] = _traced(plain, outline, tensors, q.device)
-    assert traced.op.mods
+        traced = _traces[key] = _traced(plain, outline, tensors, q.device)._replace(passing=outliner.passing)
+    mods = traced.op.mods
+    assert mods
     found = (tensors[each] if isinstance(each, str) else each for each in traced.given)
-    return traced.op, {x.name: _as_table(x.name, each, q) for x, each in zip(traced.op.mods.tables, found, strict=True)}
+    tables = (
+        (x, each if x in mods.of_the_score else each.detach()) for x, each in zip(mods.tables, found, strict=True)
+    )
+    return traced.op, {x.name: _as_table(x.name, each, q) for x, each in tables}
 
 
 def _as_table(name: str, tensor: Tensor, q: Tensor) -> Tensor:
@@ -91,10 +107,13 @@ def _both_mods(outline: Outline) -> Callable[..., Any]:
 
     def mods(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor, **tensors: Tensor) -> list[Tensor]:
         score_mod, mask_mod = outline.filled({name: each.detach() for name, each in tensors.items()})
-        with Picking():
-            results = [] if watched[0] is None else [_scalar("score_mod", score_mod(score, b, h, q_idx, kv_idx), b)]
-            results += [] if watched[1] is None else [_scalar("mask_mod", mask_mod(b, h, q_idx, kv_idx), b)]
-        return results
+        calls = zip(_KINDS, (score_mod, mask_mod), watched, ([score], []), strict=True)
+        with Picking():  # a mod may change its arguments in place, so it gets copies
+            return [
+                _scalar(kind, mod(*(each.clone() for each in (*first, b, h, q_idx, kv_idx))), b)
+                for kind, mod, given, first in calls
+                if given is not None
+            ]
 
     return mods
 

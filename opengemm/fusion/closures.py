@@ -16,20 +16,20 @@ _BY_VALUE = (type(None), bool, int, str, torch.dtype, torch.device, types.CodeTy
 
 
 class _Itself:
-    """Compares by identity, and keeps its object alive."""
+    """Keeps an object alive, and compares by a key."""
 
-    def __init__(self, value: object) -> None:
-        self.value = value
+    def __init__(self, value: object, key: object) -> None:
+        self.value, self._key = value, key
 
     def __hash__(self) -> int:
-        return id(self.value)
+        return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Itself) and other.value is self.value
+        return isinstance(other, _Itself) and other._key == self._key
 
 
 class Outline(NamedTuple):
-    """A value without its tensors. Outlines are equal if those are all that differs."""
+    """A value without its tensors. Outlines are equal if only those and its passing objects differ."""
 
     make: Callable[..., Any] | None  # from its parts. None is a tensor, whose one part is its name
     parts: tuple[Any, ...]
@@ -43,6 +43,7 @@ class Outline(NamedTuple):
 class Outliner:
     def __init__(self, names: Names) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self.passing: list[object] = []  # they may hold a batch, so a cache must not collect them
         self._names, self._entered = names, set[int]()
 
     def outline(self, value: Any, name: str) -> Outline:
@@ -63,7 +64,10 @@ class Outliner:
             return Outline(_partial, parts)
         if kind is types.FunctionType and _can_be_copied(value) and id(value) not in self._entered:
             return self._function(value)
-        return Outline(_value_of, (_Itself(value),))
+        if isinstance(value, torch.nn.Module | type | types.ModuleType):
+            return Outline(_value_of, (_Itself(value, id(value)),))
+        self.passing.append(value)
+        return Outline(_value_of, (_Itself(value, value.__code__ if kind is types.FunctionType else kind),))
 
     def _function(self, function: types.FunctionType) -> Outline:
         self._entered.add(id(function))  # it may name itself
@@ -71,7 +75,7 @@ class Outliner:
         cells = dict(zip(code.co_freevars, map(contents, function.__closure__ or ()), strict=True))
         by_name = dict(zip(code.co_varnames[code.co_argcount - len(defaults) :], defaults, strict=False))
         parts = map(self._dict, (cells, by_name, function.__kwdefaults__ or {}))
-        return Outline(_function, (code, _Itself(function.__globals__), *parts))
+        return Outline(_function, (code, _Itself(function.__globals__, id(function.__globals__)), *parts))
 
     def _dict(self, values: Mapping[str, Any]) -> Outline:
         return Outline(_dict, (tuple(values), *(self.outline(each, name) for name, each in values.items())))

@@ -35,7 +35,7 @@ def _gradients(v: Values, backward: FlashAttention) -> dict[str, Tensor | str]:
     tensors = [None if name in backward.outputs else known[name] for name in backward.tensor_names]
     grads = run(backward, tensors, tuple(known[name] for name in backward.option_names))
     grads = grads if factor is None else [factor * grad for grad in grads]
-    refusals = {name: f"has no gradient for {name}, which a mod reads; detach it" for name in v.shapes}
+    refusals = {name: f"has no gradient for {name}, which a mod reads; detach it before the call" for name in v.shapes}
     return {**refusals, **dict(zip(("q", "k", "v", "sinks"), grads, strict=False))}
 
 

@@ -1,7 +1,9 @@
 """score_mod and mask_mod, spelled as users of FlexAttention spell them."""
 
 import functools
+import gc
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -22,7 +24,7 @@ from tests.families.plain_attention import (
 
 BOTH_KERNELS = pytest.mark.parametrize("portable", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 SIZES = 2, 4, 9, 11
-SHIFT = 1.0
+SHIFT, EMPTY = 1.0, torch.zeros(0)
 
 
 def spellings():
@@ -132,6 +134,13 @@ def test_tiles_that_a_mask_hides_are_never_read(device, portable):
     assert torch.equal(attend(q, k, v), clean)
 
 
+def test_an_additive_mask_of_any_size_hides_its_keys(device):
+    leaves, bias = random_leaves(9, 400, device, batch=(1,)), torch.zeros(400, device=device)
+    for low in (-1e4, -1e9, -1e20, -1e30, torch.finfo().min, -torch.inf):
+        bias[:250] = low
+        assert_as_plain(leaves, False, score_mod=lambda s, b, h, q, k: s + bias[k])
+
+
 def traced_operator(**mods):
     return attention_mods.trace_mods(FLASH_ATTN, {"q": torch.zeros(1), **mods})
 
@@ -145,6 +154,30 @@ def test_a_new_closure_needs_no_new_trace_and_a_new_length_no_new_kernel(monkeyp
     monkeypatch.setattr(attention_mods, "_traced", None)
     op, tables = documents(ids := torch.ones(6).long())
     assert op is first and torch.equal(tables["ids"], ids)
+
+
+def test_the_objects_of_earlier_calls_are_followed_and_let_go():
+    def step(shift):
+        batch = {"shift": shift, "activations": torch.zeros(3)}
+        op, _ = traced_operator(mask_mod=lambda b, h, q, k: q + batch["shift"] >= k)
+        return op, weakref.ref(batch["activations"])
+
+    operators, activations = zip(*map(step, range(4)), strict=True)
+    gc.collect()
+    assert len(set(operators)) == 4 and not any(each() is not None for each in activations[:-1])
+
+
+def test_a_mod_may_work_in_place_and_a_mask_wants_no_gradient():
+    gate = torch.ones(4, requires_grad=True)
+
+    def doubled(score, b, h, q, k):
+        score *= 2
+        k += 1
+        return score + k
+
+    op, tables = traced_operator(score_mod=doubled, mask_mod=lambda b, h, q, k: gate[k] > 0)
+    assert op.mods.evaluated(MODDED, torch.ones(1), [torch.tensor(3)] * 4, tables) == 6
+    assert op.mods.indexed_by(*op.mods.tables, 0) == {"kv_idx"} and not tables["gate"].requires_grad
 
 
 def test_changed_globals_attributes_and_numbers_are_followed(monkeypatch):
@@ -186,6 +219,7 @@ def test_the_gradient_of_a_captured_tensor_is_refused(device):
         (og.FuseError, "it is random", {"score_mod": lambda s, b, h, q, k: s + torch.rand(())}),
         (TypeError, "mask_mod must return a bool, got torch.int32", {"mask_mod": lambda b, h, q, k: q - k}),
         (TypeError, r"one value .* a tensor of \[3\]", {"score_mod": lambda s, b, h, q, k: s + torch.ones(3)}),
+        (ValueError, "ids, which has no elements", {"mask_mod": lambda b, h, q, k, ids=EMPTY: ids[k] > 0}),
         (TypeError, "mask_mod must be a function, got Tensor", {"mask_mod": torch.ones(4, 4).bool()}),
     ],
 )

@@ -128,7 +128,9 @@ def test_the_backward_pass_drops_the_same_weights(device, portable):
 def test_options_that_are_off_share_the_plain_kernel():
     q = torch.empty(1, 8, 1, 32, dtype=torch.float16, device="meta")
     off = {"window_size": (-1, -1), "softcap": 0.0, "dropout_p": 0.0}
-    assert og.emit("flash_attn", q, q, q, arch="sm_80", **off) == og.emit("flash_attn", q, q, q, arch="sm_80")
+    assert og.emit("flash_attn", q, q, q, arch="sm_80", file=False, **off) == og.emit(
+        "flash_attn", q, q, q, arch="sm_80", file=False
+    )
 
 
 @pytest.mark.parametrize(

@@ -109,3 +109,13 @@ def test_a_label_that_names_no_element_gives_nan(device):
     labels = torch.tensor([[0], [40], [-1], [39]], device=device)
     picked = og.fuse(lambda x, labels: x.log_softmax(-1).gather(-1, labels))(torch.zeros(4, 40, device=device), labels)
     assert picked.isnan().flatten().tolist() == [False, True, True, False]
+
+
+def test_a_maximum_is_found_among_the_values_that_its_gradient_compares_with_it(device):
+    """They pass through memory in f16, so the kernel that stores them must not take their maximum unrounded."""
+
+    def function(x):
+        x = F.avg_pool1d(x, 3, 2, 1)
+        return (x * x.square().mean(-1, keepdim=True).rsqrt())[..., 1:].max()
+
+    assert_agrees(function, [torch.randn(77, 1000)], torch.float16, device)

@@ -130,7 +130,7 @@ def _typical_size(mods: Mods, table: Node, axis: int, v: Values) -> int:
 
 
 def _drawn_tables(v: Values, mods: Mods, draw: Draw) -> dict[str, Tensor]:
-    """Integers are few and rise, as the numbers of documents do. So they can be indices too."""
+    """Integers are few and rise, as the numbers of documents do. So they can be indices, and divisors too."""
 
     def drawn(table: Node) -> Tensor:
         shape = [getattr(v, axis_name(table, axis)) for axis in range(len(table.shape))]
@@ -138,6 +138,6 @@ def _drawn_tables(v: Values, mods: Mods, draw: Draw) -> dict[str, Tensor]:
             return draw.uniform(*shape) < 0.8
         if table.dtype.is_floating_point:
             return (0.25 + draw.uniform(*shape)).to(table.dtype)
-        return draw.integers(0, _DOCUMENTS, *shape).sort().values.to(table.dtype)
+        return draw.integers(1, 1 + _DOCUMENTS, *shape).sort().values.to(table.dtype)
 
     return {table.name: drawn(table) for table in mods.tables}

@@ -41,6 +41,7 @@ class Mods:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.tables = graph, graph.inputs[1 + len(COORDINATES) :]
         self.results = {node.name: node.args[0] for node in graph.outputs}
+        self.of_the_score = set(in_order([self.results[MODDED]] if MODDED in self.results else []))
         self.fingerprint = fingerprint(graph)
 
     @classmethod

@@ -120,6 +120,8 @@ class Lowering:
         start, edges = self._space.start(cols), [0, *(col for col in cut_at if cols == 2 * col), cols]
         spans = [(Index.over("col", end - first) + first, end - first) for first, end in itertools.pairwise(edges)]
         pieces = self._run(self._pieces(spans, lambda col, width: self._flat(root, start + col, width)))
+        if root in self._sealed:  # so that a later root asks `_is_loaded` for it
+            self._done = {request: node for request, node in self._done.items() if request[0] is not root}
         return [Store(self._stored[root], start + col, _unrounded(x, root), width) for col, width, x in pieces]
 
     def folds(self, root: Node, reduction: Node) -> list[Fold]:
