@@ -1,6 +1,7 @@
 """The gradients of flash attention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from opengemm.pytorch.autograd import Gradient
 def gradient_of(forward: FlashAttention, backward: Callable[[], FlashAttention]) -> Gradient:
     """`backward` gives the operator that holds the same mods."""
     return Gradient(
-        lambda v: _gradients(v, backward()),
+        lambda v: _gradients(v, forward, backward()),
         " ".join(forward.tensor_names),
         needs="with_lse",
         unused_are_none=True,
@@ -24,7 +25,10 @@ def gradient_of(forward: FlashAttention, backward: Callable[[], FlashAttention])
     )
 
 
-def _gradients(v: Values, backward: FlashAttention) -> dict[str, Tensor | str]:
+def _gradients(v: Values, forward: FlashAttention, backward: FlashAttention) -> dict[str, Tensor | str]:
+    if not v.with_lse:  # only a direct call of `torch.ops` records a gradient without it
+        with torch.autocast(v.q.device.type, enabled=False):
+            v.lse, v.grad_lse = _called(forward, {**vars(v), "with_lse": True})[1], None
     grad_out = torch.zeros_like(v.out) if v.grad_out is None else v.grad_out
     grad_lse, factor = v.grad_lse, None
     if v.q.dtype == torch.float16:
@@ -32,11 +36,15 @@ def _gradients(v: Values, backward: FlashAttention) -> dict[str, Tensor | str]:
         grad_out, grad_lse = grad_out / factor, None if grad_lse is None else grad_lse / factor
     known = {**vars(v), "out": v.out.to(v.q.dtype), "grad_out": _readable(grad_out.to(v.q.dtype))}
     known["grad_lse"] = None if grad_lse is None else grad_lse.contiguous()
-    tensors = [None if name in backward.outputs else known[name] for name in backward.tensor_names]
-    grads = run(backward, tensors, tuple(known[name] for name in backward.option_names))
+    grads = _called(backward, known)
     grads = grads if factor is None else [factor * grad for grad in grads]
     refusals = {name: f"has no gradient for {name}, which a mod reads; detach it before the call" for name in v.shapes}
     return {**refusals, **dict(zip(("q", "k", "v", "sinks"), grads, strict=False))}
+
+
+def _called(op: FlashAttention, known: Mapping[str, Any]) -> Any:
+    tensors = [None if name in op.outputs else known[name] for name in op.tensor_names]
+    return run(op, tensors, tuple(known[name] for name in op.option_names))
 
 
 def _readable(grad: Tensor) -> Tensor:
