@@ -36,6 +36,12 @@ class EdgeDraw(Draw):
         values = super().indices(bound, *shape, past_end=past_end)
         return _starting_with(values, bound - 1, -1, min(0, bound - 1))
 
+    def paired_bounds(self, of_queries: torch.Tensor, of_keys: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The first sequence has no queries, and the second no keys."""
+        if len(of_queries) > 2 and of_queries[-1] >= _FEWEST_ROWS:
+            of_queries[1], of_keys[2] = 0, of_keys[1]
+        return of_queries, of_keys
+
 
 def edge_calls(op: Op[Any], call: Call[Any]) -> list[Call[Any]]:
     """Other calls of the same problem. They are quick to simulate, and have gaps between their rows."""
@@ -63,10 +69,10 @@ def edge_inputs(op: Op[Any], call: Call[Any], generator: torch.Generator) -> dic
         return inputs
     if "offsets" in inputs and len(offsets := inputs["offsets"]) > _FEW_GROUPS:
         offsets[1], offsets[3], offsets[-2] = 0, offsets[2], offsets[-1]  # the first, the third and the last are idle
-    if "cu_seqlens_q" in inputs:
-        inputs["cu_seqlens_q"][1] = 0
-        inputs["cu_seqlens_k"][2] = inputs["cu_seqlens_k"][1]
-    if "seq_lens" in inputs:
+    if "seq_lens" in inputs and "block_tables" not in inputs:
+        room = call.sizes["length"]
+        _starting_with(inputs["seq_lens"], room, 0, min(1, room), room // 2)
+    if "block_tables" in inputs:
         _vary_pages(call, inputs["block_tables"], inputs["seq_lens"], draw)
         for name in inputs.keys() & {"k_cache", "v_cache", "kv_cache"}:
             inputs[name][:1] = torch.nan

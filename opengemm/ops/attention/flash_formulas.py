@@ -185,7 +185,8 @@ def _bounds(v: Values, draw: Draw) -> dict[str, Tensor]:
     sequences = max(v.bounds - 1, 1)
     steps = (draw.permutation(v.bounds).sort().values + draw.uniform(v.bounds) - 0.5) / sequences
     steps[0], steps[-1] = 0, 1
-    return {"cu_seqlens_q": (steps * v.queries).round().long(), "cu_seqlens_k": (steps * v.keys).round().long()}
+    of_queries, of_keys = draw.paired_bounds(*((steps * rows).round().long() for rows in (v.queries, v.keys)))
+    return {"cu_seqlens_q": of_queries, "cu_seqlens_k": of_keys}
 
 
 def backward_inputs(v: Values, draw: Draw) -> dict[str, Tensor]:

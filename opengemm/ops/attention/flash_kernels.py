@@ -108,7 +108,10 @@ class FlashKernel(Skeleton):
             return _HOPPER_REGISTERS.get(config.held_rows, (0, 255))[1]
         # Without wgmma and TMA, operands take registers too, and so do the addresses of a thread's copies.
         threads = 32 * config.held_rows // config.strip_rows
-        return 240 - 1.5 * (2 * max(config.key_step, config.query_step) * _tile_cols(problem) / 8 / threads)
+        for_key_mask = 24 * (problem.key_mask != "none")  # which each of those copies asks
+        return (
+            240 - for_key_mask - 1.5 * (2 * max(config.key_step, config.query_step) * _tile_cols(problem) / 8 / threads)
+        )
 
     def _strip_registers(self, problem: Any, config: FlashConfig) -> float:
         sums = _tile_cols(problem) / 2

@@ -31,6 +31,10 @@ class Draw:
         bad = torch.where((self.uniform(*shape) < 0.5) & past_end, bound + good, -1 - good.abs())
         return torch.where(self.uniform(*shape) < 1 / 16, bad, good)
 
+    def paired_bounds(self, of_queries: torch.Tensor, of_keys: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Where packed sequences start. A subclass changes them here, before other inputs are made from them."""
+        return of_queries, of_keys
+
     def like(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         if dtype.is_floating_point:
             return self.normal(*shape)
