@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from opengemm.expr.graph import Graph, Node
+from opengemm.expr.names import Names
 from opengemm.expr.sizes import RunTime, parse_size
 
 _TYPES = {
@@ -47,6 +48,14 @@ def graph_lines(graph: Graph, names: Mapping[Node, str], stored: Container[Node]
         result = f"{TYPE_NAMES[node.dtype]}[{', '.join(map(str, node.shape))}]{' stored' * (node in stored)}"
         lines.append(f"{name} = {node.op}({operands}{'; ' * bool(attrs)}{attrs}) {result}".replace("(; ", "(;"))
     return lines
+
+
+def named_lines(graph: Graph, stored: Container[Node] = ()) -> list[str]:
+    """With the user's own names, each given out once. Those of the inputs, numbers and outputs stay as they are."""
+    names = {node: node.name for node in (*graph.inputs, *graph.numbers, *graph.outputs)}
+    others = Names(names.values())
+    names |= {node: others.new(node.name) for node in graph.nodes if node.name and node not in names}
+    return graph_lines(graph, names, stored)
 
 
 def parse_graph(lines: Iterable[str]) -> tuple[Graph, set[Node]]:

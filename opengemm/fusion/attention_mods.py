@@ -63,12 +63,13 @@ def trace_mods(plain: FlashAttention, arguments: Mapping[str, Any]) -> tuple[Fla
             raise TypeError(f"{kind} must be a function, got {type(arguments[kind]).__name__}")
     outliner = Outliner(Names(_TAKEN))
     outline, tensors = outliner.outline(tuple(map(arguments.get, _KINDS)), "table"), outliner.tensors
+    facts = []
     for name, tensor in tensors.items():
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             raise TypeError(f"a mod reads {name}, which torch.func is transforming; make it outside the transform")
-        if 0 in Spec.of(tensor).shape:
+        if 0 in (shape := Spec.of(tensor).shape):
             raise ValueError(f"a mod reads {name}, which has no elements")
-    facts = [(Spec.of(each).shape, each.dtype) for each in tensors.values()]
+        facts.append((shape, tensor.dtype))
     key = plain, outline, q.device, torch.get_default_dtype(), *facts
     if (traced := _traces.get(key)) is None or not traced.holds(outliner.passing):
         _traces.pop(key, None)  # the old key has the old objects

@@ -1,5 +1,6 @@
 """The gradients of flash attention."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +16,8 @@ from opengemm.pytorch.autograd import Gradient
 
 
 def gradient_of(forward: FlashAttention, backward: Callable[[], FlashAttention]) -> Gradient:
-    """`backward` gives the operator that holds the same mods."""
+    """`backward` gives the operator that holds the same mods. It is asked once, by the first backward pass."""
+    backward = functools.cache(backward)
     return Gradient(
         lambda v: _gradients(v, forward, backward()),
         " ".join(forward.tensor_names),

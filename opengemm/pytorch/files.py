@@ -54,7 +54,7 @@ def _by_name(kernel: EmittedKernel, arguments: Sequence[Any], named: Mapping[str
         raise ValueError(f"{kernel.path} is a {op.name}: {error}") from None
     given = {name: value for name, value in bound.arguments.items() if value is not None}
     traced, given = op.for_arguments(given)
-    if traced.definition() != op.definition():
+    if traced is not op and traced.definition() != op.definition():
         raise ValueError(f"{kernel.path} was emitted for other mods than these, or for other names of their tensors")
     if "gate_layout" in given:
         check_gate_layout(op.options_of(call)["activation"], given.pop("gate_layout"))

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from opengemm.ops.attention.mods import NO_MODS
+from opengemm.ops.attention.mods import MASKED, NO_MODS
 from opengemm.ops.declared.kernels import Skeleton
 from opengemm.spec.gpu import SHARED_KIB, Gpu
 from opengemm.spec.kernel import Config
@@ -59,7 +59,8 @@ class FlashKernel(Skeleton):
         return self._misfit(problem, config)
 
     def needs_workspace(self, problem: Any, config: FlashConfig) -> bool:
-        return self.backward or problem.key_mask != "none" or self._mods(problem)["masks"]
+        mods = problem.op.mods
+        return self.backward or problem.key_mask != "none" or (mods is not None and MASKED in mods.results)
 
     def context(self, problem: Any, config: FlashConfig) -> dict[str, Any]:
         context = super().context(problem, config)
@@ -70,8 +71,9 @@ class FlashKernel(Skeleton):
             "includes": ["cuda.h"] * self.hopper + context["includes"],
             "backward": self.backward,
             "varlen": self.varlen,
+            "count": "bounds" if self.varlen else "batch",  # the size that counts the sequences
             "hopper": self.hopper,
-            "mods": self._mods(problem),
+            "mods": NO_MODS if problem.op.mods is None else problem.op.mods.context(self.backward),
             "tile_cols": tile_cols,
             "strips": config.strip_rows // 16,
             "splits_key_pass": _tile_cols(problem) > _WIDEST_IN_ONE_PASS,
@@ -80,9 +82,6 @@ class FlashKernel(Skeleton):
             "registers": _HOPPER_REGISTERS.get(config.held_rows),
             "takes_turns": config.held_rows > 64,
         }
-
-    def _mods(self, problem: Any) -> dict[str, Any]:
-        return NO_MODS if problem.op.mods is None else problem.op.mods.context(self.backward)
 
     def _knobs(self) -> dict[str, tuple[Any, ...]]:
         return {

@@ -4,8 +4,6 @@ Beside pointwise nodes, the graph has `length` (a table; an axis) and `lookup` (
 the coordinate that it is indexed by, or '' if the index is computed).
 """
 
-import functools
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +15,8 @@ from opengemm.expr.functions import ACTIVATIONS, FUNCTIONS, NEED_ARITHMETIC, PRE
 from opengemm.expr.graph import CASTS, Graph, Node, in_order
 from opengemm.expr.names import Names
 from opengemm.expr.printer import Scope, Text, feeding_jumps, working_type
-from opengemm.expr.text import fingerprint, graph_lines, parse_graph
+from opengemm.expr.text import fingerprint, named_lines, parse_graph
+from opengemm.ops.fused.code import wrapped_lines
 
 COORDINATES = ("b", "h", "q_idx", "kv_idx")
 MODDED, SLOPE, MASKED = "modded_score", "slope_of_mod", "masked_score"
@@ -53,10 +52,7 @@ class Mods:
         return cls(graph)
 
     def lines(self) -> list[str]:
-        names = {node: node.name for node in (*self.graph.inputs, *self.graph.outputs)}
-        others = Names(names.values())
-        names |= {node: others.new(node.name) for node in self.graph.nodes if node.name and node not in names}
-        return graph_lines(self.graph, names)
+        return named_lines(self.graph)
 
     def indexed_by(self, table: Node, axis: int) -> set[str]:
         """The coordinates whose whole range this axis must hold; and '' if another index is used too."""
@@ -90,8 +86,7 @@ class Mods:
         known = {node: Text(f"args.{node.name}" if node in self.tables else node.name) for node in self.graph.inputs}
         scope = _ScopeWithTables(known, Names(TAKEN_NAMES), feeding_jumps([result]), ())
         (text,) = scope.spell([result])
-        wrap = functools.partial(textwrap.wrap, width=118, subsequent_indent="    ", break_long_words=False)
-        return [part for line in (*scope.lines, f"return {text.code};") for part in wrap(line, break_on_hyphens=False)]
+        return wrapped_lines([*scope.lines, f"return {text.code};"])
 
 
 NO_MODS = {"scores": False, "masks": False, "functions": []}

@@ -94,8 +94,8 @@ class Code:
             "numbers": [number.name for number in body.numbers],
             "symbols": body.symbols,
             "kept": kept,
-            "loads": _wrapped(self._loads()),
-            "lines": _wrapped(self._lines()),
+            "loads": wrapped_lines(self._loads()),
+            "lines": wrapped_lines(self._lines()),
             "hides": self._hides,
             "reduces": "across" in ops,
             "has_fp8": not dtypes.isdisjoint(_FP8),
@@ -319,7 +319,7 @@ def _each_place(cols: int, lines: Sequence[str]) -> list[str]:
     return [f"for_each_place<{cols}>(part, [&](Place at) {{", *_indented(lines), "});"]
 
 
-def _wrapped(lines: Iterable[str]) -> list[str]:
+def wrapped_lines(lines: Iterable[str]) -> list[str]:
     def parts(line: str) -> list[str]:
         indent = " " * (len(line) - len(line.lstrip()) + 4)
         return textwrap.wrap(line, WIDTH - 2, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)

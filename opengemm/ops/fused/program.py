@@ -13,7 +13,7 @@ from opengemm.codegen.render import render_together
 from opengemm.expr.graph import Graph, Node, behind_views
 from opengemm.expr.names import Names
 from opengemm.expr.sizes import dense_strides, factor_of, symbols_of, value_of
-from opengemm.expr.text import TYPE_NAMES, fingerprint, graph_lines, parse_graph
+from opengemm.expr.text import TYPE_NAMES, fingerprint, named_lines, parse_graph
 from opengemm.formats.table import format_named
 from opengemm.ops.fused.body import alignment_of
 from opengemm.ops.fused.code import size_text
@@ -128,11 +128,7 @@ class Program(Generated[FunctionProblem]):
         return _defined_by, (self.definition(),)
 
     def definition(self) -> list[str]:
-        graph = self.graph
-        names = {node: node.name for node in (*graph.inputs, *graph.numbers, *graph.outputs)}
-        others = Names(names.values())
-        names |= {node: others.new(node.name) for node in graph.nodes if node.name and node not in names}
-        return [f"def {self.title}", *graph_lines(graph, names, self._stored)]
+        return [f"def {self.title}", *named_lines(self.graph, self._stored)]
 
     def defined_by(self, definition: Sequence[str]) -> "Program":
         return _defined_by(definition)
