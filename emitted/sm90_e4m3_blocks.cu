@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, e4m3 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_e4m3_blocks.cu -o libsm90_e4m3_blocks.so
 //
-// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled pair=0x08f820a7 checksum=1b666025
+// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled pair=0x08f820a7 checksum=e7ddd300
 // problem: arch=sm_90a dtype=e4m3 out=bf16 m=4096 n=4096 k=4096 scale_a=block scale_b=block
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 scale_a_row_stride=1 scale_a_col_stride=4096 scale_b_row_stride=32 scale_b_col_stride=1 out_row_stride=4096
 // config: block_m=256 block_n=128 stages=4 cluster_n=2
@@ -545,27 +545,35 @@ struct Arguments {
 
 // ---- Block factors ----
 //
-// Each step is summed apart, and then added to the total with the factors of its block of K. A tile lies within one
-// block of B, so there is one factor for each of its rows of A.
+// Each step is summed apart, and then added to the total with the factors of its block of K.
+// A tile lies within one block of B, so there is one set of factors, with one for each of its rows of A.
 
 constexpr int kFactorBlock = 128;
+constexpr int kFactorSets = 1;
 static_assert(kFactorBlock % kStepK == 0, "a step lies within one block");
+
+__device__ __forceinline__ const float* factor_of_b(const Arguments& arguments, const Tile& tile, int set, int block) {
+  const int n = min(tile.col + set, kN - 1);
+  return arguments.scale_b.at(tile.matrix, n / kFactorBlock, block);
+}
 
 // Those that a lane needs for one strip.
 struct StripFactors {
-  static constexpr int kCount = 2;
+  static constexpr int kCount = 2 * kFactorSets;
   float values[kCount];
 
-  // `factor` takes an offset along M from the start of the strip.
+  // `factor` takes a set, and an offset along M from the start of the strip.
   template <typename Factor>
   __device__ StripFactors(int lane, Factor factor) {
 #pragma unroll
-    for (int j = 0; j < kCount; ++j) values[j] = factor(row_of(2 * j, lane));
+    for (int j = 0; j < kCount; ++j) values[j] = factor(j / 2, row_of(2 * j, lane));
   }
 
   __device__ void add_scaled(Strip& total, const Strip& sums) const {
 #pragma unroll
-    for (int i = 0; i < kStripRegisters; ++i) total[i] = fmaf(sums[i], values[i / 2 % 2], total[i]);
+    for (int i = 0; i < kStripRegisters; ++i) {
+      total[i] = fmaf(sums[i], values[i % kFactorSets * 2 + i / 2 % 2], total[i]);
+    }
   }
 };
 
@@ -653,7 +661,7 @@ constexpr int kBlockM = kTileRows;
 struct Shared {
   Stage stages[kStages];
   Piece pieces[4 * kConsumers][kPieceBuffers];
-  float factors[kStages][kBlockM];
+  float factors[kStages][kFactorSets * kBlockM];
   Barrier stage_full[kStages];
   Barrier stage_empty[kStages];
 };
@@ -802,10 +810,11 @@ __device__ __forceinline__ void load_factors(const Arguments& arguments, const W
     const int rows = arguments.schedule.rows - tile.row;
     const bool is_contiguous = a.row_stride == 1 && rows >= 32 * kLaneFactors;
     const float* column = a.at(tile.matrix, tile.row + lane, step);
-    const float* of_b = arguments.scale_b.at(tile.matrix, min(tile.col, kN - 1) / kFactorBlock, step);
+    const float* of_b = factor_of_b(arguments, tile, 0, step);
+    const int64_t to_last_set = factor_of_b(arguments, tile, kFactorSets - 1, step) - of_b;
 #pragma unroll 1
     for (; step < steps.end; step += kFactorWarps, ring.skip(kFactorWarps)) {
-      const float factor = *of_b;
+      const float by_set[] = {*of_b, of_b[to_last_set]};
       of_b += kFactorWarps * arguments.scale_b.col_stride;
       float factors[kLaneFactors];
       if (is_contiguous) {
@@ -816,8 +825,9 @@ __device__ __forceinline__ void load_factors(const Arguments& arguments, const W
       column += kFactorWarps * a.col_stride;
       shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
 #pragma unroll
-      for (int i = 0; i < kLaneFactors; ++i) {
-        if (32 * i + lane < kBlockM) shared.factors[ring.slot][32 * i + lane] = factors[i] * factor;
+      for (int j = 0; j < kFactorSets * kLaneFactors; ++j) {
+        const int set = j / kLaneFactors, i = j % kLaneFactors, m = 32 * i + lane;
+        if (m < kBlockM) shared.factors[ring.slot][set * kBlockM + m] = factors[i] * by_set[set];
       }
       __syncwarp();
       if (lane == 0) shared.stage_full[ring.slot].arrive();
@@ -876,7 +886,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
         multiply_step(step_sum, x + slab * kSlabRows * kStepBytes / 16, y, false);
         commit_mmas();
         const float* const first = shared.factors[slot] + first_row + slab * kSlabRows + warp % 4 * kStripRows;
-        const StripFactors factors(lane, [&](int m) { return first[m]; });
+        const StripFactors factors(lane, [&](int set, int m) { return first[set * kBlockM + m]; });
         if (slab == kSlabs - 1) {
           // The tensor cores idle between this warpgroup's wait and its next MMA, so all else is done before.
           ring.advance();

@@ -1,7 +1,7 @@
 // gate_and_up, traced from torch, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_fused_gate.cu -o libsm90_fused_gate.so
 //
-// opengemm: version=1 op=fused entry=gate_and_up_bf16_4096x1024 pair=0x52ef0c29 checksum=deb6480b
+// opengemm: version=1 op=fused entry=gate_and_up_bf16_4096x1024 pair=0x52ef0c29 checksum=49af3822
 // problem: arch=sm_90a dtype=bf16 steps=x4b46c0d80c121335
 // call: rows=4096
 // config: kernels=1
@@ -640,6 +640,26 @@ static_assert(kSlabs * kStripRows * kTileWarps == kTileRows, "a warpgroup takes 
 constexpr int kStripRegisters = kStripRows * kTileCols / 32;  // a warp has one strip of each
 using Strip = Accumulator[kStripRegisters];
 
+// ---- Halves ----
+//
+// B holds all the gates and then all the ups. A stage takes a row of each half in turn, so the two sums that make a
+// result are neighbours.
+
+// The row of B that gives column n of the sums.
+__host__ __device__ constexpr int row_of_b(int n) { return n / 2 + n % 2 * (kN / 2); }
+
+// B as a stack of pairs of rows: matrix j is gate j and up j. What was a stack becomes a batch of stacks.
+inline Matrix as_pairs(Matrix b) {
+  return {b.data, 2, b.cols, kN / 2 * b.row_bytes, kN / 2, b.row_bytes, b.count, b.matrix_bytes};
+}
+
+inline cudaError_t encode_pairs(CUtensorMap* map, CUtensorMapDataType type, Matrix pairs, int box_rows, int box_cols) {
+  return encode_tensor_map(map, type, pairs, 2, box_cols, kStepBytes, box_rows / 2);
+}
+
+// Where a box of a plain B lies among the pairs.
+__device__ __forceinline__ Corner among_pairs(Corner at) { return {0, at.col, at.row / 2}; }
+
 // ---- Tile order ----
 
 struct Tile {
@@ -863,14 +883,17 @@ constexpr int kBoxCols = kStepK;
 //   kHasEdge         the box that would cross its last row has a map of its own, cut to fit
 //   kIsStack         each product has its own matrix
 //   kIsReadOnce      L2 may evict it first
+//   kIsPaired        the rows of its halves are taken in turn
 struct X {
   static constexpr int kRows = kTileRows, kSharers = kPatchCols;
   static constexpr bool kIsTransposed = false, kHasEdge = true, kIsStack = false, kIsReadOnce = false;
+  static constexpr bool kIsPaired = false;
 };
 
 struct Y {
   static constexpr int kRows = kTileCols, kSharers = kPatchRows;
   static constexpr bool kIsTransposed = false, kHasEdge = false, kIsStack = false, kIsReadOnce = false;
+  static constexpr bool kIsPaired = true;
 };
 
 template <typename Operand>
@@ -891,7 +914,8 @@ template <typename Operand>
 __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int first, int slice,
                                            Depth depth, uint32_t arrived, uint16_t sharers) {
   const auto load = [&](void* to, int row, int col) {
-    const Corner at = std::is_same_v<Operand, Y> ? Corner{0, col, row / 2} : Corner{row, col};
+    Corner at = {row, col, Operand::kIsStack ? depth.matrix : 0};
+    if constexpr (Operand::kIsPaired) at = among_pairs(at);
     if constexpr (Operand::kSharers > 1) tma_multicast(to, map, at, arrived, sharers);
     else if constexpr (Operand::kIsReadOnce) tma_stream(to, map, at, arrived);
     else tma_load(to, map, at, arrived);
@@ -908,8 +932,7 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
 template <typename Operand>
 cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix) {
   constexpr CUtensorMapDataType kType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  // B is a stack of pairs of rows.
-  if (matrix.count > 1) return encode_tensor_map(whole, kType, matrix, 2, kBoxCols, kStepBytes, kBoxRows<Y> / 2);
+  if (Operand::kIsPaired) return encode_pairs(whole, kType, matrix, kBoxRows<Operand>, kBoxCols);
   RETURN_IF_FAILED(encode_tensor_map(whole, kType, matrix, kBoxRows<Operand>, kBoxCols, kStepBytes));
   const int edge_rows = Operand::kHasEdge ? matrix.rows % kBoxRows<Operand> : 0;
   return edge_rows == 0 ? cudaSuccess : encode_tensor_map(edge, kType, matrix, edge_rows, kBoxCols, kStepBytes);
@@ -1073,7 +1096,7 @@ cudaError_t launch(const void* a, const void* b, void* traced_out, int64_t m, in
 
   Matrix a_matrix = {a, m, kK, a_row_stride * 2};
   Matrix b_matrix = {b, kN, kK, b_row_stride * 2};
-  b_matrix = {b, 2, kK, kN / 2 * b_matrix.row_bytes, kN / 2, b_matrix.row_bytes};  // rows j and j + N / 2 are matrix j
+  b_matrix = as_pairs(b_matrix);
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};

@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 14336] * B[4096, 14336]^T), bf16xint4_g128 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_int4_decode.cu -o libsm90_int4_decode.so
 //
-// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=3047e9f0
+// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=6e17c702
 // problem: arch=sm_90a dtype=bf16xint4_g128 out=bf16 m=16 n=4096 k=14336 scale_b=row
 // call: m=16 a_row_stride=14336 b_row_stride=7168 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 prefetch=2 alternate=true stream_b=true fused_decode=true
@@ -666,10 +666,21 @@ static_assert(kPanelK == 2 * kChunk, "a panel is two chunks");
 
 constexpr int kStepAtoms = kStepK / kCellK;
 
+// A band is a row of atoms.
+constexpr int kBands = ceil_div(kTileRows, kAtomRows);
+
+__device__ __forceinline__ int bands_in(const Tile& tile) { return ceil_div(min(kN - tile.row, kTileRows), kAtomRows); }
+__device__ __forceinline__ uint32_t band_with(uint32_t row_in_tile) { return row_in_tile / kAtomRows; }
+
+__device__ __forceinline__ const Atom* band_of(const Arguments& arguments, const Tile& tile, int band) {
+  const int64_t in_matrix = tile.row / kAtomRows + band;
+  return arguments.x_scales + in_matrix * kAtomsAlongK;
+}
+
 struct alignas(1024) Stage {
   uint8_t x[kTileRows][kStepBytes];
   uint8_t y[kPanels][kTileCols][kStepBytes];
-  Atom scales[ceil_div(kTileRows, kAtomRows)][kStepAtoms];
+  Atom scales[kBands][kStepAtoms];
 };
 
 // For each strip, quarter q is the upper or lower eight rows (q % 2) of a chunk (q / 2).
@@ -693,7 +704,8 @@ __device__ __forceinline__ Operands load_operands(const Stage& stage, const Shar
       const uint32_t row = first_row + q % 2 * 8 + lane / 4, chunk = 2 * panel + q / 2;
       operands.x[strip][q] = {codes[q], 0};
       const uint32_t atom = chunk * kChunk / kCellK;
-      const uint32_t cell = stage.scales[row / kAtomRows][atom].cell(tile.row + row, step * kStepAtoms + atom);
+      const uint32_t in_b = tile.row + row;
+      const uint32_t cell = stage.scales[band_with(row)][atom].cell(in_b, step * kStepAtoms + atom);
       operands.cells[strip][q] = cell >> 8 * (panel * kPanelK / kBlockK % kCellBlocks);
     }
   }
@@ -773,11 +785,12 @@ __device__ __forceinline__ void prefetch_b(const Arguments& arguments, const Wor
   const int end_step = min(steps.first + kPrefetchSteps, steps.end);
   const uint64_t policy = l2_policy(/* is_read_once */ true);
   for (int step = steps.first; step < end_step; ++step) {
-    tma_prefetch(arguments.x, {row, step * kBoxCols}, policy);
+    const Corner at = {row, step * kBoxCols};
+    tma_prefetch(arguments.x, at, policy);
   }
   const int first_atom = steps.first * kStepAtoms, atoms = min(end_step * kStepAtoms, kAtomsAlongK) - first_atom;
-  for (int band = row / kAtomRows; band * kAtomRows < min(row + kTileRows, kN); ++band) {
-    bulk_prefetch(arguments.x_scales + band * int64_t{kAtomsAlongK} + first_atom, atoms * int{sizeof(Atom)});
+  for (int band = 0; band < bands_in(tile); ++band) {
+    bulk_prefetch(band_of(arguments, tile, band) + first_atom, atoms * int{sizeof(Atom)});
   }
 }
 
@@ -786,7 +799,8 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
   Ring<kStages> ring;
   for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
     const Tile tile = d.tile(patch, work.place);
-    const int x_rows = min(d.rows - tile.row, kTileRows), y_rows = min(d.cols - tile.col, kTileCols);
+    const int x_rows = min(d.rows - tile.row, kTileRows);
+    const int y_rows = min(d.cols - tile.col, kTileCols);
     const CUtensorMap& x_map = x_rows == kTileRows ? arguments.x : arguments.x_edge;
     const CUtensorMap& y_map = y_rows == kTileCols ? arguments.y : arguments.y_edge;
     const int bytes = (x_rows + kPanels * y_rows) * kStepBytes;
@@ -796,13 +810,13 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
       Stage& stage = shared.stages[ring.slot];
       Barrier& full = shared.stage_full[ring.slot];
       shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
-      const int bands = ceil_div(x_rows, kAtomRows);
+      const int bands = bands_in(tile);
       const int scale_bytes = min(kAtomsAlongK - step * kStepAtoms, kStepAtoms) * sizeof(Atom);
       full.arrive_expecting(bytes + bands * scale_bytes);
-      tma_stream(stage.x, x_map, {tile.row, step * kBoxCols}, full.address());
+      const Corner at = {tile.row, step * kBoxCols};
+      tma_stream(stage.x, x_map, at, full.address());
       for (int band = 0; band < bands; ++band) {
-        const Atom* atoms = arguments.x_scales + (tile.row / kAtomRows + band) * int64_t{kAtomsAlongK};
-        bulk_load(stage.scales[band], atoms + step * kStepAtoms, scale_bytes, full);
+        bulk_load(stage.scales[band], band_of(arguments, tile, band) + step * kStepAtoms, scale_bytes, full);
       }
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {

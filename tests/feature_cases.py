@@ -6,6 +6,7 @@ from tests import cases
 from tests.cases import SWAP, dynamic_k, gemm, grouped
 
 FUSED = "swap_ab=true fused_decode=true"
+HALVES = {"activation": "swiglu", "gate_layout": "halves"}
 
 HOPPER_FEATURES = [
     # Epilogue
@@ -40,6 +41,14 @@ HOPPER_FEATURES = [
     ),
     gemm("f16", 266, 136, "block_m=64 block_n=48 stages=3 multipliers=1", activation="geglu"),
     gemm("bf16", 272, 136, "block_m=24 block_n=128 stages=3 swap_ab=true", activation="geglu_tanh", column_major=True),
+    # Gates and ups in halves
+    gemm("bf16", 272, 136, "block_m=128 block_n=160 stages=3 cluster_m=2 prefetch=2", bias=True, beta=1.0, **HALVES),
+    gemm("f16", 266, 136, f"block_m=24 block_n=64 stages=3 {SWAP} split_k=2", batch=2, bias=True, **HALVES),
+    gemm("bf16", 80, 136, "block_m=64 block_n=48 stages=3 multipliers=1", layout="tn", **HALVES),
+    gemm("e4m3", 384, 400, "block_m=128 block_n=128 stages=3", scales="block", **HALVES),
+    grouped("e4m3", 320, 400, 3, f"block_m=16 block_n=64 stages=3 {SWAP}", scales="block", **HALVES),
+    gemm("bf16xint4", 384, 600, f"block_m=16 block_n=128 stages=3 prefetch=2 {FUSED}", **HALVES),
+    gemm("bf16xnvfp4", 200, 200, "block_m=128 block_n=64 stages=3", **HALVES),
     # Factors
     gemm("s8", 264, 272, "block_m=256 block_n=128 stages=3", scales="row", bias=True, out_dtype="bf16"),
     gemm(
@@ -161,6 +170,10 @@ BLACKWELL_FEATURES = [
     grouped("e2m3xe4m3", 72, 132, 3, "block_m=128 block_n=64 stages=3", arch="sm_100a"),
     dynamic_k("bf16", 264, f"{PAIR} block_n=128 stages=3 launch_control=true", arch="sm_100a", groups=4),
     dynamic_k("tf32", 72, "block_m=64 block_n=64 stages=3 split_k=4", arch="sm_100a"),
+    grouped("bf16", 272, 136, 3, f"{PAIR} block_n=128 stages=3", arch="sm_100a", bias=True, **HALVES),
+    sm100("nvfp4", 336, 272, "block_m=128 block_n=128 stages=3", **HALVES),
+    sm100("mxfp8", 272, 256, "block_m=64 block_n=128 stages=3 swap_ab=true", **HALVES),
+    sm100("e4m3", 384, 272, "block_m=128 block_n=64 stages=3", scales="block", **HALVES),
     sm100("bf16xint4", 136, 200, f"{PAIR} block_n=128 stages=3"),
     sm100("f16xnvfp4", 136, 200, "block_m=128 block_n=64 stages=3"),
 ]
@@ -194,6 +207,9 @@ def portable_features(arch):
         ),
         gemm("f16xe5m2", 72, 200, f"{narrow} fused_decode=true split_k=2"),
         gemm("bf16", 72, 0, small, beta=1.0, bias=True, activation="relu"),
+        gemm("bf16", 138, 136, small, batch=2, bias=True, **HALVES),
+        grouped("e4m3", 320, 272, 3, small, scales="block", **HALVES),
+        gemm("f16xmxfp4", 352, 320, f"{narrow} fused_decode=true", **HALVES),
         dynamic_k("bf16", 72, small, groups=4, beta=1.0, **options),
         dynamic_k("f32", 72, small, **options),
         grouped("bf16", 72, 136, 7, small, layout="nn", out_dtype="bf16"),

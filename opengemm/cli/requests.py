@@ -11,7 +11,7 @@ from opengemm.dispatch.emitted import EmittedKernel
 from opengemm.messages import note
 from opengemm.ops.declared import Operator
 from opengemm.ops.gemm.op import Gemm
-from opengemm.ops.gemm.problem import ACTIVATIONS
+from opengemm.ops.gemm.problem import ACTIVATIONS, GATE_LAYOUTS
 from opengemm.ops.gemm.samples import LAYOUTS, SCALINGS
 from opengemm.ops.registry import OF_FILES, OPS, find_op
 from opengemm.spec.fields import parse_fields, whole_number
@@ -34,6 +34,7 @@ GEMM_FLAGS: dict[str, dict[str, Any]] = {
     "bias": {**_SWITCH, "help": "add a bias"},
     "groups": {"type": int, "help": "for gemm_dynamic_k: one product for each of so many ranges of K"},
     "activation": {"choices": ACTIVATIONS},
+    "gate_layout": {"choices": GATE_LAYOUTS, "help": "of b's rows, with a gated activation (default: interleaved)"},
     "scales": {"choices": SCALINGS, "help": "what one factor of scale_a and scale_b covers"},
     "fast_accum": {**_SWITCH, "help": "leave fp8 sums in Hopper's narrow accumulator"},
     "batch_invariant": {**_SWITCH, "help": "keep one order of summation for every M"},

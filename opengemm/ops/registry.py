@@ -113,7 +113,7 @@ def emit(
         raise TypeError(f"{op.name} takes the tensors {', '.join(op.tensor_names)}; got {len(arguments)} of them")
     by_keyword = [options.pop(tensor_name, None) for tensor_name in op.tensor_names[len(arguments) :]]
     if "activation" in op.option_names and not isinstance(op, Operator):
-        check_gate_layout(options.get("activation"), options.pop("gate_layout", None))
+        check_gate_layout(options.get("activation"), options.get("gate_layout"))
     if unknown := [option for option in options if option not in op.option_names]:
         raise TypeError(f"{op.name} has no option {unknown[0]!r}; it has {', '.join(op.option_names)}")
     named = named_tensors(op, [*arguments, *by_keyword])

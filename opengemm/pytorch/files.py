@@ -14,7 +14,6 @@ from opengemm.dispatch.emitted import EmittedKernel
 from opengemm.dispatch.routing import DIRECT, way_for
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.gemm.api import unwrap_weight
-from opengemm.ops.gemm.epilogue_arguments import check_gate_layout
 from opengemm.ops.registry import OF_FILES
 from opengemm.pytorch.library import define, no_results
 from opengemm.pytorch.refusals import refuse_in_place
@@ -56,8 +55,6 @@ def _by_name(kernel: EmittedKernel, arguments: Sequence[Any], named: Mapping[str
     traced, given = op.for_arguments(given)
     if traced is not op and traced.definition() != op.definition():
         raise ValueError(f"{kernel.path} was emitted for other mods than these, or for other names of their tensors")
-    if "gate_layout" in given:
-        check_gate_layout(op.options_of(call)["activation"], given.pop("gate_layout"))
     if isinstance(weight := given.get("b"), QuantizedWeight):
         if weight.format != call.problem.dtype:
             raise ValueError(f"{kernel.path} was emitted for {call.problem.dtype}, and the weight is {weight.format}")

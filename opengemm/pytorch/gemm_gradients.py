@@ -89,6 +89,8 @@ def _before_activation(v: Values) -> Tensor:
     backward, form = getattr(activation, f"{name.removesuffix('_tanh')}_backward"), (True,) * name.endswith("_tanh")
     if name not in GATED:
         return backward(grad, sums, *form)
+    if v.gate_layout == "halves":
+        return torch.cat(backward(grad, *sums.chunk(2, -1), *form), -1)
     grad_gate, grad_up = backward(grad, sums[..., 0::2].contiguous(), sums[..., 1::2].contiguous(), *form)
     return interleave(grad_gate, grad_up, dim=-1)
 

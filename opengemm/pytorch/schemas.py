@@ -101,7 +101,7 @@ def _gemm_slot(op: Gemm, name: str) -> Slot:
 def _gemm_setting(name: str) -> Setting:
     if name in ("alpha", "beta"):
         return Setting(name, "float", epilogue_arguments.factor)
-    return _setting(name, TYPE if name.endswith("type") or name == "activation" else FLAG)
+    return _setting(name, TYPE if name.endswith("type") or name in ("activation", "gate_layout") else FLAG)
 
 
 def _as_it_is(name: str, value: Any) -> Any:

@@ -20,8 +20,8 @@ from opengemm.workloads.quantized_models import SECTIONS, Quantization, int4_for
 from opengemm.workloads.shape_files import read_weight_shapes
 
 OPTIONS = (
-    *("out_dtype", "layout", "column_major", "batch", "alpha", "beta", "bias", "activation", "scales"),
-    *("fast_accum", "batch_invariant", "portable"),
+    *("out_dtype", "layout", "column_major", "batch", "alpha", "beta", "bias", "activation", "gate_layout"),
+    *("scales", "fast_accum", "batch_invariant", "portable"),
 )
 _OPTIONS_OF_MODELS = ("out_dtype", "scales", "fast_accum", "batch_invariant", "portable")
 _WIDE_TYPES = ("bf16", "f16", "f32")

@@ -117,7 +117,6 @@ def test_c_is_never_ignored_unasked(way):
     [
         ("swiglu", None, ValueError, 'gate_layout="interleaved".*gate_layout="halves"'),
         (" GeGLU", "pairs", ValueError, "gate_layout is 'pairs'"),
-        ("geglu_tanh", "halves", NotImplementedError, r"og\.interleave"),
         ("silu", "interleaved", ValueError, "gate_layout is for swiglu"),
         (None, "interleaved", ValueError, "gate_layout is for swiglu"),
     ],

@@ -77,11 +77,12 @@ def test_activations_are_as_exact_as_f32(device, name):
 
 
 @on("sm_90a", "sm_100a")
-def test_a_gated_linear_layer(device):
+@pytest.mark.parametrize("layout, join", [("interleaved", og.interleave), ("halves", lambda *both: torch.cat(both))])
+def test_a_gated_linear_layer(device, layout, join):
     x = integers(2, 7, K, device=device) / 8
     gate, up = integers(N, K, device=device, seed=1), integers(N, K, device=device, seed=2)
     biases = integers(2, N, device=device)
-    result = og.linear(x, og.interleave(gate, up), og.interleave(*biases), "swiglu", gate_layout="interleaved")
+    result = og.linear(x, join(gate, up), join(*biases), "swiglu", gate_layout=layout)
     sums = [
         functional.linear(x.double(), w.double(), bias.double()) for w, bias in zip((gate, up), biases, strict=True)
     ]

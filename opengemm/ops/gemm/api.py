@@ -55,7 +55,8 @@ def gemm(
         bias: [N], in f32, bf16 or f16.
         activation: relu, gelu, gelu_tanh or silu. With swiglu, geglu or geglu_tanh, b holds a gate and an up
             projection, and the result has N / 2 columns.
-        gate_layout: Needed with those three. "interleaved" says that b's rows alternate, as `interleave` gives them.
+        gate_layout: Needed with those three. With "halves", b's rows are all the gates and then all the ups. With
+            "interleaved" they alternate, as `interleave` gives them.
         scale_a, scale_b: f32 factors: one value, [rows, 1], or for fp8 [M, K/128] and [N/128, K/128].
         fast_accum: On Hopper, keep fp8 sums in the tensor cores' 14-bit accumulator: faster and less exact.
         batch_invariant: A row's bits do not depend on M or on the other rows.
@@ -71,7 +72,7 @@ def gemm(
     if activation is not None or gate_layout is not None:
         check_gate_layout(activation, gate_layout)
     beta = 0.0 if beta is None else beta
-    options = (atype, btype, out_dtype, alpha, beta, activation, fast_accum, batch_invariant, portable)
+    options = (atype, btype, out_dtype, alpha, beta, activation, gate_layout, fast_accum, batch_invariant, portable)
     return run(GEMM, (a, b, sfa, sfb, c, bias, scale_a, scale_b, out), options, config)
 
 
@@ -159,7 +160,7 @@ def grouped_gemm(
     if type(b) is QuantizedWeight:
         raise TypeError("b is a prepared weight, which is one matrix; grouped_gemm takes an [E, N, K] tensor")
     check_gate_layout(activation, gate_layout)
-    options = (atype, btype, out_dtype, activation, fast_accum, batch_invariant, portable)
+    options = (atype, btype, out_dtype, activation, gate_layout, fast_accum, batch_invariant, portable)
     return run(GROUPED_GEMM, (a, b, offsets, bias, scale_a, scale_b, out), options, config)
 
 
@@ -193,7 +194,7 @@ GEMM.function, GROUPED_GEMM.function, GEMM_DYNAMIC_K.function = gemm, grouped_ge
 
 
 def interleave(gate: torch.Tensor, up: torch.Tensor, dim: int = 0) -> torch.Tensor:
-    """Alternates the slices of two weights, biases or scales along `dim`, as the gated activations take them."""
+    """Alternates the slices of two weights, biases or scales along `dim`, for `gate_layout="interleaved"`."""
     for name, tensor in (("gate", gate), ("up", up)):
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}; interleave, then prepare")

@@ -39,6 +39,7 @@ def bind(
     alpha: object = 1.0,
     beta: object = 0.0,
     activation: object = None,
+    gate_layout: object = None,
     fast_accum: Any = False,
     batch_invariant: Any = False,
     portable: Any = False,
@@ -67,6 +68,7 @@ def bind(
 
     fields, stacks = epilogue_arguments.bind_tensors(tensors, entry, batch, m, n, k, grouped)
     fields.update(alpha=alpha != 1, activation=epilogue_arguments.activation_name(activation, n))
+    fields["halves"] = epilogue_arguments.takes_halves(fields["activation"], gate_layout, n, fields.get("scale_b"))
     in_floats = bool(stacks) or alpha != 1 or fields["activation"] != "none"
     result = _result_type(entry, tensors.get("out"), out_dtype, in_floats)
     if entry.a.is_integer and not (result.is_integer and (out_dtype is not None or "out" in tensors)):

@@ -42,6 +42,7 @@ def shared_context(
             *["string.h"] * (a.is_repacked or b.is_repacked),
         ],
         "groups_along_k": problem.grouped_k and problem.dynamic_k,
+        "tma_rank": 2 + (problem.batch > 0) + problem.takes_halves,
         "tiling": Tiling.of(config),
         "a": a,
         "b": b,

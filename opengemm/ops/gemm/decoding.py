@@ -22,8 +22,13 @@ def fused_step_k(problem: GemmProblem) -> int:
     return 2 * STEP_BYTES if problem.format.b.bits == 4 else STEP_BYTES
 
 
+def scale_bands(problem: GemmProblem, block_n: int) -> int:
+    """The rows of atoms that hold a tile's scales."""
+    return 2 if problem.halves else -(-block_n // ATOM_ROWS)
+
+
 def fused_stage_bytes(problem: GemmProblem, block_m: int, block_n: int) -> int:
-    atoms = problem.format.scale_columns(fused_step_k(problem)) // 4 * -(-block_n // ATOM_ROWS)
+    atoms = problem.format.scale_columns(fused_step_k(problem)) // 4 * scale_bands(problem, block_n)
     return -(-(block_n * STEP_BYTES + block_m * 2 * fused_step_k(problem) + atoms * ATOM_BYTES) // 1024) * 1024
 
 
@@ -50,6 +55,8 @@ def fusion_refusal(problem: GemmProblem, config: TiledConfig) -> str | None:
         return f"fused_decode needs groups that are a multiple of {_SMALLEST_FUSED_BLOCK}"
     if not config.swap_ab or config.block_m > MOST_FUSED_ROWS or config.block_n not in (32, 64, 128, 256):
         return f"fused_decode needs swap_ab=true, block_m up to {MOST_FUSED_ROWS}, and block_n of 32, 64, 128 or 256"
+    if problem.halves and entry.scale and problem.n % config.block_n:
+        return "with halves, fused_decode needs a block_n that divides N, so that a tile's ups share an atom of scales"
     return None
 
 

@@ -9,14 +9,9 @@ import torch
 from opengemm.formats.elements import canonical_name
 from opengemm.formats.table import Format
 from opengemm.ops.gemm.placement import stacked
-from opengemm.ops.gemm.problem import ACTIVATIONS, FLOAT_TYPES, GATED
+from opengemm.ops.gemm.problem import ACTIVATIONS, FLOAT_TYPES, GATE_LAYOUTS, GATED
 from opengemm.ops.gemm.tensors import factor_shapes
 from opengemm.spec.layout import Layout
-
-_FROM_HALVES = (
-    "Convert such a weight once, with og.interleave(*weight.chunk(2, -2), dim=-2), and likewise its bias and factors; "
-    'then pass gate_layout="interleaved"'
-)
 
 
 def factor(name: str, value: object) -> float:
@@ -33,7 +28,7 @@ def activation_name(activation: object, n: int) -> str:
     if name is None or (name != "none" and name not in ACTIVATIONS):
         raise ValueError(f"activation must be None or one of {', '.join(ACTIVATIONS)}; got {activation!r}")
     if name in GATED and n % 2:
-        raise ValueError(f"{name} takes b's rows as pairs of gate and up (see og.interleave), but b has {n} rows")
+        raise ValueError(f"{name} takes b's rows as pairs of gate and up, but b has {n} rows")
     return name
 
 
@@ -43,14 +38,21 @@ def check_gate_layout(activation: object, gate_layout: object) -> None:
     if name not in GATED:
         if gate_layout is not None:
             raise ValueError(f"gate_layout is for {', '.join(GATED)}, and the activation is {activation!r}")
-    elif gate_layout == "halves":
-        raise NotImplementedError(f'no kernel takes gate_layout="halves". {_FROM_HALVES}')
-    elif gate_layout != "interleaved":
+    elif gate_layout not in GATE_LAYOUTS:
         raise ValueError(
             f"{name} needs to know how the weight's rows are ordered, and gate_layout is {gate_layout!r}. "
             'With gate_layout="interleaved" they alternate: gate, up, gate, up. '
-            f'With gate_layout="halves" all gates come first and then all ups, as in checkpoints. {_FROM_HALVES}'
+            'With gate_layout="halves" all gates come first and then all ups, as in checkpoints'
         )
+
+
+def takes_halves(activation: str, gate_layout: object, n: int, scale_b: object) -> bool:
+    """Calls that are made from sizes may leave the layout out, and are then interleaved."""
+    if gate_layout is not None:
+        check_gate_layout(activation, gate_layout)
+    if gate_layout == "halves" and scale_b == "block" and n % 16:
+        raise ValueError(f"halves with 128x128 factors need an N that is a multiple of 16, and b has {n} rows")
+    return gate_layout == "halves"
 
 
 def bind_tensors(

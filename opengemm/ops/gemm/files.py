@@ -77,7 +77,7 @@ def emit_kernel(
             raise ValueError(f"give the tensors a and b, or atype, m, n and k; {', '.join(missing)} missing")
         atype, btype, sftype = resolve_format(None, None, None, atype, btype, sftype), None, None
         layouts = {**sample_layouts(atype, list(sizes.values()), None, {}), **layouts}
-    options = (alpha, beta, activation, fast_accum, batch_invariant, portable, sftype)
+    options = (alpha, beta, activation, gate_layout, fast_accum, batch_invariant, portable, sftype)
     call = GEMM.bind(gpu.arch, layouts, atype, btype, dtype if out_dtype is None else out_dtype, *options)
     for (size, given), actual in zip(sizes.items(), GEMM.shape_of(call), strict=True):
         if given is not None and whole_number(size, given) != actual:

@@ -9,12 +9,13 @@ import torch
 from opengemm.formats.table import DTYPES, parse_format
 from opengemm.ops.gemm import binding, peer, reference, samples, tensors, wording
 from opengemm.ops.gemm.kernels import KERNELS
-from opengemm.ops.gemm.problem import DYNAMIC_K_FORMATS, GemmProblem, k_bucket
+from opengemm.ops.gemm.problem import DYNAMIC_K_FORMATS, GATE_LAYOUTS, GemmProblem, k_bucket
 from opengemm.ops.gemm.tensors import GemmCall
 from opengemm.spec.layout import Layout
 from opengemm.spec.op import Op, Tensors
 from opengemm.spec.problem import bucket
 
+_ACTIVATION = ("activation", "gate_layout")
 _FLAGS = ("fast_accum", "batch_invariant", "portable")
 
 
@@ -23,7 +24,7 @@ class Gemm(Op[GemmProblem]):
     problem_type = GemmProblem
     kernels = KERNELS
     tensor_names: tuple[str, ...] = ("a", "b", "sfa", "sfb", "c", "bias", "scale_a", "scale_b", "out")
-    option_names: tuple[str, ...] = ("atype", "btype", "out_dtype", "alpha", "beta", "activation", *_FLAGS)
+    option_names: tuple[str, ...] = ("atype", "btype", "out_dtype", "alpha", "beta", *_ACTIVATION, *_FLAGS)
     required: tuple[str, ...] = ("a", "b")
     lacks: tuple[str, ...] = ("groups",)  # of the options with which calls are made from sizes
     in_place = (("out", "c"),)
@@ -47,6 +48,7 @@ class Gemm(Op[GemmProblem]):
             "out_dtype": call.problem.out,
             **{name: call.others[name] for name in ("alpha", "beta") if name in call.others},
             **{name: getattr(call.problem, name) for name in ("activation", *_FLAGS) if name in self.option_names},
+            **({"gate_layout": GATE_LAYOUTS[call.problem.halves]} if call.problem.is_gated else {}),
         }
 
     def call_for(self, arch: str, dtype: object, shape: Sequence[Any], **options: Any) -> GemmCall:
@@ -102,7 +104,7 @@ class Gemm(Op[GemmProblem]):
 class GroupedGemm(Gemm):
     name = "grouped_gemm"
     tensor_names = ("a", "b", "offsets", "bias", "scale_a", "scale_b", "out")
-    option_names = ("atype", "btype", "out_dtype", "activation", *_FLAGS)
+    option_names = ("atype", "btype", "out_dtype", *_ACTIVATION, *_FLAGS)
     required = ("a", "b", "offsets")
     lacks = ("alpha", "beta", "batch", "groups")
     dtypes = tuple(name for name, entry in DTYPES.items() if entry.scale is None)
@@ -125,7 +127,7 @@ class DynamicKGemm(Gemm):
     name = "gemm_dynamic_k"
     tensor_names = ("a", "b", "offsets", "c", "scale_a", "out")
     option_names = ("atype", "btype", "out_dtype", "alpha", "beta", "portable")
-    lacks = ("bias", "activation", "scales", "fast_accum", "batch_invariant")
+    lacks = ("bias", *_ACTIVATION, "scales", "fast_accum", "batch_invariant")
     dtypes = DYNAMIC_K_FORMATS
 
     @staticmethod
@@ -156,6 +158,7 @@ def _variant(call: GemmCall) -> str:
         "add": problem.c != "none",
         "bias": problem.bias != "none",
         problem.activation: problem.activation != "none",
+        "halves": problem.halves,
     }
     return "".join(f"_{word}" for word, applies in words.items() if applies)
 

@@ -32,7 +32,7 @@ def cublas(call: GemmCall) -> Peer | None:
         return None
     if adds:
         same_types = problem.out == problem.dtype and problem.bias in ("none", problem.dtype)
-        return functools.partial(_linear, problem.activation) if same_types and problem.dtype != "f32" else None
+        return functools.partial(_linear, problem) if same_types and problem.dtype != "f32" else None
     return _plain(call)
 
 
@@ -62,9 +62,10 @@ def _f32_product(multiply: Callable[..., torch.Tensor], as_tf32: bool, tensors: 
         setattr(settings, name, before)
 
 
-def _linear(activation: str, tensors: Tensors) -> object:
+def _linear(problem: GemmProblem, tensors: Tensors) -> object:
     """As a model has it: cuBLAS adds the bias, and the activation is a kernel of its own."""
-    return activated(torch.nn.functional.linear(tensors["a"], tensors["b"], tensors.get("bias")), activation)
+    sums = torch.nn.functional.linear(tensors["a"], tensors["b"], tensors.get("bias"))
+    return activated(sums, problem.activation, problem.halves)
 
 
 def _grouped_mm(tensors: Tensors) -> object:

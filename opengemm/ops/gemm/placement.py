@@ -58,6 +58,8 @@ def _can_transpose(problem: GemmProblem, name: str) -> bool:
     entry = problem.format
     if problem.decoded or entry.scale or (problem.grouped and name == "a"):  # a group may start at any row
         return False
+    if problem.halves and name == "b":  # only whole rows can be taken in turn
+        return False
     return entry.bits == 16 or (problem.family == "sm100" and entry.a.bits == entry.b.bits == 8)
 
 

@@ -15,6 +15,7 @@ OUT_ORDERS = ("row", "col", "any")
 FLOAT_TYPES = ("f32", "bf16", "f16")
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}  # and the function of the gate
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", *GATED)
+GATE_LAYOUTS = ("interleaved", "halves")
 DYNAMIC_K_FORMATS = ("bf16", "f16", "tf32", "f32")
 BLACKWELL_ARCHS = ("sm_100a", "sm_103a")
 _MOST_ROWS_FOR_MMA_SYNC = 64  # up to here, decoding in registers saves more than tcgen05 would
@@ -58,6 +59,7 @@ class GemmProblem(Problem):
     c: str = "none"  # its type
     bias: str = "none"  # its type
     activation: str = "none"
+    halves: bool = False  # B holds all the gates and then all the ups
     scale_a: str = "none"  # what one factor covers
     scale_b: str = "none"
     strided_along_n: bool = False  # c, bias or scale_b is not contiguous that way
@@ -73,13 +75,15 @@ class GemmProblem(Problem):
     @property
     def takes_halves(self) -> bool:
         """Whether the rows of B's two halves are taken in turn, so that neighbouring sums pair their columns."""
-        return False
+        return self.halves
 
     def __post_init__(self) -> None:
         if self.format.name != self.dtype:
             raise ValueError(f"dtype={self.dtype} should be {self.format.name}")
         if self.dynamic_k and (self.dtype not in DYNAMIC_K_FORMATS or self.grouped or self.has_block_factors):
             raise ValueError(f"dynamic_k is for plain products in {', '.join(DYNAMIC_K_FORMATS)}")
+        if self.halves and (self.transposed_b or not self.is_gated):
+            raise ValueError("halves is for a gated activation, and a b that is not read transposed")
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name}={getattr(self, name)} is not one of {', '.join(choices)}")
@@ -104,6 +108,11 @@ class GemmProblem(Problem):
     def has_block_factors(self) -> bool:
         """Whether sums are scaled after every 128 of K."""
         return "block" in (self.scale_a, self.scale_b)
+
+    @functools.cached_property
+    def factor_sets(self) -> int:
+        """The blocks of B that a tile touches in one step."""
+        return 2 if self.halves and self.scale_b == "block" else 1
 
     @functools.cached_property
     def has_epilogue(self) -> bool:

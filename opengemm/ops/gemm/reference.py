@@ -89,10 +89,16 @@ def reference(call: GemmCall, inputs: Tensors) -> torch.Tensor:
     return out
 
 
-def activated(x: torch.Tensor, activation: str) -> torch.Tensor:
-    return (
-        FUNCTIONS[GATED[activation]](x[..., 0::2]) * x[..., 1::2] if activation in GATED else FUNCTIONS[activation](x)
-    )
+def gates_and_ups(x: torch.Tensor, halves: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    half = x.shape[-1] // 2
+    return (x[..., :half], x[..., half:]) if halves else (x[..., 0::2], x[..., 1::2])
+
+
+def activated(x: torch.Tensor, activation: str, halves: bool) -> torch.Tensor:
+    if activation not in GATED:
+        return FUNCTIONS[activation](x)
+    gates, ups = gates_and_ups(x, halves)
+    return FUNCTIONS[GATED[activation]](gates) * ups
 
 
 def tolerance(call: GemmCall, output: str = "out") -> tuple[float, float]:
@@ -151,7 +157,7 @@ def _product(call: GemmCall, inputs: Tensors) -> torch.Tensor:
         result = result + call.others["beta"] * inputs["c"].double()
     if "bias" in inputs:
         result = result + inputs["bias"].double().unsqueeze(-2)
-    result = activated(result, problem.activation)
+    result = activated(result, problem.activation, problem.halves)
     return result if problem.grouped else result.expand(layouts(call)["out"].shape)
 
 

@@ -102,14 +102,14 @@ def problem_refusal(problem: GemmProblem, config: TiledConfig, pair: bool = Fals
             return "prefetch takes no groups, and no transposed b"
     if problem.scale_b == "block" and SCALE_BLOCK % config.block_n:
         return f"block_n must divide {SCALE_BLOCK}, so that a tile has one factor of B at a time"
+    if problem.factor_sets > 1 and problem.n % config.block_n:
+        return "with halves, block_n must divide N, so that a tile's ups lie within one block of factors"
     if problem.is_gated and config.block_n % 16:
         return "a gated activation needs a block_n that is a multiple of 16"
     if problem.traced and config.swap_ab and not problem.traced.may_swap:
         return "these traced steps need the sums of a row together, so swap_ab must be false"
     if problem.traced and not config.swap_ab and config.block_n % problem.traced.part_cols:
         return f"these traced steps need a block_n that is a multiple of {problem.traced.part_cols}"
-    if problem.takes_halves and isinstance(config, ClusterConfig) and config.prefetch:
-        return "prefetch does not follow a b whose halves are paired"
     tiling, square = Tiling.of(config), 8 * STEP_BYTES // problem.format.bits
     x, y = ("b", "a") if config.swap_ab else ("a", "b")
     for name, size, multiple, sharers in (

@@ -20,6 +20,7 @@ def label(call: GemmCall) -> str:
         "c": problem.c != "none",
         "bias": problem.bias != "none",
         problem.activation: problem.activation != "none",
+        "halves": problem.halves,
         "fast_accum": problem.fast_accum,
         "by columns": problem.out_order == "col",
         "batch_invariant": problem.batch_invariant,
@@ -43,7 +44,8 @@ def formula(problem: GemmProblem) -> str:
     terms = {f"{'alpha * ' * problem.alpha}{a} * {b}^T": True, "beta * c": problem.c != "none"}
     total = " + ".join(term for term, present in {**terms, "bias": problem.bias != "none"}.items() if present)
     if problem.is_gated:
-        return f"{GATED[problem.activation]}(even columns of z) * (odd columns of z), where z = {total}"
+        gates, ups = ("first half", "second half") if problem.halves else ("even columns", "odd columns")
+        return f"{GATED[problem.activation]}({gates} of z) * ({ups} of z), where z = {total}"
     return total if problem.activation == "none" else f"{problem.activation}({total})"
 
 
@@ -77,7 +79,9 @@ def contract(call: GemmCall) -> list[str]:
     if problem.grouped_k:
         lines.append("offsets [batch + 1] s32: out[g] sums over columns offsets[g] to offsets[g + 1] - 1 of a and b")
         lines.append("     They lie from 0 to k and do not fall; else the kernel traps")
-    if problem.is_gated:
+    if problem.halves:
+        lines.append("The rows of b are those of the gate, and then those of the up projection")
+    elif problem.is_gated:
         lines.append("The rows of b alternate between the gate and the up projection, as og.interleave gives them")
     if problem.c != "none":
         rule = "any strides" if problem.strided_along_n else "rows contiguous"

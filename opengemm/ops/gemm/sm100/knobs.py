@@ -44,9 +44,10 @@ def k_steps(problem: GemmProblem) -> int:
     return -(-problem.k // step_k(problem.mma_format))
 
 
-def reads_scale_padding(problem: GemmProblem) -> bool:
-    """Whether K ends inside an MMA, of which a step has four."""
-    return problem.mma_format.scale is not None and problem.k % (step_k(problem.mma_format) // 4) != 0
+def copies_scales(problem: GemmProblem) -> bool:
+    """To pair B's halves; or to clear the padding, if K ends inside an MMA, of which a step has four."""
+    entry = problem.mma_format
+    return entry.scale is not None and (problem.halves or problem.k % (step_k(entry) // 4) != 0)
 
 
 def accumulators(problem: GemmProblem, config: BlackwellConfig) -> int:

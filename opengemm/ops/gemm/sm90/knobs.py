@@ -65,7 +65,8 @@ def accumulator_registers(problem: GemmProblem, config: HopperConfig) -> int:
 def stage_bytes(problem: GemmProblem, config: HopperConfig) -> int:
     if config.fused_decode:
         return decoding.fused_stage_bytes(problem, config.block_m, config.block_n)
-    return (config.block_m + config.block_n) * STEP_BYTES + 4 * config.block_m * problem.has_block_factors
+    factor_bytes = 4 * config.block_m * problem.factor_sets * problem.has_block_factors
+    return (config.block_m + config.block_n) * STEP_BYTES + factor_bytes
 
 
 def most_stages(problem: GemmProblem, config: HopperConfig) -> int:
