@@ -71,7 +71,7 @@ class Fused:
 
     def _key(self, structure: Any, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], list[Tensor], list[float]]:
         """All that a trace depends on, but for what its watch holds."""
-        autocast = _is_any_autocast_enabled() and _autocast_state()
+        autocast = _is_any_autocast_enabled() and autocast_state()
         key: tuple[Any, ...] = (
             structure,
             is_grad_enabled(),
@@ -206,5 +206,5 @@ def _fuse_graph(graph: torch.fx.GraphModule) -> Callable[..., Any]:
     return graph.meta["opengemm_fused"]
 
 
-def _autocast_state() -> tuple[object, ...]:
+def autocast_state() -> tuple[object, ...]:
     return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cuda", "cpu"))

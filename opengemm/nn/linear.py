@@ -12,7 +12,7 @@ from opengemm.dispatch.autocast import autocast_type, may_autocast
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, encode, overwrite
 from opengemm.nn.fp8 import fp8_linear
-from opengemm.nn.sharding import dtensor_refusal, is_dtensor
+from opengemm.nn.sharding import is_dtensor, sharded_linear
 from opengemm.nn.tensor import QuantizedTensor, refusal
 from opengemm.ops.declared.types import FLOAT_DTYPES
 from opengemm.ops.gemm.api import linear
@@ -47,7 +47,7 @@ class LinearBase(Module):
 
     def forward(self, input: Tensor) -> Tensor:
         if type(input) is not Tensor and is_dtensor(input):
-            raise dtensor_refusal(self._label())
+            return self._on_shards(input)
         encoding = self._encoding
         if encoding is None:
             weight = self.weight.T if self._is_transposed else self.weight
@@ -65,6 +65,12 @@ class LinearBase(Module):
             return linear(input, prepared.dequantize().to(dtype), self.bias)
         with torch.autocast(input.device.type, enabled=False):
             return linear(input.bfloat16(), prepared, self.bias).to(dtype)
+
+    def _on_shards(self, x: Tensor) -> Tensor:
+        if not is_dtensor(self.weight):
+            raise TypeError(f"{self._label()} got a DTensor, but its weight is not one; codes cannot be sharded")
+        product = (lambda x, weight, bias: fp8_linear(x, weight, None, bias)) if self.format else linear
+        return sharded_linear(product, x, self.weight.T if self._is_transposed else self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", format={self.format}" if self.format else "")

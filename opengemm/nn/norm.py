@@ -1,12 +1,18 @@
-"""RMSNorm as a module."""
+"""Norms along the last dimension, as modules."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from opengemm.nn.sharding import dtensor_refusal, is_dtensor
-from opengemm.ops.norm import rms_norm
+from opengemm.fusion.by_rows import FusedByRows
+from opengemm.nn import probing
+from opengemm.nn.sharding import by_local_rows, is_dtensor
+from opengemm.nn.subclassing import Mixin, runs_eagerly
+from opengemm.ops.norm import layer_norm, rms_norm
+
+_PROBED_WIDTH = 64  # of a norm that has no parameter to tell it
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -29,11 +35,64 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         if type(x) is not Tensor and is_dtensor(x):
-            raise dtensor_refusal(repr(self))
-        weight = x.new_ones(self.normalized_shape) if self.weight is None else self.weight
+            return by_local_rows(self._normed, x, self.weight)
+        return self._normed(x, self.weight)
+
+    def _normed(self, x: Tensor, weight: Tensor | None) -> Tensor:
+        weight = x.new_ones(self.normalized_shape) if weight is None else weight
         # Torch's default is the epsilon of the type that it computes in.
         eps = torch.finfo(torch.float32).eps if self.eps is None else self.eps
         if self._result_type == "input" or x.dtype == weight.dtype:
             return rms_norm(x.contiguous(), weight, eps)
         result = rms_norm(x.float().contiguous(), weight, eps)
         return result.to(weight.dtype) if self._result_type == "weight" else result
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm` along the last dimension, with a weight."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if type(input) is not Tensor and is_dtensor(input):
+            return by_local_rows(self._normed, input, self.weight, self.bias)
+        return self._normed(input, self.weight, self.bias)
+
+    def _normed(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        is_widened = x.is_cuda and torch.is_autocast_enabled("cuda")  # as torch's is
+        return layer_norm((x.float() if is_widened else x).contiguous(), weight, bias, self.eps)
+
+
+class FusedNorm(Mixin):
+    """Any other norm, by a kernel that is generated from its own code."""
+
+    _fused: FusedByRows
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = *args, *(each for each in self._parameters.values() if each is not None)
+        if kwargs or not runs_eagerly(*tensors) or not args[0].numel():
+            return super().forward(*args, **kwargs)
+        x = args[0]
+        return self._fused(x.contiguous().view(-1, x.shape[-1]), *tensors[1:]).view(x.shape)
+
+
+class _OwnSteps:
+    """A bare module's code, as a function of its input and its parameters."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._shell = probing.shell_of(module, training=False, _parameters=dict.fromkeys(module._parameters))
+        self._names = [name for name, _ in module.named_parameters()]
+
+    def __call__(self, x: Tensor, *parameters: Tensor) -> Tensor:
+        given = dict(zip(self._names, parameters, strict=True))
+        return probing.run(self._shell, x, _parameters={**self._shell._parameters, **given})
+
+
+def fused_norm_for(module: torch.nn.Module) -> FusedByRows | str:
+    """Its kernel, or why it has none."""
+    name, reason = type(module).__name__, "is no norm of one input along the last dimension"
+    if not probing.is_bare(module) or any(each.ndim != 1 for each in module.parameters()):
+        return f"{name} {reason}"
+    sizes = [*map(len, module.parameters()), *getattr(module, "normalized_shape", ())[-1:]]
+    if not probing.treats_rows_alike(module, width := max(sizes, default=_PROBED_WIDTH)):
+        return f"{name} {reason}"
+    steps = _OwnSteps(module)
+    return probing.why_unfusable(steps, [torch.empty(3, width), *module.parameters()]) or FusedByRows(steps, 1)

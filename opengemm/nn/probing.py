@@ -1,18 +1,25 @@
 """Finds out what a model's own class computes, by running it on values of our choosing."""
 
+import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils._python_dispatch import _disable_current_modes
+
+from opengemm.fusion.function import fuse
+from opengemm.fusion.refusals import FuseError
+from opengemm.nn.subclassing import own_class
 
 Verdict = TypeVar("Verdict")
 
 _TORCHS_ATTRIBUTES = frozenset(vars(Module()))
+_PLAIN_VALUES = (int, float, str, tuple, list)
 _EPS_NAMES = ("variance_epsilon", "eps")
 _LEADING_SIZES = ((3,), (2, 3), (2, 1, 3), (1, 2, 2, 3))  # some classes choose their axis by the input's rank
 _DECIDE_MORE_THAN_FORWARD = ("__call__", "train", "_apply", "_save_to_state_dict", "_load_from_state_dict")
@@ -22,6 +29,7 @@ _RESULT_TYPES = {
     (torch.float32, torch.bfloat16): "weight",
     (torch.float32, torch.float32): "wider",
 }
+_seeds = itertools.cycle(range(1009))  # so that neighbouring draws differ
 
 
 def once_for_each_kind(probe: Callable[[Module], Verdict]) -> Callable[[Module], Verdict]:
@@ -29,13 +37,22 @@ def once_for_each_kind(probe: Callable[[Module], Verdict]) -> Callable[[Module],
     verdicts: dict[object, Verdict] = {}
 
     def verdict(module: Module) -> Verdict:
-        settings = {name: value for name, value in vars(module).items() if name not in _TORCHS_ATTRIBUTES}
-        kind = type(module), repr(settings), repr(_parameter_shapes(module))
+        kind = _kind(module), *((name, _kind(child)) for name, child in module.named_children())
         if kind not in verdicts:
             verdicts[kind] = probe(module)
         return verdicts[kind]
 
     return verdict
+
+
+def _kind(module: Module) -> tuple[object, ...]:
+    def told(value: object) -> object:
+        return repr(value) if isinstance(value, _PLAIN_VALUES) else id(value)
+
+    settings = [(name, told(x)) for name, x in vars(module).items() if name not in _TORCHS_ATTRIBUTES | {"_path"}]
+    tensors = {**module._parameters, **module._buffers}.items()
+    shapes = [(name, x.shape, x.dtype) for name, x in tensors if x is not None and not torch.nn.parameter.is_lazy(x)]
+    return type(module), *settings, *shapes
 
 
 def eps_of(module: Module) -> float | None:
@@ -57,7 +74,7 @@ def rms_norm_result_type(module: Module) -> str | None:
     def result_type(input_type: torch.dtype, weight_type: torch.dtype) -> torch.dtype:
         x, weight = (torch.ones(width, dtype=dtype, device="cpu") for dtype in (input_type, weight_type))
         try:
-            return _run(module, False, x[None], {"weight": weight}).dtype
+            return run(module, x[None], training=False, _parameters={**module._parameters, "weight": weight}).dtype
         except RuntimeError:  # it takes only one type
             return input_type
 
@@ -77,48 +94,115 @@ def is_transposed_linear(module: Module) -> bool:
     return _computes(module, lambda x, weight, bias: x @ weight + bias, shapes["weight"][0], (1.0, 1e-3, 1e3))
 
 
+def is_bare(module: Module) -> bool:
+    """Whether its parameters and its forward of one argument are all that there is to it."""
+    if not takes_one_input(module) or [*module.children(), *module.buffers()]:
+        return False
+    if any(getattr(type(module), name) is not getattr(Module, name) for name in _DECIDE_MORE_THAN_FORWARD):
+        return False
+    return not any(map(torch.nn.parameter.is_lazy, module.parameters()))
+
+
+def takes_one_input(module: Module) -> bool:
+    is_compiled = isinstance(module, torch.jit.ScriptModule)
+    return not is_compiled and len(inspect.signature(type(module).forward).parameters) == 2
+
+
+def treats_rows_alike(module: Module, width: int) -> bool:
+    """Whether a bare module does the same to each row along the last dimension, whatever the input's rank."""
+
+    def row_by_row(x: Tensor, **parameters: Tensor) -> Tensor:
+        given = {"training": False, "_parameters": {**module._parameters, **parameters}}
+        return torch.cat([run(module, row[None], **given) for row in x.reshape(-1, width)]).view(x.shape)
+
+    return _computes(module, row_by_row, width, (1.0, 1e-3, 1e3))
+
+
+def works_by_rows(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> bool:
+    def row_by_row(*tensors: Tensor) -> Tensor:
+        return torch.cat([function(*rows) for rows in zip(*(each.split(1) for each in tensors), strict=True)])
+
+    return agree(function, row_by_row, inputs)
+
+
+def agree(first: Callable[..., Tensor], second: Callable[..., Tensor], inputs: Sequence[Tensor]) -> bool:
+    """Element by element, and in their gradients, closely enough to tell GELU from its approximation."""
+    try:
+        results = [function(*(each.clone() for each in inputs)) for function in (first, second)]
+        upstream = torch.randn(results[0].shape, generator=torch.Generator().manual_seed(0), dtype=results[0].dtype)
+        sides = ([y, *torch.autograd.grad(y, inputs, upstream)] for y in results)
+        return all(torch.allclose(a, b, rtol=1e-6, atol=1e-6) for a, b in zip(*sides, strict=True))
+    except Exception:  # one of them takes other shapes
+        return False
+
+
+def spread_values(*shape: int) -> Tensor:
+    """From a tenth to some hundreds, which would meet a clamp."""
+    generator = torch.Generator().manual_seed(next(_seeds))
+    values, exponents = (draw(shape, generator=generator, dtype=torch.float64) for draw in (torch.randn, torch.rand))
+    return (values * 10 ** (3.5 * exponents - 1)).requires_grad_()
+
+
+def why_unfusable(function: Callable[..., Any], inputs: Sequence[Tensor]) -> str | None:
+    try:
+        fuse(function).kernels(*(torch.empty(x.shape, device="meta") for x in inputs), arch="sm_80")
+    except FuseError as error:
+        return str(error).splitlines()[0]
+    return None
+
+
+@contextlib.contextmanager
+def in_isolation() -> Iterator[None]:
+    """On the CPU, with gradients, and unseen by the caller's modes, hooks on saved tensors and random generator."""
+    with (
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+        torch.random.fork_rng(devices=[]),
+    ):
+        yield
+
+
+def shell_of(module: Module, **attributes: Any) -> Any:
+    """A copy of the model's own class, with no hooks, which shares all but `attributes`."""
+    shell = object.__new__(own_class(module))
+    own = {name: value for name, value in vars(module).items() if name != "forward"}
+    vars(shell).update(own, **{name: {} for name in own if name.endswith("_hooks")})
+    vars(shell).update(attributes)
+    return shell
+
+
+def run(module: Module, x: Tensor, **attributes: Any) -> Any:
+    return shell_of(module, **attributes).forward(x)
+
+
 def _parameter_shapes(module: Module) -> dict[str, torch.Size]:
-    """Empty unless the module's parameters and its forward of one argument are all that there is to it."""
-    kind = type(module)
-    if isinstance(module, torch.jit.ScriptModule):
-        return {}
-    if [*module.children(), *module.buffers()] or len(inspect.signature(kind.forward).parameters) != 2:
-        return {}
-    if any(getattr(kind, name) is not getattr(Module, name) for name in _DECIDE_MORE_THAN_FORWARD):
-        return {}
-    parameters = dict(module.named_parameters())
-    if any(map(torch.nn.parameter.is_lazy, parameters.values())):
-        return {}
-    return {name: parameter.shape for name, parameter in parameters.items()}
+    """Empty unless the module is bare."""
+    return {name: parameter.shape for name, parameter in module.named_parameters()} if is_bare(module) else {}
 
 
 def _computes(module: Module, formula: Callable[..., Tensor], width: int, row_sizes: tuple[float, ...]) -> bool:
     """In training and in evaluation, with the same gradients, and without drawing a random number."""
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
+    with in_isolation():
         random = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
         parameters = {name: random(shape).requires_grad_() for name, shape in _parameter_shapes(module).items()}
-        sizes = torch.tensor(row_sizes, dtype=torch.float32)[:, None]
-        with torch.random.fork_rng(devices=[]):
-            state = torch.get_rng_state()
-            try:
-                for leading, training in itertools.product(_LEADING_SIZES, (True, False)):
-                    x = ((1 + random(*leading, width)) * sizes).requires_grad_()  # off centre, unlike a layer norm's
-                    wanted, got = formula(x, **parameters), _run(module, training, x, parameters)
-                    inputs, upstream = (x, *parameters.values()), random(wanted.shape)
-                    sides = ([y, *torch.autograd.grad(y, inputs, upstream)] for y in (got, wanted))
-                    if not all(map(_agree, *sides)):
-                        return False
-            except Exception:  # it takes other inputs, or runs only on a GPU
-                return False
-            return torch.equal(state, torch.get_rng_state())
+        sizes, state = torch.tensor(row_sizes, dtype=torch.float32)[:, None], torch.get_rng_state()
+        try:
+            for leading, training in itertools.product(_LEADING_SIZES, (True, False)):
+                x = ((1 + random(*leading, width)) * sizes).requires_grad_()  # off centre, unlike a layer norm's
+                wanted = formula(x, **parameters)
+                got = run(module, x, training=training, _parameters={**module._parameters, **parameters})
+                inputs, upstream = (x, *parameters.values()), random(wanted.shape)
+                sides = ([y, *torch.autograd.grad(y, inputs, upstream)] for y in (got, wanted))
+                if not all(map(_are_close, *sides)):
+                    return False
+        except Exception:  # it takes other inputs, or runs only on a GPU
+            return False
+        return torch.equal(state, torch.get_rng_state())
 
 
-def _agree(got: Tensor, wanted: Tensor) -> bool:
+def _are_close(got: Tensor, wanted: Tensor) -> bool:
     return got.shape == wanted.shape and bool(((got - wanted).norm(dim=-1) <= 1e-4 * wanted.norm(dim=-1)).all())
-
-
-def _run(module: Module, training: bool, x: Tensor, parameters: dict[str, Tensor]) -> Any:
-    """On a copy, without its hooks."""
-    copy = object.__new__(type(module))
-    vars(copy).update(vars(module), _parameters={**module._parameters, **parameters}, training=training)
-    return type(module).forward(copy, x)

@@ -17,7 +17,7 @@ from opengemm.nn import probing, roles
 from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, encode
 from opengemm.nn.linear import Linear, LinearBase, is_saved_as, transposed_linear
 from opengemm.nn.norm import RMSNorm
-from opengemm.nn.sharding import sharded_modules
+from opengemm.nn.sharding import is_dtensor, sharded_modules
 from opengemm.ops.declared.types import FLOAT_DTYPES
 
 Model = TypeVar("Model", bound=Module)
@@ -30,7 +30,7 @@ _NO_PRODUCTS = (
     torch.nn.LayerNorm,
     ParametrizationList,
 )
-_ON_REQUEST = "unless named in include="
+ON_REQUEST = "unless named in include="
 _MOST_NAMES = 8  # in the warning, for each reason
 
 
@@ -53,37 +53,52 @@ def swap_modules(
         skip: Names of modules to leave alone, with all that is in them. They may have wildcards, as "*.mlp.gate" does.
         include: Names, likewise, of output heads, routers, tied layers and adapters that are to get the format too.
     """
-    _require_module(model)
-    check_format(format, group_size, zero_points)
-    skipped, included = _named(model, "skip", skip), _named(model, "include", include)
-    names = {module: name for name, module in model.named_modules() if module not in skipped}
-    linears, norms, left = _sorted_out(model, names, format, included)
-    options = format, group_size, zero_points
-    linears = [layer for layer in linears if not isinstance(layer, LinearBase) or _differs(layer, *options)]
-    for module in (*linears, *norms):
-        _check_swappable(names[module] or "the model", module)
-
-    devices = {layer: layer.weight.device for layer in linears}
-    staged = {layer: _staged(layer, format, group_size, zero_points) for layer in linears if format in CODED_FORMATS}
-    tied = set(roles.tied(model))
-    if left:  # before any change, since a warning may be set to raise
-        warnings.warn(_report({names[module]: reason for module, reason in left.items()}), OpenGemmWarning, 2)
-
-    for module, result_type in norms.items():
-        _become_norm(module, result_type)
-    for layer in linears:
-        _become_linear(layer, names[layer], *options)
-        if layer in staged:
-            encoding, parts = staged[layer]
-            layer._hold_codes(encoding._replace(is_tied=layer in tied), parts)
-    for layer in staged:
-        layer._move_codes(devices[layer])
-    _leave_fused_paths(model)
-    if format in CODED_FORMATS:
-        on_request = [module for module, reason in left.items() if reason.endswith(_ON_REQUEST)]
-        paths = {names[layer] for layer in (*staged, *on_request) if names[layer]}
-        model.register_load_state_dict_pre_hook(functools.partial(_follow_saved_choice, paths, options))
+    swap = Swap(model, (format, group_size, zero_points), skip, include)
+    if swap.left:  # before any change, since a warning may be set to raise
+        lines = ["swap_modules left these as they were:", *(f"- {why}: {names}" for why, names in swap.reasons())]
+        warnings.warn("\n".join(lines), OpenGemmWarning, 2)
+    swap.apply()
     return model
+
+
+class Swap:
+    """Which of a model's linear layers and RMS norms can be taken. Nothing changes before `apply`."""
+
+    def __init__(
+        self, model: Module, options: Options, skip: str | Iterable[str], include: str | Iterable[str]
+    ) -> None:
+        _require_module(model)
+        check_format(*options)
+        self.model, self._options, format = model, options, options[0]
+        skipped, included = _named(model, "skip", skip), _named(model, "include", include)
+        self.names = {module: name for name, module in model.named_modules() if module not in skipped}
+        self.layers = _linear_layers(model)
+        linears, self._norms, self.left = _sorted_out(model, self.layers, self.names, format, included)
+        self._linears = [x for x in linears if not isinstance(x, LinearBase) or _differs(x, *options)]
+        for module in (*self._linears, *self._norms):
+            _check_swappable(self.names[module] or "the model", module)
+        self._staged = {layer: _staged(layer, *options) for layer in self._linears if format in CODED_FORMATS}
+
+    def apply(self) -> None:
+        model, options, staged = self.model, self._options, self._staged
+        devices, tied = {layer: layer.weight.device for layer in staged}, set(roles.tied(model))
+        for module, result_type in self._norms.items():
+            become_rms_norm(module, result_type)
+        for layer in self._linears:
+            _become_linear(layer, self.names[layer], *options)
+            if layer in staged:
+                encoding, parts = staged[layer]
+                layer._hold_codes(encoding._replace(is_tied=layer in tied), parts)
+        for layer in staged:
+            layer._move_codes(devices[layer])
+        _leave_fused_paths(model)
+        if options[0] in CODED_FORMATS:
+            on_request = [module for module, reason in self.left.items() if reason.endswith(ON_REQUEST)]
+            paths = {self.names[layer] for layer in (*staged, *on_request) if self.names[layer]}
+            model.register_load_state_dict_pre_hook(functools.partial(_follow_saved_choice, paths, options))
+
+    def reasons(self) -> list[tuple[str, str]]:
+        return by_reason({self.names[module]: reason for module, reason in self.left.items()})
 
 
 def dequantize(model: Model) -> Model:
@@ -112,7 +127,7 @@ def _follow_saved_choice(
     layers, tied, sharded = _linear_layers(model), set(roles.tied(model)), sharded_modules(model)
     for path, layer in list[Any](model.named_modules()):
         # Since the swap, something else may have taken a layer's place, as peft's wrappers do.
-        if path not in paths or layer not in layers or _obstacle(layer, layer in sharded):
+        if path not in paths or layer not in layers or obstacle(layer, layer in sharded):
             continue
         name, holds_codes = saved_formats[path], isinstance(layer, LinearBase) and layer._encoding is not None
         if name is None and holds_codes and f"{prefix}{path}.weight" in state_dict:
@@ -139,12 +154,11 @@ def _named(model: Module, argument: str, patterns: str | Iterable[str]) -> set[M
 
 
 def _sorted_out(
-    model: Module, candidates: Iterable[Module], format: str | None, included: set[Module]
+    model: Module, layers: roles.Layers, candidates: Iterable[Module], format: str | None, included: set[Module]
 ) -> tuple[list[Any], dict[Module, str], dict[Module, str]]:
     """The linear layers to swap, the norms to swap with their result types, and the reasons for what is left."""
-    layers = _linear_layers(model)
     spared = {module: reason for module, reason in _spared(model, layers, format).items() if module not in included}
-    sharded = sharded_modules(model)
+    sharded = sharded_modules(model) if format in CODED_FORMATS else set()
     result_type_of = probing.once_for_each_kind(probing.rms_norm_result_type)
     linears, norms, left = list[Module](), {}, {}
     for module in candidates:
@@ -154,7 +168,7 @@ def _sorted_out(
         elif module not in layers and not is_norm:
             if _multiplies_by_itself(module):
                 left[module] = "weights that are in no linear layer, such as stacked experts"
-        elif reason := _obstacle(module, module in sharded) or (None if is_norm else spared.get(module)):
+        elif reason := obstacle(module, module in sharded and not is_norm) or (None if is_norm else spared.get(module)):
             left[module] = reason
         elif not is_norm:
             linears.append(module)
@@ -186,17 +200,18 @@ def _spared(model: Module, layers: roles.Layers, format: str | None) -> dict[Mod
     if format is not None:
         found |= {"output heads": roles.heads(model, layers), "routers": roles.routers(model, layers)}
     found["adapters"] = roles.adapters(model)
-    return {module: f"{role}, {_ON_REQUEST}" for role, modules in found.items() for module in modules}
+    return {module: f"{role}, {ON_REQUEST}" for role, modules in found.items() for module in modules}
 
 
-def _obstacle(module: Module, is_sharded: bool) -> str | None:
+def obstacle(module: Module, is_sharded: bool = False) -> str | None:
     if is_sharded:
         return "sharded by FSDP or DTensor (for FSDP, swap before sharding)"
     if is_parametrized(module) or isinstance(vars(module).get("weight"), torch.Tensor):
         return "pruned or parametrised"
     if isinstance(module, torch.nn.Linear) and type(module) not in (torch.nn.Linear, Linear):
         return "subclasses of torch.nn.Linear, which may compute anything"
-    if any(type(each) is not Parameter for each in module.parameters(recurse=False)) or "weight" in module._buffers:
+    own = module.parameters(recurse=False)
+    if not all(type(each) is Parameter or is_dtensor(each) for each in own) or "weight" in module._buffers:
         return "weights that are not plain parameters"
     return None
 
@@ -236,7 +251,7 @@ def _become_linear(layer: Any, path: str, format: str | None, group_size: int | 
     vars(layer).update(format=format, group_size=group_size, zero_points=zero_points, _path=path)
 
 
-def _become_norm(module: Module, result_type: str) -> None:
+def become_rms_norm(module: Module, result_type: str) -> None:
     if type(module) is not torch.nn.RMSNorm:
         shape = tuple(module.get_parameter("weight").shape)
         vars(module).update(eps=probing.eps_of(module), normalized_shape=shape, elementwise_affine=True)
@@ -253,13 +268,13 @@ def _leave_fused_paths(model: Module) -> None:
             setattr(module, switch, False)
 
 
-def _report(reasons: dict[str, str]) -> str:
-    """Names that differ only in their numbers are given once, with a wildcard."""
+def by_reason(reasons: dict[str, str]) -> list[tuple[str, str]]:
+    """Each reason, and its modules. Names that differ only in their numbers are given once, with a wildcard."""
     groups: dict[str, dict[str, list[str]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     for name, reason in reasons.items():
         groups[reason][re.sub(r"\b\d+\b", "*", name)].append(name or "the model")
-    lines = ["swap_modules left these as they were:"]
+    lines = []
     for reason, alike in groups.items():
         shown = [f"{pattern} ({len(names)})" if names[2:] else ", ".join(names) for pattern, names in alike.items()]
-        lines.append(f"- {reason}: {', '.join(shown[:_MOST_NAMES])}" + ", and more" * (len(shown) > _MOST_NAMES))
-    return "\n".join(lines)
+        lines.append((reason, ", ".join(shown[:_MOST_NAMES]) + ", and more" * (len(shown) > _MOST_NAMES)))
+    return lines

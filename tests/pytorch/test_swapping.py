@@ -196,9 +196,9 @@ def mesh():
     torch.distributed.destroy_process_group()
 
 
-def test_sharded_layers_are_listed_or_refused(mesh, references):
+def test_codes_are_not_sharded(mesh, references):
     from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
     def pair():
         return nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
@@ -206,11 +206,9 @@ def test_sharded_layers_are_listed_or_refused(mesh, references):
     plan, x = {"0": ColwiseParallel(), "1": RowwiseParallel()}, torch.randn(2, 64)
     for model in (fully_shard(pair(), mesh=mesh), parallelize_module(pair(), mesh, plan)):
         assert "sharded by FSDP or DTensor (for FSDP, swap before sharding): 0, 1" in swap(model, "int4")
-    with pytest.raises(TypeError, match=r"RMSNorm.* got a DTensor"):
-        parallelize_module(og.nn.RMSNorm(64), mesh, SequenceParallel(sequence_dim=0))(x)
+    with pytest.raises((TypeError, RuntimeError), match=r"0 got a DTensor|opengemm refuses .* of 1"):
+        parallelize_module(og.nn.swap_modules(pair(), "int4"), mesh, plan)(x)
     for format in (None, "int4"):
-        with pytest.raises((TypeError, RuntimeError), match=r"0 got a DTensor|opengemm refuses .* of 1"):
-            parallelize_module(og.nn.swap_modules(pair(), format), mesh, plan)(x)
         model = og.nn.swap_modules(pair(), format)
         assert torch.equal(model(x), nn.parallel.DistributedDataParallel(model)(x))
         assert torch.equal(model(x), fully_shard(copy.deepcopy(model), mesh=mesh)(x))
