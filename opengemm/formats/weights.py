@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
-from opengemm.formats.checks import is_captured
+from opengemm.formats.checks import is_captured, refuse_if
 from opengemm.formats.elements import Element, canonical_name, parse_element
+from opengemm.formats.fitting import fitted_grids
 from opengemm.formats.packing import require_floats
 from opengemm.formats.quantization import decode, quantize
 from opengemm.formats.scales import from_blocked, to_blocked
@@ -58,6 +59,7 @@ def prepare_weight(
     dtype: object = None,
     group_size: int | None = None,
     zero_points: bool = False,
+    importance: torch.Tensor | None = None,
     scales: torch.Tensor | None = None,
     zeros: torch.Tensor | None = None,
     tensor_scale: torch.Tensor | None = None,
@@ -71,6 +73,8 @@ def prepare_weight(
         group_size: For int4, the values along K that share a scale: any even number. The default is 128, or what
             `scales` implies if it implies only one size.
         zero_points: For int4 from floats, give each group a zero point, rather than centring it on code 8.
+        importance: For int4 from floats, `[K]`: the mean square of each column's input. Each group's scale and offset
+            are then fitted to make the product's error small, at no cost in size or speed.
         scales: `[N, groups]` for int4, nvfp4 and mxfp4. For fp8, one value or `[N, 1]`.
         zeros: For int4 codes, `[N, groups]` integers or floats. A value is (code - zero) * scale; the default is 8.
         tensor_scale: For nvfp4 codes, the one value that multiplies them all.
@@ -78,7 +82,8 @@ def prepare_weight(
     kind = canonical_name("format", format)
     if kind not in WEIGHT_FORMATS:
         raise ValueError(f"format must be one of {', '.join(WEIGHT_FORMATS)}; got {format!r}")
-    for name, tensor in {"weight": weight, "scales": scales, "zeros": zeros, "tensor_scale": tensor_scale}.items():
+    given = {"weight": weight, "scales": scales, "zeros": zeros, "tensor_scale": tensor_scale, "importance": importance}
+    for name, tensor in given.items():
         if not isinstance(tensor, torch.Tensor) and (tensor is not None or name == "weight"):
             raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
         if tensor is not None and tensor.device != weight.device:
@@ -93,12 +98,14 @@ def prepare_weight(
         raise ValueError("existing codes need their scales: pass scales=, or a weight of floats alone")
     if scales is not None and zero_points and zeros is None:
         raise ValueError("zero_points is for a weight of floats; with codes, pass zeros=")
+    if importance is not None:
+        _check_importance(importance, weight.shape[-1], is_fitted=kind == "int4" and scales is None)
     in_f16 = (weight if scales is None else scales).dtype == torch.float16
     wide = parse_element("dtype", ("f16" if in_f16 else "bf16") if dtype is None else dtype, ("bf16", "f16"))
 
     if scales is None:
         require_floats("weight", weight)
-        return _from_floats(weight.detach().float(), kind, wide, group_size, zero_points)
+        return _from_floats(weight.detach().float(), kind, wide, group_size, zero_points, importance)
     codes = _given_codes(weight, kind)
     if kind == "int4":
         return _from_int4_codes(codes, scales.detach(), zeros, group_size, wide)
@@ -168,12 +175,25 @@ def _least_subnormal(wide: Element) -> float:
     return float(2.0 ** (1 - _EXPONENT_BIAS[wide.name] - wide.mantissa_bits))
 
 
+def _check_importance(importance: torch.Tensor, k: int, is_fitted: bool) -> None:
+    if not is_fitted:
+        raise ValueError("importance is for rounding a weight of floats to int4")
+    require_floats("importance", importance)
+    if importance.shape != (k,):
+        raise ValueError(f"importance has shape {list(importance.shape)}, and must be [{k}]: one for each column")
+    refuse_if(~(importance.isfinite() & (importance >= 0)).all(), "importance must be finite, and not negative")
+
+
 def _int4_codes(
-    x: torch.Tensor, group: int, wide: Element, zero_points: bool
+    x: torch.Tensor, group: int, wide: Element, zero_points: bool, importance: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
     """The codes, the scales, and the zero points if there are any."""
     rows, k = x.shape
     groups = pad(x, (0, -k % group)).view(rows, -(-k // group), group)
+    if importance is not None:
+        steps, zeros = fitted_grids(groups, importance.detach())
+        codes = (groups / steps[..., None]).nan_to_num_(0).add_(zeros[..., None]).round_().clamp_(0, 15)
+        return codes.flatten(1)[:, :k].byte(), steps, zeros
     low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
     exact = (high - low if zero_points else 2 * torch.maximum(high, -low)) / 15
     tops = _row_tops(exact)  # scales are stored relative to these, so they need not lie in f16's range
@@ -184,13 +204,18 @@ def _int4_codes(
 
 
 def _from_floats(
-    x: torch.Tensor, kind: str, wide: Element, group_size: int | None, zero_points: bool
+    x: torch.Tensor,
+    kind: str,
+    wide: Element,
+    group_size: int | None,
+    zero_points: bool,
+    importance: torch.Tensor | None = None,
 ) -> QuantizedWeight:
     k = x.shape[1]
     if kind == "int4":
         group = _group_size(group_size, k, None)
-        codes, scales, zeros = _int4_codes(x, group, wide, zero_points)
-        return _int4_weight(codes, scales, zeros, group, wide)
+        codes, scales, zeros = _int4_codes(x, group, wide, zero_points, importance)
+        return _int4_weight(codes, scales, zeros, group, wide, folds_zeros=not zero_points)
     if DTYPES[kind].scale:
         padded = pad(x, (0, -k % DTYPES[kind].block))
         data, scales, *factor = quantize(padded, kind, scale="tensor" if kind == "nvfp4" else None)
@@ -270,19 +295,28 @@ def _group_size(given: int | None, k: int, groups: int | None) -> int:
 
 
 def _int4_weight(
-    codes: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None, group: int, wide: Element
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    zeros: torch.Tensor | None,
+    group: int,
+    wide: Element,
+    folds_zeros: bool = False,
 ) -> QuantizedWeight:
+    """With `folds_zeros`, zero * scale is rounded, and becomes the offset that the quicker kernel adds anyway."""
     k = codes.shape[1]
     # A kernel takes a code's bits for a subnormal 16-bit float, which is tiny. So each row's scales are moved, by a
     # power of two, to where their products are not. The row's factor undoes the move.
     tops = _row_tops(scales)
-    relative, largest_power = (scales.double() / tops).to(wide.dtype).double(), 2.0 ** _EXPONENT_BIAS[wide.name]
+    rounded = (scales.double() / tops).to(wide.dtype).double() * tops
+    tops = _row_tops(rounded)  # rounding may have reached the next power of two
+    relative, largest_power = rounded / tops, 2.0 ** _EXPONENT_BIAS[wide.name]
     unit = largest_power * _least_subnormal(wide)
-    if zeros is None:
-        name, steps, offsets = "int4", relative * largest_power, relative * unit * -_MIDDLE_CODE
+    if zeros is None or folds_zeros:
+        centres = _MIDDLE_CODE if zeros is None else zeros
+        name, steps, offsets = "int4", relative * largest_power, relative * unit * -centres
     else:
         name, steps, offsets = "int4z", relative * _TOP_STEP, zeros.detach().double() * -unit
-    factors = tops / (unit if zeros is None else unit * _TOP_STEP)
+    factors = tops / (unit if name == "int4" else unit * _TOP_STEP)
     block = math.gcd(group, _LARGEST_BLOCK)
     if group >= k and block != group:  # one group has the whole row
         block = _LARGEST_BLOCK

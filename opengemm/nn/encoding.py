@@ -47,6 +47,7 @@ def encode(
     zero_points: bool,
     is_transposed: bool,
     input_type: torch.dtype | None = None,
+    importance: Tensor | None = None,
 ) -> tuple[Encoding, Parts]:
     input_type = input_type or (torch.float16 if weight.dtype == torch.float16 else torch.bfloat16)
     rows = (weight.detach().T if is_transposed else weight.detach()).contiguous()
@@ -54,7 +55,9 @@ def encode(
         codes, factors = quantize(rows, "e4m3", scale="row")
         kernel_format, codes, scales = "e4m3", codes.view(torch.uint8), None
     else:
-        prepared = prepare_weight(rows, format, dtype=input_type, group_size=group_size, zero_points=zero_points)
+        prepared = prepare_weight(
+            rows, format, dtype=input_type, group_size=group_size, zero_points=zero_points, importance=importance
+        )
         kernel_format, codes, scales, factors = prepared.format, prepared.data, prepared.scales, prepared.factors
     shape = rows.shape[0], rows.shape[1]
     encoding = Encoding(format, group_size, zero_points, input_type, kernel_format, shape, is_transposed)

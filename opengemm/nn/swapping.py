@@ -14,6 +14,7 @@ from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from opengemm.messages import OpenGemmWarning
 from opengemm.nn import probing, roles
+from opengemm.nn.calibration import importances
 from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, encode
 from opengemm.nn.linear import Linear, LinearBase, is_saved_as, transposed_linear
 from opengemm.nn.norm import RMSNorm
@@ -77,7 +78,8 @@ class Swap:
         self._linears = [x for x in linears if not isinstance(x, LinearBase) or _differs(x, *options)]
         for module in (*self._linears, *self._norms):
             _check_swappable(self.names[module] or "the model", module)
-        self._staged = {layer: _staged(layer, *options) for layer in self._linears if format in CODED_FORMATS}
+        measured = importances(model, self._linears, format)
+        self._staged = {x: _staged(x, options, measured.get(x)) for x in self._linears if format in CODED_FORMATS}
 
     def apply(self) -> None:
         model, options, staged = self.model, self._options, self._staged
@@ -238,9 +240,9 @@ def _check_swappable(name: str, module: Module) -> None:
         raise TypeError(f"{name} has a weight of {weight.dtype}; convert it to bf16, f16 or f32, or put it in skip")
 
 
-def _staged(layer: Any, format: Any, group_size: int | None, zero_points: bool) -> tuple[Encoding, Parts]:
+def _staged(layer: Any, options: Options, importance: torch.Tensor | None) -> tuple[Encoding, Parts]:
     """The codes wait on the host until all are made, since the GPU may have no room for them beside the floats."""
-    encoding, (codes, scales, factors) = encode(layer.weight, format, group_size, zero_points, _is_transposed(layer))
+    encoding, (codes, scales, factors) = encode(layer.weight, *options, _is_transposed(layer), None, importance)
     host = "meta" if codes.is_meta else "cpu"
     return encoding, (codes.to(host), None if scales is None else scales.to(host), factors.to(host))
 

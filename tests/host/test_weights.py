@@ -185,3 +185,47 @@ def test_codes_whose_values_f16_cannot_keep_are_refused(name, scales):
     with pytest.raises(ValueError, match="prepare the weight with dtype='bf16'"):
         og.prepare_weight(codes, name, scales=scales, dtype="f16")
     assert og.prepare_weight(codes, name, scales=scales, dtype="bf16").dequantize().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("zeros", [None, torch.full((1, 1), 8)])
+def test_a_scale_may_round_up_to_a_power_of_two(dtype, zeros):
+    codes, scales = torch.full((1, 32), 0x9A, dtype=torch.uint8), torch.tensor([[0.9999]])
+    assert og.prepare_weight(codes, scales=scales, zeros=zeros, dtype=dtype).dequantize().tolist() == [[2, 1] * 32]
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+@pytest.mark.parametrize("magnitude", [1e-25, 0.002, 1e25])
+@pytest.mark.parametrize("options", [{}, {"group_size": 32, "zero_points": True}])
+def test_importance_makes_a_product_more_exact_in_the_same_format(options, magnitude, dtype):
+    weight, sizes = WEIGHT[:, :301] * magnitude, torch.ones(301).index_fill(0, torch.arange(5, 301, 64), 50)
+    plain, fitted = (og.prepare_weight(weight, dtype=dtype, importance=each, **options) for each in (None, sizes**2))
+    assert (fitted.format, fitted.scales.shape) == (plain.format, plain.scales.shape)
+    values, wanted = [each.dequantize().double() for each in (plain, fitted)], weight.double()
+    assert error_of(values[1] * sizes, wanted * sizes) < 0.4 * error_of(values[0] * sizes, wanted * sizes)
+    assert error_of(values[1], wanted) < 1.1 * error_of(values[0], wanted)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+@pytest.mark.parametrize("importance", [torch.ones(320), torch.zeros(320), torch.eye(320)[7] * 1e30])
+def test_fitting_survives_groups_and_importances_with_no_spread(importance, dtype):
+    weight = WEIGHT.clone()
+    weight[0], weight[1], weight[2, :128], weight[3], weight[4, 3] = 0, 0.75, 0, 5 + WEIGHT[3] / 1e4, torch.nan
+    values = og.prepare_weight(weight, dtype=dtype, importance=importance).dequantize()
+    assert not values[0].any() and not values[2, :128].any() and values[4, 3].isnan()
+    torch.testing.assert_close(values[[1, 3]], weight[[1, 3]], rtol=2**-6, atol=0)
+    assert error_of(values[5:], weight[5:]) < 0.105
+
+
+@pytest.mark.parametrize(
+    "format, importance, complaint",
+    [
+        ("nvfp4", torch.ones(320), "importance is for rounding a weight of floats to int4"),
+        ("int4", torch.ones(70), r"must be \[320\]"),
+        ("int4", -torch.ones(320), "not negative"),
+        ("int4", torch.full((320,), torch.inf), "must be finite"),
+    ],
+)
+def test_a_wrong_importance_is_refused(format, importance, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        og.prepare_weight(WEIGHT, format, importance=importance)

@@ -92,6 +92,16 @@ def test_linear_multiplies_by_exactly_the_dequantized_weight(device, name, dtype
     assert_same(result, prepared.dequantize().T.to(dtype).view(5, 8, 72))
 
 
+@on("sm_90a", "sm_100a", "sm_80")
+@pytest.mark.parametrize("rows, dtype", [(5, torch.bfloat16), (160, torch.float16)])
+@pytest.mark.exhaustive
+def test_linear_adds_the_offsets_of_a_fitted_weight(device, rows, dtype):
+    weight = torch.randn(72, 160, generator=torch.Generator().manual_seed(0)) + torch.linspace(-3, 3, 72)[:, None]
+    prepared = og.prepare_weight(weight, dtype=dtype, importance=torch.logspace(-2, 2, 160)).to(device)
+    result = og.linear(torch.eye(160, dtype=dtype, device=device)[-rows:], prepared)
+    assert_same(result, prepared.dequantize().T.to(dtype)[-rows:])
+
+
 @on("sm_100a")
 @pytest.mark.parametrize("m", [5, 80])
 def test_int4_from_existing_codes_and_zero_points(device, tmp_path, m):

@@ -44,9 +44,9 @@ def test_logits_agree(device):
 def test_logits_of_int4_weights_agree_with_those_of_their_values(quick_device):
     original, tokens = llama(quick_device, layers=1).bfloat16(), torch.randint(WIDTH, (2, 32), device=quick_device)
     swapped = og.nn.swap_modules(copy.deepcopy(original), "int4", group_size=32, skip="lm_head")
-    for module in original.model.modules():
+    for name, module in original.model.named_modules():
         if isinstance(module, torch.nn.Linear):
-            module.weight.copy_(og.prepare_weight(module.weight, group_size=32).dequantize())
+            module.weight.copy_(swapped.model.get_submodule(name).weight.dequantize())
     ours, theirs = (model(tokens).logits for model in (swapped, original))
     wanted = original.float()(tokens).logits
     assert relative_error(ours, wanted) < 1.25 * relative_error(theirs, wanted) < 0.05

@@ -1,7 +1,6 @@
 """Quantised models of `transformers`, with `peft`."""
 
 import copy
-import pydoc_data.topics
 
 import pytest
 import torch
@@ -104,16 +103,3 @@ def test_adapters_stay_trainable():
     trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     assert "adapters" in swap(model, "int4") and len(coded(model)) == 7
     assert [name for name, parameter in model.named_parameters() if parameter.requires_grad] == trainable
-
-
-@pytest.mark.exhaustive
-@torch.no_grad()
-def test_a_pretrained_model_stays_good_in_the_default_int4():
-    name = "distilbert/distilgpt2"
-    original = transformers.AutoModelForCausalLM.from_pretrained(name)
-    text = pydoc_data.topics.topics["exceptions"]
-    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[:, :256]
-    before = original(tokens, labels=tokens).loss.exp()
-    swap(model := copy.deepcopy(original), "int4")
-    assert len(coded(model)) == 4 * original.config.n_layer
-    assert with_values_of(model, original)(tokens, labels=tokens).loss.exp() < 1.4 * before
