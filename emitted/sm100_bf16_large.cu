@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, bf16 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_large.cu -o libsm100_bf16_large.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0xa4727bb9 checksum=23fb6da9
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0xa4727bb9 checksum=afe8d8dd
 // problem: arch=sm_100a dtype=bf16 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=240 stages=7 cluster_m=2 pair=true
@@ -768,9 +768,10 @@ cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDat
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   constexpr CUtensorMapDataType kMapX = CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  constexpr CUtensorMapDataType kMapY = CU_TENSOR_MAP_DATA_TYPE_UINT16;
   RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, kMapX, x));
-  return encode_operand<Y>(&arguments->y, &arguments->y_edge, kMapY, y);
+  constexpr CUtensorMapDataType kMapY = CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, kMapY, y));
+  return cudaSuccess;
 }
 
 __device__ __forceinline__ void load_tile(const Arguments& arguments, const Work& work, Shared& shared, Tile tile,
@@ -932,8 +933,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
   if (warp == kProducerWarp && elect_one()) {
     prefetch_tensor_map(arguments.x);
-    prefetch_tensor_map(arguments.y);
     if (X::kHasEdge) prefetch_tensor_map(arguments.x_edge);
+    prefetch_tensor_map(arguments.y);
     if (Y::kHasEdge) prefetch_tensor_map(arguments.y_edge);
     prefetch_tensor_map(arguments.d);
   }

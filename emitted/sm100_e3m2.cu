@@ -1,7 +1,7 @@
 // C[M, 2048] = A[M, 2048] * B[2048, 2048]^T, e3m2 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_e3m2.cu -o libsm100_e3m2.so
 //
-// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 pair=0xaa4b2846 checksum=b0cec578
+// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 pair=0xaa4b2846 checksum=d3a7c2e0
 // problem: arch=sm_100a dtype=e3m2 out=f32 m=2048 n=2048 k=2048
 // call: m=2048 a_row_stride=1536 b_row_stride=1536 out_row_stride=2048
 // config: block_m=128 block_n=240 stages=7 cluster_m=2 pair=true
@@ -769,9 +769,10 @@ cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDat
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   constexpr CUtensorMapDataType kMapX = CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B;
-  constexpr CUtensorMapDataType kMapY = CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B;
   RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, kMapX, x));
-  return encode_operand<Y>(&arguments->y, &arguments->y_edge, kMapY, y);
+  constexpr CUtensorMapDataType kMapY = CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B;
+  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, kMapY, y));
+  return cudaSuccess;
 }
 
 __device__ __forceinline__ void load_tile(const Arguments& arguments, const Work& work, Shared& shared, Tile tile,
@@ -933,8 +934,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
   if (warp == kProducerWarp && elect_one()) {
     prefetch_tensor_map(arguments.x);
-    prefetch_tensor_map(arguments.y);
     if (X::kHasEdge) prefetch_tensor_map(arguments.x_edge);
+    prefetch_tensor_map(arguments.y);
     if (Y::kHasEdge) prefetch_tensor_map(arguments.y_edge);
     prefetch_tensor_map(arguments.d);
   }

@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, nvfp4 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_nvfp4.cu -o libsm100_nvfp4.so
 //
-// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0xc7301c96 checksum=c64134ad
+// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0xc7301c96 checksum=ef281de5
 // problem: arch=sm_100a dtype=nvfp4 out=bf16 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=2048 b_row_stride=2048 out_row_stride=4096
 // config: block_m=128 block_n=192 stages=6 cluster_m=2 pair=true
@@ -848,9 +848,10 @@ cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y, const void* 
   RETURN_IF_FAILED(encode_scales(&arguments->x_scales, x_scales, arguments->schedule.rows, 1));
   RETURN_IF_FAILED(encode_scales(&arguments->y_scales, y_scales, arguments->schedule.cols, kAtomsAcrossY));
   constexpr CUtensorMapDataType kMapX = CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  constexpr CUtensorMapDataType kMapY = CU_TENSOR_MAP_DATA_TYPE_UINT8;
   RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, kMapX, x));
-  return encode_operand<Y>(&arguments->y, &arguments->y_edge, kMapY, y);
+  constexpr CUtensorMapDataType kMapY = CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, kMapY, y));
+  return cudaSuccess;
 }
 
 // Scales are too few to slice: the first of the CTAs that share them loads them all. Both of a pair need all of Y's.
@@ -1047,8 +1048,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
   if (warp == kProducerWarp && elect_one()) {
     prefetch_tensor_map(arguments.x);
-    prefetch_tensor_map(arguments.y);
     if (X::kHasEdge) prefetch_tensor_map(arguments.x_edge);
+    prefetch_tensor_map(arguments.y);
     if (Y::kHasEdge) prefetch_tensor_map(arguments.y_edge);
     prefetch_tensor_map(arguments.x_scales);
     prefetch_tensor_map(arguments.y_scales);

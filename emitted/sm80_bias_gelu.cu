@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 4096] * B[4096, 4096]^T), bf16 in, bf16 out, for sm_80.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_80,code=sm_80 -shared -Xcompiler -fPIC sm80_bias_gelu.cu -o libsm80_bias_gelu.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu pair=0x345ea143 checksum=e46ae90a
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu pair=0x345ea143 checksum=5d508eb9
 // problem: arch=sm_80 dtype=bf16 out=bf16 m=4096 n=4096 k=4096 bias=bf16 activation=gelu
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=2
@@ -364,8 +364,8 @@ __device__ __forceinline__ void prefetch_inputs(const Arguments& arguments, cons
   prefetch(arguments.bias.of_result(strip.matrix, 0, n));
 }
 
-// Finishes a strip's sums from register `first` on. The intrinsics keep the compiler from fusing operations in one
-// config and not in another.
+// Finishes a strip's sums from register `first` on.
+// The intrinsics keep the compiler from fusing operations in one config and not in another.
 template <int kCount>
 __device__ __forceinline__ void finish(float (&values)[kCount], const Strip& sums, int first,
                                        const Arguments& arguments, Tile strip, int lane) {

@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_decode.cu -o libsm90_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x0b3a0fb3 checksum=09fc8307
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x0b3a0fb3 checksum=35f7da6e
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=22 swap_ab=true split_k=2 prefetch=8 multipliers=1 stream_b=true
@@ -649,7 +649,8 @@ cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix)
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, x));
-  return encode_operand<Y>(&arguments->y, &arguments->y_edge, y);
+  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, y));
+  return cudaSuccess;
 }
 
 // An operand's part in one tile, which starts at row `first` of its `end`.
@@ -830,8 +831,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
   if (warp == 0 && elect_one()) {
     prefetch_tensor_map(arguments.x);
-    prefetch_tensor_map(arguments.y);
     if (X::kHasEdge && arguments.schedule.rows % kBoxRows<X> != 0) prefetch_tensor_map(arguments.x_edge);
+    prefetch_tensor_map(arguments.y);
     if (Y::kHasEdge && arguments.schedule.cols % kBoxRows<Y> != 0) prefetch_tensor_map(arguments.y_edge);
   }
   if (warp == 1 && elect_one()) {

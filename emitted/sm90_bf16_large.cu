@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_large.cu -o libsm90_bf16_large.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0xecbf0298 checksum=89a07dfc
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0xecbf0298 checksum=fa28863a
 // problem: arch=sm_90a dtype=bf16 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=6 cluster_n=2 alternate=true
@@ -679,7 +679,8 @@ cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix)
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, x));
-  return encode_operand<Y>(&arguments->y, &arguments->y_edge, y);
+  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, y));
+  return cudaSuccess;
 }
 
 // An operand's part in one tile, which starts at row `first` of its `end`.
@@ -805,8 +806,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
   if (warp == 0 && elect_one()) {
     prefetch_tensor_map(arguments.x);
-    prefetch_tensor_map(arguments.y);
     if (X::kHasEdge && arguments.schedule.rows % kBoxRows<X> != 0) prefetch_tensor_map(arguments.x_edge);
+    prefetch_tensor_map(arguments.y);
     if (Y::kHasEdge && arguments.schedule.cols % kBoxRows<Y> != 0) prefetch_tensor_map(arguments.y_edge);
     prefetch_tensor_map(arguments.d);
   }

@@ -1,7 +1,7 @@
 // C[M, 24576] = A[M, 1536] * B[24576, 1536]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_short_k.cu -o libsm90_bf16_short_k.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x7ee83505 checksum=4e171e2d
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x7ee83505 checksum=083feb9d
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=4096 n=24576 k=1536
 // call: m=4096 a_row_stride=1536 b_row_stride=1536 out_row_stride=24576
 // config: block_m=128 block_n=176 stages=5 cluster_m=2 alternate=true
@@ -690,7 +690,8 @@ cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix)
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, x));
-  return encode_operand<Y>(&arguments->y, &arguments->y_edge, y);
+  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, y));
+  return cudaSuccess;
 }
 
 // An operand's part in one tile, which starts at row `first` of its `end`.
@@ -816,8 +817,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
   if (warp == 0 && elect_one()) {
     prefetch_tensor_map(arguments.x);
-    prefetch_tensor_map(arguments.y);
     if (X::kHasEdge && arguments.schedule.rows % kBoxRows<X> != 0) prefetch_tensor_map(arguments.x_edge);
+    prefetch_tensor_map(arguments.y);
     if (Y::kHasEdge && arguments.schedule.cols % kBoxRows<Y> != 0) prefetch_tensor_map(arguments.y_edge);
     prefetch_tensor_map(arguments.d);
   }

@@ -1,7 +1,7 @@
 // C[M, 768] = epilogue(A[M, 2048] * B[1536, 2048]^T), by groups of rows, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_grouped_swiglu.cu -o libsm90_grouped_swiglu.so
 //
-// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=f9744a59
+// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=71d14451
 // problem: arch=sm_90a dtype=bf16 out=f32 m=32 n=1536 k=2048 batch=128 shared_a=true grouped=true activation=swiglu
 // call: m=4096 batch=128 a_row_stride=2048 b_batch_stride=3145728 b_row_stride=2048 out_row_stride=768
 // config: block_m=64 block_n=128 stages=8 alternate=true stream_b=true
@@ -571,6 +571,7 @@ __device__ void write_table(Group* groups, const int* offsets, int count) {
 
 __global__ void __launch_bounds__(32)
 plan_kernel(Group* groups, const int* offsets, int count, Rows rows, bool zeroes_gaps) {
+  wait_for_previous_kernel();
   bool are_bounds = true;
   for (int index = threadIdx.x; index <= count; index += 32) {
     are_bounds &= (index == 0 ? 0 : offsets[index - 1]) <= offsets[index] && offsets[index] <= rows.count;
@@ -590,7 +591,7 @@ plan_kernel(Group* groups, const int* offsets, int count, Rows rows, bool zeroes
 cudaError_t plan_groups(Group* groups, const void* offsets, int count, Rows rows, bool zeroes_gaps,
                         cudaStream_t stream) {
   constexpr int kRowsPerWarp = 32, kMostWarps = 512;  // enough to fill rows at the speed of DRAM
-  const Launch launch = {min(ceil_div(rows.count, kRowsPerWarp), kMostWarps), 32, stream};
+  const Launch launch = {min(ceil_div(rows.count, kRowsPerWarp), kMostWarps), 32, stream, 0, /* is_dependent */ true};
   return launch.run(plan_kernel, groups, static_cast<const int*>(offsets), count, rows, zeroes_gaps);
 }
 
@@ -633,8 +634,17 @@ __device__ __forceinline__ float logistic(float exponent) {
 
 __device__ __forceinline__ float silu(float x) { return x * logistic(-kLog2E * x); }
 
-// Finishes a strip's sums from register `first` on. The intrinsics keep the compiler from fusing operations in one
-// config and not in another.
+__device__ __forceinline__ float gated(float gate, float up, const Arguments&) { return silu(gate) * up; }
+
+// A result takes the place of its gate.
+template <int kCount>
+__device__ __forceinline__ void activate(float (&values)[kCount], const Arguments& arguments) {
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) values[i] = gated(values[i], values[i + 1], arguments);
+}
+
+// Finishes a strip's sums from register `first` on.
+// The intrinsics keep the compiler from fusing operations in one config and not in another.
 template <int kCount>
 __device__ __forceinline__ void finish(float (&values)[kCount], const Strip& sums, int first,
                                        const Arguments& arguments, Tile strip, int lane) {
@@ -643,10 +653,7 @@ __device__ __forceinline__ void finish(float (&values)[kCount], const Strip& sum
     float value = sums[first + i];
     values[i] = value;
   }
-
-  // A result takes the place of its gate.
-#pragma unroll
-  for (int i = 0; i < kCount; i += 2) values[i] = silu(values[i]) * values[i + 1];
+  activate(values, arguments);
 }
 
 // ---- Storing ----
@@ -832,7 +839,8 @@ cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix)
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, x));
-  return encode_operand<Y>(&arguments->y, &arguments->y_edge, y);
+  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, y));
+  return cudaSuccess;
 }
 
 // An operand's part in one tile, which starts at row `first` of its `end`.
@@ -956,8 +964,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
   if (warp == 0 && elect_one()) {
     prefetch_tensor_map(arguments.x);
-    prefetch_tensor_map(arguments.y);
     if (X::kHasEdge && arguments.schedule.rows % kBoxRows<X> != 0) prefetch_tensor_map(arguments.x_edge);
+    prefetch_tensor_map(arguments.y);
     if (Y::kHasEdge && arguments.schedule.cols % kBoxRows<Y> != 0) prefetch_tensor_map(arguments.y_edge);
     prefetch_tensor_map(arguments.d);
   }

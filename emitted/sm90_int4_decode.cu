@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 14336] * B[4096, 14336]^T), bf16xint4_g128 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_int4_decode.cu -o libsm90_int4_decode.so
 //
-// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=6e17c702
+// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=8f073f67
 // problem: arch=sm_90a dtype=bf16xint4_g128 out=bf16 m=16 n=4096 k=14336 scale_b=row
 // call: m=16 a_row_stride=14336 b_row_stride=7168 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 prefetch=2 alternate=true stream_b=true fused_decode=true
@@ -601,8 +601,8 @@ __device__ __forceinline__ void prefetch_inputs(const Arguments& arguments, cons
   prefetch(arguments.scale_b.of_result(strip.matrix, 0, n));
 }
 
-// Finishes a strip's sums from register `first` on. The intrinsics keep the compiler from fusing operations in one
-// config and not in another.
+// Finishes a strip's sums from register `first` on.
+// The intrinsics keep the compiler from fusing operations in one config and not in another.
 template <int kCount>
 __device__ __forceinline__ void finish(float (&values)[kCount], const Strip& sums, int first,
                                        const Arguments& arguments, Tile strip, int lane) {
@@ -768,9 +768,9 @@ cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDat
 }
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
-  constexpr CUtensorMapDataType kBytes = CU_TENSOR_MAP_DATA_TYPE_UINT8, kValues = CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  constexpr CUtensorMapDataType kBytes = CU_TENSOR_MAP_DATA_TYPE_UINT8;
   RETURN_IF_FAILED(encode_operand(&arguments->x, &arguments->x_edge, kBytes, x, kTileRows, kStepBytes));
-  return encode_operand(&arguments->y, &arguments->y_edge, kValues, y, kTileCols, kPanelK);
+  return encode_operand(&arguments->y, &arguments->y_edge, CU_TENSOR_MAP_DATA_TYPE_UINT16, y, kTileCols, kPanelK);
 }
 
 // DRAM would idle from one kernel's last load to the next one's first. So the next may start as soon as all our loads
@@ -800,8 +800,8 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
   for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
     const Tile tile = d.tile(patch, work.place);
     const int x_rows = min(d.rows - tile.row, kTileRows);
-    const int y_rows = min(d.cols - tile.col, kTileCols);
     const CUtensorMap& x_map = x_rows == kTileRows ? arguments.x : arguments.x_edge;
+    const int y_rows = min(d.cols - tile.col, kTileCols);
     const CUtensorMap& y_map = y_rows == kTileCols ? arguments.y : arguments.y_edge;
     const int bytes = (x_rows + kPanels * y_rows) * kStepBytes;
     const Steps steps = share_of(tile.steps(), work.split);

@@ -1,7 +1,7 @@
 // C[M, 8192] = A[M, 8192] * B[8192, 8192]^T, s8 in, s32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_s8.cu -o libsm90_s8.so
 //
-// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 pair=0xf5975fed checksum=5ca00047
+// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 pair=0xf5975fed checksum=2922f691
 // problem: arch=sm_90a dtype=s8 out=s32 m=8192 n=8192 k=8192
 // call: m=8192 a_row_stride=8192 b_row_stride=8192 out_row_stride=8192
 // config: block_m=128 block_n=192 stages=5 cluster_m=2 alternate=true
@@ -685,7 +685,8 @@ cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix)
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, x));
-  return encode_operand<Y>(&arguments->y, &arguments->y_edge, y);
+  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, y));
+  return cudaSuccess;
 }
 
 // An operand's part in one tile, which starts at row `first` of its `end`.
@@ -811,8 +812,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
   if (warp == 0 && elect_one()) {
     prefetch_tensor_map(arguments.x);
-    prefetch_tensor_map(arguments.y);
     if (X::kHasEdge && arguments.schedule.rows % kBoxRows<X> != 0) prefetch_tensor_map(arguments.x_edge);
+    prefetch_tensor_map(arguments.y);
     if (Y::kHasEdge && arguments.schedule.cols % kBoxRows<Y> != 0) prefetch_tensor_map(arguments.y_edge);
     prefetch_tensor_map(arguments.d);
   }

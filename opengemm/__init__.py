@@ -28,6 +28,7 @@ from opengemm.ops.activation import (
     swiglu_packed,
     swiglu_packed_backward,
 )
+from opengemm.ops.activation_backward import activation_backward
 from opengemm.ops.attention.decode import attn_decode, mla_decode, paged_attn_decode
 from opengemm.ops.attention.flash import flash_attn, flash_attn_backward, flash_attn_varlen, flash_attn_varlen_backward
 from opengemm.ops.convolution import bn_folding, conv2d, conv2d_int8
@@ -42,6 +43,7 @@ from opengemm.ops.delta_rule import (
 )
 from opengemm.ops.elementwise import abs, add, add_residual_, axpby, cast, csr_gather, mul, scale
 from opengemm.ops.embedding import embedding_backward, embedding_lookup
+from opengemm.ops.experts.layer import moe
 from opengemm.ops.fused_loss import fused_linear_cross_entropy
 from opengemm.ops.gemm.api import gemm, gemm_dynamic_k, grouped_gemm, interleave, linear
 from opengemm.ops.gemm.files import emit_kernel
@@ -55,7 +57,14 @@ from opengemm.ops.layout import (
     transpose,
 )
 from opengemm.ops.loss import cross_entropy
-from opengemm.ops.moe import compute_permutation, gate_sigmoid_group_topk, gate_softmax_topk, permute, unpermute
+from opengemm.ops.moe import (
+    combine,
+    compute_permutation,
+    gate_sigmoid_group_topk,
+    gate_softmax_topk,
+    permute,
+    unpermute,
+)
 from opengemm.ops.norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward, rms_norm_residual
 from opengemm.ops.optimizer import adamw_, global_grad_norm, l2_norm, sgd_momentum_
 from opengemm.ops.quantization import (
@@ -87,6 +96,7 @@ __all__ = [
     "OpenGemmWarning",
     "QuantizedWeight",
     "abs",
+    "activation_backward",
     "adamw_",
     "add",
     "add_residual_",
@@ -95,6 +105,7 @@ __all__ = [
     "axpby",
     "bn_folding",
     "cast",
+    "combine",
     "compute_permutation",
     "conv2d",
     "conv2d_int8",
@@ -143,6 +154,7 @@ __all__ = [
     "log_softmax",
     "merge_heads",
     "mla_decode",
+    "moe",
     "mul",
     "nn",
     "pack",

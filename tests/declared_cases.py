@@ -154,6 +154,11 @@ VARIANTS = [
     row("compute_permutation", "s32", "700x5x3", knobs="threads=256 slots=4"),
     *(row(name, "bf16", "", "skip_invalid=true") for name in ("permute", "unpermute")),
     row("unpermute", "bf16", "9x72x5", "sorted_ids=s64", "threads=64 slots=2"),
+    row("compute_permutation", "s64", "", "with_places=true"),
+    row("combine", "f16", "9x72x5", "weights=bf16", "threads=64 slots=2"),
+    row("activation_backward", "bf16", "", "weights=f32 gate_constants=1:2:2:1"),
+    row("activation_backward", "f16", "5x4104", "weights=f32 activation=geglu gate_layout=interleaved"),
+    *(row("activation_backward", "f32", "", f"activation={name}") for name in ("relu", "relu2", "gelu_tanh")),
     # Convolution and scan
     row("conv2d", "f32", "19x40x5x2", "relu=true precise=true", "threads=64 slots=2"),
     row("conv2d", "bf16", "19x40x7x1", "weight=f32", "threads=32 slots=4"),

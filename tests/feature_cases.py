@@ -7,6 +7,8 @@ from tests.cases import SWAP, dynamic_k, gemm, grouped
 
 FUSED = "swap_ab=true fused_decode=true"
 HALVES = {"activation": "swiglu", "gate_layout": "halves"}
+EXPERTS = {**HALVES, "gather": True, "with_pre_activation": True, "out_dtype": "bf16"}
+CLAMPED = {"activation": "swiglu", "gate_constants": (7.0, 7.0, 1.702, 1.0), "gather": True, "bias": True}
 
 HOPPER_FEATURES = [
     # Epilogue
@@ -100,6 +102,39 @@ HOPPER_FEATURES = [
         activation="swiglu",
     ),
     grouped("e4m3", 200, 400, 6, "block_m=32 block_n=128 stages=3 swap_ab=true", scales="block", out_dtype="bf16"),
+    # Experts
+    grouped("bf16", 272, 328, 3, "block_m=128 block_n=256 stages=4 cluster_m=2", **EXPERTS),
+    grouped(
+        "f16",
+        144,
+        203,
+        3,
+        "block_m=64 block_n=64 stages=4 alternate=true",
+        layout="nn",
+        with_pre_activation=True,
+        **CLAMPED,
+    ),
+    grouped("bf16", 138, 520, 9, f"block_m=32 block_n=64 stages=3 {SWAP} split_k=3", **EXPERTS),
+    grouped(
+        "bf16",
+        72,
+        72,
+        3,
+        "block_m=128 block_n=64 stages=3 alternate=true",
+        **{**EXPERTS, "activation": "relu2", "gate_layout": None},
+    ),
+    grouped("bf16xmxfp4", 200, 1056, 5, f"block_m=8 block_n=64 stages=2 split_k=2 alternate=true {FUSED}", **CLAMPED),
+    grouped("f16xint4", 256, 520, 3, f"block_m=32 block_n=128 stages=3 {FUSED}", **HALVES),
+    grouped("bf16xnvfp4", 200, 200, 3, "block_m=128 block_n=64 stages=3", gather=True),
+    dynamic_k("bf16", 264, "block_m=128 block_n=256 stages=4 cluster_m=2", groups=4, gather=True),
+    dynamic_k(
+        "f16",
+        72,
+        "block_m=128 block_n=64 stages=3 swap_ab=true alternate=true",
+        groups=3,
+        gather=True,
+        column_major=True,
+    ),
     # A run-time K
     dynamic_k("bf16", 264, "block_m=128 block_n=256 stages=3 cluster_m=2", out_dtype="bf16"),
     dynamic_k("f16", 136, "block_m=64 block_n=64 stages=3 multipliers=1 split_k=4", alpha=0.5, beta=1.0),
@@ -171,6 +206,9 @@ BLACKWELL_FEATURES = [
     dynamic_k("bf16", 264, f"{PAIR} block_n=128 stages=3 launch_control=true", arch="sm_100a", groups=4),
     dynamic_k("tf32", 72, "block_m=64 block_n=64 stages=3 split_k=4", arch="sm_100a"),
     grouped("bf16", 272, 136, 3, f"{PAIR} block_n=128 stages=3", arch="sm_100a", bias=True, **HALVES),
+    grouped("bf16", 272, 328, 3, f"{PAIR} block_n=256 stages=4", arch="sm_100a", **EXPERTS),
+    grouped("f16", 264, 200, 5, "block_m=32 block_n=128 stages=3 swap_ab=true cluster_m=2", arch="sm_100a", **CLAMPED),
+    dynamic_k("bf16", 264, f"{PAIR} block_n=128 stages=3 storers=8", arch="sm_100a", groups=4, gather=True),
     sm100("nvfp4", 336, 272, "block_m=128 block_n=128 stages=3", **HALVES),
     sm100("mxfp8", 272, 256, "block_m=64 block_n=128 stages=3 swap_ab=true", **HALVES),
     sm100("e4m3", 384, 272, "block_m=128 block_n=64 stages=3", scales="block", **HALVES),
@@ -210,6 +248,9 @@ def portable_features(arch):
         gemm("bf16", 138, 136, small, batch=2, bias=True, **HALVES),
         grouped("e4m3", 320, 272, 3, small, scales="block", **HALVES),
         gemm("f16xmxfp4", 352, 320, f"{narrow} fused_decode=true", **HALVES),
+        grouped("bf16", 138, 136, 3, "block_m=128 block_n=128 stages=2 warps_n=4", **EXPERTS),
+        grouped("bf16xint4", 200, 328, 5, f"{narrow} fused_decode=true", **CLAMPED),
+        dynamic_k("bf16", 72, small, groups=4, gather=True, **options),
         dynamic_k("bf16", 72, small, groups=4, beta=1.0, **options),
         dynamic_k("f32", 72, small, **options),
         grouped("bf16", 72, 136, 7, small, layout="nn", out_dtype="bf16"),

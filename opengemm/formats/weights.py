@@ -5,6 +5,7 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn.functional import pad
@@ -36,10 +37,10 @@ class QuantizedWeight:
     """What `prepare_weight` returns. `linear`, `gemm`, `emit_kernel` and `run_kernel` take it in place of a matrix."""
 
     format: str  # such as bf16xint4_g128
-    shape: tuple[int, int]  # N and K
+    shape: tuple[int, ...]  # N and K, after the number of experts if it is a stack
     data: torch.Tensor
-    scales: torch.Tensor | None  # of blocks along K
-    factors: torch.Tensor | None  # f32: one value, or [N, 1]
+    scales: torch.Tensor | None  # of blocks along K; flat, with one expert's after another's
+    factors: torch.Tensor | None  # f32: one value, or [N, 1]; in a stack, [E, 1, 1] or [E, N, 1]
 
     def to(self, device: torch.device | str | int) -> "QuantizedWeight":
         tensors = {name: getattr(self, name) for name in ("data", "scales", "factors")}
@@ -47,8 +48,8 @@ class QuantizedWeight:
         return dataclasses.replace(self, **moved)
 
     def dequantize(self) -> torch.Tensor:
-        """The `[N, K]` values that kernels multiply by, in f32."""
-        values = decode_weight(format_named(self.format), self.data, self.scales, self.shape[1])
+        """The values that kernels multiply by, in f32."""
+        values = decode_weight(format_named(self.format), self.data, self.scales, self.shape[-1])
         return (values if self.factors is None else values * self.factors).float()
 
 
@@ -65,6 +66,8 @@ def prepare_weight(
     tensor_scale: torch.Tensor | None = None,
 ) -> QuantizedWeight:
     """Prepares an `[N, K]` weight for `linear`, from floats or, if `scales` is given, from existing codes.
+
+    A stack of experts, `[E, N, K]`, is for `moe` and `grouped_gemm`. The other tensors then have E in front too.
 
     Args:
         weight: Floats; or fp8; or uint8 `[N, K/2]` with two 4-bit codes a byte, the even one in the low bits.
@@ -88,8 +91,11 @@ def prepare_weight(
             raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
         if tensor is not None and tensor.device != weight.device:
             raise ValueError(f"weight is on {weight.device} and {name} is on {tensor.device}; move them to one device")
+    if weight.ndim == 3:
+        options = {"dtype": dtype, "group_size": group_size, "zero_points": zero_points}
+        return _stack(weight, kind, options, {"scales": scales, "zeros": zeros, "tensor_scale": tensor_scale})
     if weight.ndim != 2:
-        raise ValueError(f"weight must be [N, K], got shape {list(weight.shape)}")
+        raise ValueError(f"weight must be [N, K] or [E, N, K], got shape {list(weight.shape)}")
     if kind != "int4" and (group_size is not None or zero_points or zeros is not None):
         raise ValueError(f"group_size, zero_points and zeros are for int4, not {kind}")
     if tensor_scale is not None and kind != "nvfp4":
@@ -117,8 +123,39 @@ def prepare_weight(
     return _assembled(f"{wide.name}x{kind}", codes, None, _factors("scales", scales, len(codes)))
 
 
+def _stack(
+    weight: torch.Tensor, kind: str, options: dict[str, Any], tables: dict[str, torch.Tensor | None]
+) -> QuantizedWeight:
+    """One expert at a time, so that no more than one is ever held in f32."""
+    given: dict[str, Any] = {name: table for name, table in tables.items() if table is not None}
+    if not len(weight):
+        raise ValueError(f"weight is {list(weight.shape)}, which has no experts")
+    for name, table in given.items():
+        if table.ndim and len(table) != len(weight):
+            raise ValueError(f"{name} has shape {list(table.shape)}, and must start with the {len(weight)} experts")
+    experts = [
+        prepare_weight(each, kind, **options, **{name: x[index] if x.ndim else x for name, x in given.items()})
+        for index, each in enumerate(weight)
+    ]
+    if len({each.format for each in experts}) > 1:  # some f16 scales needed the room that zero points give
+        return _stack(weight, kind, options, {**tables, "zeros": torch.full_like(given["scales"], _MIDDLE_CODE)})
+    scales = [each.scales.view(torch.uint8) for each in experts if each.scales is not None]
+    factors = [each.factors.view(-1, 1) for each in experts if each.factors is not None]
+    first = experts[0]
+    return QuantizedWeight(
+        first.format,
+        (len(experts), *first.shape),
+        torch.stack([each.data for each in experts]),
+        None if first.scales is None else torch.cat(scales).view(first.scales.dtype),
+        torch.stack(factors) if factors else None,
+    )
+
+
 def decode_weight(entry: Format, data: torch.Tensor, scales: torch.Tensor | None, k: int) -> torch.Tensor:
     """The values in float64, less `QuantizedWeight.factors`."""
+    if data.ndim == 3:
+        by_matrix = [None] * len(data) if scales is None else scales.view(len(data), -1)
+        return torch.stack([decode_weight(entry, codes, each, k) for codes, each in zip(data, by_matrix, strict=True)])
     stored = data.view(torch.uint8)
     if has_spread_bits(entry):
         stored = _moved_bits(stored, [_SPREAD.index(bit) for bit in range(16)])
@@ -151,6 +188,10 @@ def prescaled_bits(entry: Format) -> tuple[int, int]:
 
 def random_weight(entry: Format, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Data and scales in exactly this format, for checking kernels. See `stored_size` for their magnitude."""
+    if x.ndim == 3:
+        datas, tables = zip(*(random_weight(entry, each) for each in x), strict=True)
+        flat = None if entry.scale is None else torch.cat([each.view(torch.uint8) for each in tables])
+        return torch.stack(datas), None if flat is None else flat.view(tables[0].dtype)
     kind = entry.name.removeprefix(f"{entry.a.name}x")
     if entry.scale is None:
         weight = _assembled(entry.name, quantize(x, kind).view(torch.uint8), None, None)

@@ -32,6 +32,7 @@ _MOST_EXPERTS, _MOST_GROUPS = 2048, 512  # a gate keeps their keys in shared mem
 _LOGITS = Input("logits", "*rows experts")
 _CHOSEN = [Output("weights", "*rows top_k", ("f32",)), Output("indices", "*rows top_k", INDICES)]
 _SORTED_IDS = Input("sorted_ids", "pairs", INDICES)
+_SUMMING_CONFIGS = ((256, 4), (128, 8), (128, 2))
 _PAIRS = {"pairs": lambda v: v.rows * v.top_k}
 
 
@@ -159,21 +160,29 @@ def compute_permutation(
     indices: Tensor,
     experts: int,
     *,
+    with_places: bool = False,
     sorted_ids: Tensor | None = None,
     offsets: Tensor | None = None,
+    tokens: Tensor | None = None,
+    places: Tensor | None = None,
     config: Knobs = None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """The int32 ids of the pairs, ordered by expert and then by id; and where each expert's start, as `grouped_gemm`
     takes that. Pairs that name no expert are left out, and the list ends with as many -1.
+
+    `with_places` also returns the token of each entry, for `grouped_gemm`'s `gather`; and where in the list each pair
+    is, for `combine`. Both have -1 for none.
     """
-    return run(COMPUTE_PERMUTATION, (indices, sorted_ids, offsets), (experts,), config)
+    return run(COMPUTE_PERMUTATION, (indices, sorted_ids, offsets, tokens, places), (experts, with_places), config)
 
 
-def _by_expert(v: Values) -> tuple[Tensor, Tensor]:
+def _by_expert(v: Values) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     named = v.indices.flatten().long()
-    experts, ids = torch.where((named >= 0) & (named < v.experts), named, v.experts).sort(stable=True)
+    is_named = (named >= 0) & (named < v.experts)
+    experts, ids = torch.where(is_named, named, v.experts).sort(stable=True)
     offsets = torch.searchsorted(experts, torch.arange(v.experts + 1, device=named.device))
-    return torch.where(experts < v.experts, ids, -1), offsets
+    sorted_ids = torch.where(experts < v.experts, ids, -1)
+    return sorted_ids, offsets, sorted_ids // v.top_k, torch.where(is_named, ids.argsort(), -1).view(v.indices.shape)
 
 
 COMPUTE_PERMUTATION = Operator(
@@ -182,8 +191,10 @@ COMPUTE_PERMUTATION = Operator(
         Input("indices", "*rows top_k"),
         Output("sorted_ids", "pairs", ("s32",)),
         Output("offsets", "bounds", ("s32",)),
+        Output("tokens", "pairs", ("s32",), when="with_places"),
+        Output("places", "*rows top_k", ("s32",), when="with_places"),
     ],
-    options={"experts": SIZE},
+    options={"experts": SIZE, "with_places": FLAG},
     dtypes=INDICES,
     sizes={"rows": 77, "top_k": 3, "experts": 6},
     derived={**_PAIRS, "bounds": lambda v: v.experts + 1},
@@ -268,12 +279,40 @@ UNPERMUTE = Operator(
     sizes=_SIZES,
     derived=_PAIRS,
     check=_check_pairs,
-    kernels=[
-        PlainKernel(
-            "moe/unpermute.cuh.j2", name="moe/unpermute", configs=((256, 4), (128, 8), (128, 2)), workspace=True
-        )
-    ],
+    kernels=[PlainKernel("moe/unpermute.cuh.j2", name="moe/unpermute", configs=_SUMMING_CONFIGS, workspace=True)],
     formula=_combined,
     samples=_shuffled,
+    atol=lambda v: {"out": 1e-6 * v.top_k},
+)
+
+
+def combine(
+    permuted: Tensor, places: Tensor, weights: Tensor | None = None, *, out: Tensor | None = None, config: Knobs = None
+) -> Tensor:
+    """For each token, the sum of the rows that its `places` name, each times its weight if there are any. A negative
+    place adds nothing, and one past the last row gives NaN. It is `unpermute` in one kernel.
+    """
+    return run(COMBINE, (permuted, places, weights, out), (), config)
+
+
+def _summed(v: Values) -> Tensor:
+    rows = gathered(v.permuted, v.places.flatten()).view(v.rows, v.top_k, v.cols)
+    return (rows if v.weights is None else rows * torch.where(v.places < 0, 0, v.weights)[..., None]).sum(1)
+
+
+COMBINE = Operator(
+    combine,
+    tensors=[
+        Input("permuted", "pairs cols"),
+        Input("places", "*rows top_k", ("s32",)),
+        Input("weights", "*rows top_k", FLOATS, optional=True),
+        Output("out", "*rows cols"),
+    ],
+    sizes=_SIZES,
+    derived=_PAIRS,
+    check=_check_pairs,
+    kernels=[PlainKernel("moe/combine.cuh.j2", name="moe/combine", configs=_SUMMING_CONFIGS)],
+    formula=_summed,
+    samples=lambda v, draw: {"places": torch.where(draw.uniform(v.pairs) < 0.1, -1, draw.permutation(v.pairs))},
     atol=lambda v: {"out": 1e-6 * v.top_k},
 )

@@ -11,6 +11,7 @@ from opengemm.dispatch.emit import Destination, emit_pair, target_gpu
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops import (
     activation,
+    activation_backward,
     convolution,
     elementwise,
     embedding,
@@ -37,6 +38,7 @@ from opengemm.spec.op import FOR_OWN_OPERATORS, Op
 _FAMILIES = [
     api,
     activation,
+    activation_backward,
     decode,
     flash,
     convolution,
@@ -58,6 +60,7 @@ OF_FILES: Mapping[str, Op[Any]] = ChainMap(OPS, {Program.name: Program.blank()})
 _MADE_OF = {
     "linear": "gemm",
     "fused_linear_cross_entropy": "gemm and cross_entropy",
+    "moe": "compute_permutation, grouped_gemm and combine",
     "global_grad_norm": "l2_norm",
 }
 

@@ -17,7 +17,10 @@ from opengemm.pytorch.library import argument_names
 
 def _one_product(v: Values, scales: Tensor | None = None) -> int:
     entry = resolve_format(v.a.dtype, v.b.dtype, None if scales is None else scales.dtype, v.atype, v.btype)
-    return 2 * v.a.shape[-2] * v.b.shape[-2] * entry.a.values(v.a.shape[-1])
+    m, k = v.a.shape[-2], entry.a.values(v.a.shape[-1])
+    if getattr(v, "gather", None) is not None:
+        m, k = (len(v.gather), k) if v.b.ndim == 3 else (m, len(v.gather))
+    return 2 * m * v.b.shape[-2] * k
 
 
 def _products(v: Values, scales: Tensor | None = None) -> int:

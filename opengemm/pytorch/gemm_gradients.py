@@ -1,18 +1,20 @@
-"""The gradients of `gemm`, and so of `linear`."""
+"""The gradients of `gemm`, and so of `linear`; and those of `grouped_gemm`."""
 
 import functools
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from opengemm.formats.table import Format, resolve_format
-from opengemm.ops import activation
+from opengemm.ops.activation_backward import activation_backward
 from opengemm.ops.declared import Values
 from opengemm.ops.declared.types import FLOAT_DTYPES
+from opengemm.ops.embedding import embedding_backward
 from opengemm.ops.f16_range import factor_for, largest_row
 from opengemm.ops.gemm import epilogue_arguments
-from opengemm.ops.gemm.api import gemm, gemm_dynamic_k, interleave
-from opengemm.ops.gemm.problem import GATED
+from opengemm.ops.gemm.api import gemm, gemm_dynamic_k, grouped_gemm
+from opengemm.ops.gemm.group_gradients import sums_by_group, weight_gradient
 from opengemm.pytorch.autograd import Gradient
 
 _FLOAT_FORMATS = ("bf16", "f16", "tf32", "f32")
@@ -86,13 +88,39 @@ def _before_activation(v: Values) -> Tensor:
     if v.atype is None and v.a.dtype in FLOAT_DTYPES:
         same["atype"] = v.a.dtype  # which keeps autocast away
     sums = gemm(v.a, v.b, v.sfa, v.sfb, out_dtype=grad.dtype, **same)
-    backward, form = getattr(activation, f"{name.removesuffix('_tanh')}_backward"), (True,) * name.endswith("_tanh")
-    if name not in GATED:
-        return backward(grad, sums, *form)
-    if v.gate_layout == "halves":
-        return torch.cat(backward(grad, *sums.chunk(2, -1), *form), -1)
-    grad_gate, grad_up = backward(grad, sums[..., 0::2].contiguous(), sums[..., 1::2].contiguous(), *form)
-    return interleave(grad_gate, grad_up, dim=-1)
+    return cast(Tensor, activation_backward(grad, sums, name, v.gate_layout or "halves"))
+
+
+def _grouped_gradients(v: Values) -> dict[str, Tensor | str]:
+    entry = _format_of(v.a.dtype, v.b.dtype, None, v.atype, v.btype)
+    if entry.name not in ("bf16", "f16") or v.scale_a is not None or v.scale_b is not None:
+        return dict.fromkeys(v.shapes, "has a gradient only for operands in bf16 or f16, with no factors")
+    wide, name = v.grad_out, epilogue_arguments.activation_name(v.activation, 0)
+    if name != "none":
+        wide = wide.to(_with_f32_range(wide.dtype))
+        same = {"gather": v.gather, "bias": v.bias, "portable": v.portable}
+        sums = grouped_gemm(v.a, v.b, v.offsets, atype=entry.name, out_dtype=wide.dtype, **same)
+        wide = activation_backward(wide, sums, name, v.gate_layout or "halves", gate_constants=v.gate_constants)
+    if v.with_pre_activation:
+        wide = wide + v.grad_pre_activation
+    if v.a.dtype == torch.float16:  # what lies in no group must not set the factor
+        rows = torch.arange(len(wide), device=wide.device)[:, None]
+        wide = torch.where((v.offsets[0] <= rows) & (rows < v.offsets[-1]), wide, 0)
+    grad, factor = _as_operand(wide, v.a.dtype)
+
+    found: dict[str, Tensor | str] = {}
+    if "bias" in v.shapes:
+        by_group = sums_by_group(grad, v.offsets) * (1 if factor is None else factor)
+        found["bias"] = (by_group if v.bias.numel() == by_group.numel() else by_group.sum(0)).view(v.bias.shape)
+    if "a" in v.shapes:
+        by_row = grouped_gemm(grad, v.b.mT, v.offsets, atype=entry.name, out_dtype=v.a.dtype, scale_a=factor)
+        tokens = len(v.a)
+        found["a"] = by_row if v.gather is None else embedding_backward(by_row, v.gather.clamp(max=tokens - 1), tokens)
+    if "b" in v.shapes and v.gather is None:
+        found["b"] = weight_gradient(grad, None, v.a, v.offsets, v.b, factor)
+    elif "b" in v.shapes:
+        found["b"] = weight_gradient(v.a, v.gather, grad, v.offsets, v.b.mT, factor).mT
+    return found
 
 
 def _decoded_columns(v: Values, entry: Format) -> tuple[Tensor, Tensor | None]:
@@ -103,3 +131,4 @@ def _decoded_columns(v: Values, entry: Format) -> tuple[Tensor, Tensor | None]:
 
 
 GEMM_GRADIENT = Gradient(_gradients, saves="a b sfa sfb c bias scale_a scale_b")
+GROUPED_GRADIENT = Gradient(_grouped_gradients, saves="a b offsets gather bias scale_a scale_b")

@@ -14,7 +14,7 @@ from opengemm.ops.rope import rope_backward
 from opengemm.pytorch.attention_gradients import DENSE_GRADIENT, PACKED_GRADIENT
 from opengemm.pytorch.autograd import Gradient
 from opengemm.pytorch.composites import FUSED_LOSS
-from opengemm.pytorch.gemm_gradients import GEMM_GRADIENT
+from opengemm.pytorch.gemm_gradients import GEMM_GRADIENT, GROUPED_GRADIENT
 
 
 def _by_kernel(backward: Callable[..., Any], inputs: str, options: str = "", gives: str = "") -> Gradient:
@@ -69,6 +69,7 @@ def _fused_cross_entropy(v: Values) -> dict[str, Tensor | None]:
 
 GRADIENTS = {
     "gemm": GEMM_GRADIENT,
+    "grouped_gemm": GROUPED_GRADIENT,
     "relu": Gradient(_relu, "out"),
     "silu": _by_kernel(activation.silu_backward, "x"),
     "gelu": _by_kernel(activation.gelu_backward, "x", "tanh_approx"),

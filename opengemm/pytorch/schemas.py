@@ -95,12 +95,16 @@ def _setting(name: str, kind: Option) -> Setting:
 
 
 def _gemm_slot(op: Gemm, name: str) -> Slot:
-    return _slot(Output(name, "") if name in op.outputs else Input(name, "", optional=name not in op.required))
+    if name in op.outputs:
+        return _slot(Output(name, "", when="" if name == "out" else f"with_{name}"))
+    return _slot(Input(name, "", optional=name not in op.required))
 
 
 def _gemm_setting(name: str) -> Setting:
     if name in ("alpha", "beta"):
         return Setting(name, "float", epilogue_arguments.factor)
+    if name == "gate_constants":
+        return _setting(name, epilogue_arguments.GATE_CONSTANTS)
     return _setting(name, TYPE if name.endswith("type") or name in ("activation", "gate_layout") else FLAG)
 
 

@@ -53,8 +53,8 @@ def gemm(
             block-scaled; a's type for a prepared weight.
         c: Broadcasts to [M, N]. It needs a `beta`, and is not read when that is 0.
         bias: [N], in f32, bf16 or f16.
-        activation: relu, gelu, gelu_tanh or silu. With swiglu, geglu or geglu_tanh, b holds a gate and an up
-            projection, and the result has N / 2 columns.
+        activation: relu, relu2 (its square), gelu, gelu_tanh or silu. With swiglu, geglu or geglu_tanh, b holds a
+            gate and an up projection, and the result has N / 2 columns.
         gate_layout: Needed with those three. With "halves", b's rows are all the gates and then all the ups. With
             "interleaved" they alternate, as `interleave` gives them.
         scale_a, scale_b: f32 factors: one value, [rows, 1], or for fp8 [M, K/128] and [N/128, K/128].
@@ -132,23 +132,26 @@ def _folds_by_itself(x: torch.Tensor, bias: object, n: int) -> bool:
 
 def grouped_gemm(
     a: torch.Tensor,
-    b: torch.Tensor,
+    b: torch.Tensor | QuantizedWeight,
     offsets: torch.Tensor,
     out: torch.Tensor | None = None,
     atype: object = None,
     btype: object = None,
     *,
+    gather: torch.Tensor | None = None,
     out_dtype: object = None,
     bias: torch.Tensor | None = None,
     activation: str | None = None,
     gate_layout: str | None = None,
+    gate_constants: tuple[float | None, float | None, float, float] | None = None,
+    with_pre_activation: bool = False,
     scale_a: torch.Tensor | None = None,
     scale_b: torch.Tensor | None = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
     portable: bool = False,
     config: Mapping[str, Any] | None = None,
-) -> torch.Tensor:
+) -> Any:
     """Multiplies rows offsets[e] to offsets[e + 1] - 1 of a[M, K] by b[e].T, for each of b's [E, N, K] matrices.
 
     `offsets` is int32 [E + 1], and only the GPU reads it, so a captured graph follows its changes. Groups may have any
@@ -156,12 +159,23 @@ def grouped_gemm(
     to M, make all of the result NaN; for an s32 result they stop the kernel, as a device assert does.
 
     `bias` and `scale_b` may have E in front, for a value per group. The rest is as in `gemm`.
+
+    Args:
+        b: May be a stack from `prepare_weight`.
+        gather: int32 [M]. The product is then of `a[gather]`, which is never stored; `a` is bf16 or f16. An entry that
+            is in a group and names no row stops the kernel, as a device assert does.
+        gate_constants: (gate_limit, up_limit, sigmoid_scale, up_offset), as `moe` describes them.
+        with_pre_activation: Also return the [M, N] values that the activation was applied to.
     """
+    sfb = None
     if type(b) is QuantizedWeight:
-        raise TypeError("b is a prepared weight, which is one matrix; grouped_gemm takes an [E, N, K] tensor")
+        if out is None and may_autocast():
+            (a,) = lowered(a=a)
+        b, sfb, scale_b, atype = unwrap_weight(a, b, None, scale_b, atype)
     check_gate_layout(activation, gate_layout)
-    options = (atype, btype, out_dtype, activation, gate_layout, fast_accum, batch_invariant, portable)
-    return run(GROUPED_GEMM, (a, b, offsets, bias, scale_a, scale_b, out), options, config)
+    of_activation = (activation, gate_layout, gate_constants, with_pre_activation)
+    options = (atype, btype, out_dtype, *of_activation, fast_accum, batch_invariant, portable)
+    return run(GROUPED_GEMM, (a, b, offsets, gather, sfb, bias, scale_a, scale_b, out, None), options, config)
 
 
 def gemm_dynamic_k(
@@ -172,6 +186,7 @@ def gemm_dynamic_k(
     atype: object = None,
     btype: object = None,
     *,
+    gather: torch.Tensor | None = None,
     out_dtype: object = None,
     alpha: float = 1.0,
     beta: float | None = None,
@@ -184,10 +199,11 @@ def gemm_dynamic_k(
 
     The operands are bf16, f16 or f32. With `offsets`, which are int32 [E + 1], the result is [E, M, N]: matrix e sums
     over K from offsets[e] up to offsets[e + 1]. Only the GPU reads them. If they fall, or lie outside 0 to K, they stop
-    the kernel, as a device assert does. Such groups need bf16 or f16. It has no gradient. The rest is as in `gemm`.
+    the kernel, as a device assert does. Such groups need bf16 or f16. With them, an int32 [K] `gather` makes the
+    product one of `a[:, gather]`, as in `grouped_gemm`. It has no gradient. The rest is as in `gemm`.
     """
     options = (atype, btype, out_dtype, alpha, 0.0 if beta is None else beta, portable)
-    return run(GEMM_DYNAMIC_K, (a, b, offsets, c_if_read(c, beta), scale_a, out), options, config)
+    return run(GEMM_DYNAMIC_K, (a, b, offsets, gather, c_if_read(c, beta), scale_a, out), options, config)
 
 
 GEMM.function, GROUPED_GEMM.function, GEMM_DYNAMIC_K.function = gemm, grouped_gemm, gemm_dynamic_k
@@ -222,6 +238,6 @@ def unwrap_weight(
     """The b, sfb, scale_b and atype that a prepared weight stands for."""
     if sfb is not None or scale_b is not None or atype is not None:
         raise ValueError("a prepared weight brings its own scales and format, so drop sfb, scale_b and atype")
-    if isinstance(a, torch.Tensor) and (not a.ndim or a.shape[-1] != weight.shape[1]):
+    if isinstance(a, torch.Tensor) and (not a.ndim or a.shape[-1] != weight.shape[-1]):
         raise ValueError(f"a is {list(a.shape)} and the weight is {list(weight.shape)}; they must have the same K")
     return weight.data, weight.scales, weight.factors, weight.format

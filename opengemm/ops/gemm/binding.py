@@ -11,7 +11,7 @@ from opengemm.formats.elements import ELEMENTS, Element, canonical_name, parse_e
 from opengemm.formats.packing import values_per_group
 from opengemm.formats.scales import blocked_size
 from opengemm.formats.table import Format, resolve_format
-from opengemm.ops.gemm import epilogue_arguments, placement
+from opengemm.ops.gemm import epilogue_arguments, groups, placement
 from opengemm.ops.gemm.problem import (
     DYNAMIC_K_FORMATS,
     GATED,
@@ -45,8 +45,11 @@ def bind(
     portable: Any = False,
     sftype: object = None,
     dynamic_k: bool = False,
+    gate_constants: object = None,
+    with_pre_activation: Any = False,
 ) -> GemmCall:
-    for name, flag in (("fast_accum", fast_accum), ("batch_invariant", batch_invariant), ("portable", portable)):
+    flags = {"fast_accum": fast_accum, "batch_invariant": batch_invariant, "portable": portable}
+    for name, flag in {**flags, "with_pre_activation": with_pre_activation}.items():
         if isinstance(flag, torch.Tensor) or flag not in (False, True):
             raise TypeError(f"{name} must be True or False, got {flag!r}")
     alpha, beta = epilogue_arguments.factor("alpha", alpha), epilogue_arguments.factor("beta", beta)
@@ -59,9 +62,12 @@ def bind(
         raise ValueError("sfa and sfb go together: give both or neither")
     a, b = placement.stacked(tensors["a"]), placement.stacked(tensors["b"])
     entry = resolve_format(a.dtype, b.dtype, tensors["sfa"].dtype if "sfa" in tensors else None, atype, btype, sftype)
-    m, n, k = _sizes(tensors["a"], tensors["b"], entry)
-    if grouped and entry.scale:
-        raise ValueError(f"grouped_gemm takes no block-scaled format such as {entry.name}; use fp8 with factors")
+    m, n, k = _sizes(groups.gathered(tensors, entry, dynamic_k), tensors["b"], entry)
+    is_block_scaled = entry.scale and not entry.is_weight_only
+    if grouped and is_block_scaled:
+        raise ValueError(
+            f"grouped_gemm takes no block-scaled format such as {entry.name}; use prepared weights, or fp8 with factors"
+        )
     if dynamic_k:
         _check_dynamic_k(entry, grouped_k)
     _check_block_scales(tensors, entry, m, n, k)
@@ -69,6 +75,8 @@ def bind(
     fields, stacks = epilogue_arguments.bind_tensors(tensors, entry, batch, m, n, k, grouped)
     fields.update(alpha=alpha != 1, activation=epilogue_arguments.activation_name(activation, n))
     fields["halves"] = epilogue_arguments.takes_halves(fields["activation"], gate_layout, n, fields.get("scale_b"))
+    scalars = epilogue_arguments.gate_scalars(fields["activation"], gate_constants)
+    fields.update(gate_constants=bool(scalars), pre_activation=bool(with_pre_activation) or "pre_activation" in tensors)
     in_floats = bool(stacks) or alpha != 1 or fields["activation"] != "none"
     result = _result_type(entry, tensors.get("out"), out_dtype, in_floats)
     if entry.a.is_integer and not (result.is_integer and (out_dtype is not None or "out" in tensors)):
@@ -77,13 +85,14 @@ def bind(
     out = tensors.get("out") or Layout.contiguous(shape, result.dtype)
     if out.shape != shape:
         raise ValueError(f"out has shape {list(out.shape)}, but the product is {list(shape)}")
+    if fields["pre_activation"]:
+        groups.check_pre_activation(tensors.get("pre_activation"), fields["activation"], (m, n), result.dtype)
     stacks.update(a=a, b=b, out=placement.stacked(out))
     if batch is not None and "offsets" not in tensors and (folded := _folded(stacks, batch, m, fields)):
         stacks, m, batch = folded, batch * m, None
-    if batch is not None and entry.scale:
-        raise ValueError(f"{entry.name} takes a batch only if it has one b and evenly spaced rows; use og.linear")
 
     tuned_k = k_bucket(-(-k // batch) if grouped_k and batch else k) if dynamic_k else k
+    busy = min(batch, m) if grouped and batch else batch  # with few rows, most groups are empty
     problem = GemmProblem(
         arch=arch,
         dtype=entry.name,
@@ -91,12 +100,13 @@ def bind(
         m=bucket(-(-m // batch) if grouped and batch else m),
         n=n,
         k=tuned_k,
-        batch=0 if batch is None else _batch_bucket(batch, n * (max(m, tuned_k) if grouped_k else tuned_k)),
+        batch=0 if busy is None else _batch_bucket(busy, n * (max(m, tuned_k) if grouped_k else tuned_k)),
         shared_a=batch is not None and a.strides[0] == 0,
         shared_b=batch is not None and b.strides[0] == 0,
         grouped=grouped,
         grouped_k=grouped_k,
         dynamic_k=dynamic_k and k > 0,
+        gathers="gather" in tensors,
         batch_invariant=bool(batch_invariant),
         portable=bool(portable),
         **fields,
@@ -108,7 +118,10 @@ def bind(
         placed.update(placement.operand_flags(problem, name, stacks[name]))
     problem = replace(problem, fast_accum=bool(fast_accum) and has_narrow_accumulator(problem), **placed)
     sizes = {"m": m, **({"k": k} if problem.dynamic_k else {}), **({} if batch is None else {"batch": batch})}
-    return make_call(problem, sizes, {name: stack.strides for name, stack in stacks.items()}, alpha, beta)
+    if problem.gathers:
+        sizes["tokens"] = tensors["a"].shape[dynamic_k]
+    strides = {name: stack.strides for name, stack in stacks.items()}
+    return make_call(problem, sizes, strides, {"alpha": alpha, "beta": beta, **scalars})
 
 
 def infer_outputs(given: Mapping[str, Layout], options: Mapping[str, Any]) -> dict[str, tuple[Any, torch.dtype]]:
@@ -124,8 +137,14 @@ def infer_outputs(given: Mapping[str, Layout], options: Mapping[str, Any]) -> di
         batch = b.shape[:1]
     elif "offsets" in given and len(b.shape) == 2:  # groups along K
         batch = (given["offsets"].shape[0] - 1,)
-    shape = (*batch, a.shape[-2], b.shape[-2] // 2 if activation in GATED else b.shape[-2])
-    return {"out": (shape, result.dtype)}
+    m, n = rows_of_result(given), b.shape[-2]
+    outputs = {"out": ((*batch, m, n // 2 if activation in GATED else n), result.dtype)}
+    return {**outputs, "pre_activation": ((m, n), result.dtype)} if options.get("with_pre_activation") else outputs
+
+
+def rows_of_result(given: Mapping[str, Layout]) -> int:
+    gathers_rows = "gather" in given and len(given["b"].shape) == 3
+    return given["gather"].shape[0] if gathers_rows else given["a"].shape[-2]
 
 
 def has_narrow_accumulator(problem: GemmProblem) -> bool:
@@ -147,9 +166,9 @@ def batch_size(tensors: Mapping[str, Layout], dynamic_k: bool = False) -> int | 
             raise TypeError(f"{name} must be a torch.Tensor, got None")
     a, b = tensors["a"].shape, tensors["b"].shape
     if "offsets" in tensors and dynamic_k:
-        return _groups_along_k(a, b, tensors["offsets"])
+        return groups.count_along_k(a, b, tensors["offsets"])
     if "offsets" in tensors:
-        _check_groups(a, b, tensors["offsets"])
+        groups.check_along_m(a, b, tensors["offsets"])
     for name, shape in (("a", a), ("b", b)):
         if len(shape) not in (2, 3):
             cure = "og.linear takes any leading dimensions" if name == "a" else "use b.reshape(-1, K)"
@@ -167,34 +186,6 @@ def _batch_bucket(batch: int, weights_each: int) -> int:
     while size < min(batch, _LARGEST_BATCH_BUCKET) and (size < 8 or 2 * size * weights_each <= _MOST_TUNED_WEIGHTS):
         size *= 2
     return size
-
-
-def _check_groups(a: tuple[int, ...], b: tuple[int, ...], offsets: Layout) -> None:
-    if len(a) != 2 or len(b) != 3:
-        raise ValueError(f"a must be [rows, K] and b [groups, N, K]; got {list(a)} and {list(b)}")
-    _check_offsets(offsets, b[0])
-
-
-def _groups_along_k(a: tuple[int, ...], b: tuple[int, ...], offsets: Layout) -> int:
-    if len(a) != 2 or len(b) != 2:
-        raise ValueError(f"with offsets, a must be [M, K] and b [N, K]; got {list(a)} and {list(b)}")
-    groups = max(offsets.numel - 1, 0)
-    if groups > LARGEST_BATCH:
-        raise ValueError(f"offsets has shape {list(offsets.shape)}; there may be at most {LARGEST_BATCH} groups")
-    _check_offsets(offsets, groups)
-    return groups
-
-
-def _check_offsets(offsets: Layout, groups: int) -> None:
-    if offsets.dtype != torch.int32:
-        raise TypeError(f"offsets is {offsets.dtype}, and must be int32; use offsets.int(), as cumsum gives int64")
-    if offsets.shape != (groups + 1,):
-        raise ValueError(
-            f"offsets has shape {list(offsets.shape)}, but {groups} groups need [{groups + 1}]: "
-            "where the first starts, usually 0, and then where each ends"
-        )
-    if groups and offsets.strides != (1,):
-        raise ValueError("offsets must be contiguous; pass offsets.contiguous()")
 
 
 def _check_dynamic_k(entry: Format, has_groups: bool) -> None:
@@ -233,7 +224,7 @@ def _check_block_scales(tensors: Mapping[str, Layout], entry: Format, m: int, n:
         raise ValueError(f"{entry.name} takes matrices, not batches, since sfa and sfb each describe one")
     for name in given:
         scales, rows, columns = tensors[name], m if name == "sfa" else n, entry.scale_columns(k)
-        size = blocked_size(rows, columns)
+        size = blocked_size(rows, columns) * math.prod(tensors[name[-1]].shape[:-2])
         if scales.dtype not in (entry.sf_dtype, torch.uint8):
             raise TypeError(f"{name} is {scales.dtype}, but {entry.name} scales are {entry.sf_dtype}")
         if len(scales.shape) != 1:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from opengemm.ops.gemm import wording
 from opengemm.ops.gemm.decoding import Decoding
 from opengemm.ops.gemm.epilogue import Epilogue, Input, Step
+from opengemm.ops.gemm.epilogue_arguments import GATE_CONSTANTS
 from opengemm.ops.gemm.operands import Operand
 from opengemm.ops.gemm.problem import GATED, GemmProblem
 from opengemm.ops.gemm.tensors import AXES, slots
@@ -48,6 +49,8 @@ def shared_context(
         "b": b,
         "x": b if config.swap_ab else a,
         "y": a if config.swap_ab else b,
+        # The operands that TMA loads.
+        "boxed": ["x", "y"] if not problem.gathers else ["x"] if config.swap_ab else ["y"],
         "decode": Decoding.of(problem) if problem.decoded else None,
         "decodes_in_registers": fused,
         "epilogue": epilogue,
@@ -77,11 +80,12 @@ def epilogue_of(problem: GemmProblem) -> Epilogue:
     if problem.bias != "none":
         steps.append(Step(adds=True, input=_input(problem, "bias", problem.bias, by_col=True)))
     function = None if problem.activation == "none" else GATED.get(problem.activation, problem.activation)
-    return Epilogue(tuple(steps), function, problem.is_gated)
+    constants = tuple(GATE_CONSTANTS.parts) * problem.gate_constants
+    return Epilogue(tuple(steps), function, problem.is_gated, constants)
 
 
 def _input(problem: GemmProblem, name: str, dtype: str = "f32", by_row: bool = False, by_col: bool = False) -> Input:
-    slot = slots(problem, {"m": 1, "batch": 1})[name]
+    slot = slots(problem, {"m": 1, "batch": 1, "tokens": 1})[name]
     strides = [f"{name}_{axis}_stride" if axis in slot.sizes and axis not in slot.fixed else None for axis in AXES]
     return Input(name, dtype, by_row, by_col, tuple(strides))
 

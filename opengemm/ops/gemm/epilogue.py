@@ -39,6 +39,7 @@ class Epilogue:
     steps: tuple[Step, ...] = ()
     function: str | None = None
     is_gated: bool = False  # each even column goes through the function, and is multiplied by the next
+    constants: tuple[str, ...] = ()  # the scalars that change a gate
 
     def __bool__(self) -> bool:
         return bool(self.steps or self.function)
@@ -49,7 +50,7 @@ class Epilogue:
 
     @property
     def scalars(self) -> list[str]:
-        return [step.scalar for step in self.steps if step.scalar]
+        return [*(step.scalar for step in self.steps if step.scalar), *self.constants]
 
     @property
     def vectors(self) -> list[Input]:

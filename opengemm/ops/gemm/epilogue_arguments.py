@@ -8,10 +8,24 @@ import torch
 
 from opengemm.formats.elements import canonical_name
 from opengemm.formats.table import Format
+from opengemm.ops.declared.parameters import Extra, Real
 from opengemm.ops.gemm.placement import stacked
 from opengemm.ops.gemm.problem import ACTIVATIONS, FLOAT_TYPES, GATE_LAYOUTS, GATED
 from opengemm.ops.gemm.tensors import factor_shapes
 from opengemm.spec.layout import Layout
+
+_NO_LIMIT = torch.finfo(torch.float32).max
+# With these, swiglu is (clamp(up, -up_limit, up_limit) + up_offset) * g * sigmoid(sigmoid_scale * g), where g is
+# min(gate, gate_limit).
+GATE_CONSTANTS = Extra(
+    {
+        "gate_limit": Real(example=1.25, when_none=_NO_LIMIT),
+        "up_limit": Real(smallest=0, example=1.5, when_none=_NO_LIMIT),
+        "sigmoid_scale": Real(example=1.702),
+        "up_offset": Real(example=1.0),
+    },
+    off=(_NO_LIMIT, _NO_LIMIT, 1.0, 0.0),
+)
 
 
 def factor(name: str, value: object) -> float:
@@ -53,6 +67,13 @@ def takes_halves(activation: str, gate_layout: object, n: int, scale_b: object) 
     if gate_layout == "halves" and scale_b == "block" and n % 16:
         raise ValueError(f"halves with 128x128 factors need an N that is a multiple of 16, and b has {n} rows")
     return gate_layout == "halves"
+
+
+def gate_scalars(activation: str, gate_constants: object) -> dict[str, float]:
+    scalars = GATE_CONSTANTS.scalars_of(GATE_CONSTANTS.parse("gate_constants", gate_constants))
+    if scalars and activation != "swiglu":
+        raise ValueError(f"limits, a sigmoid's scale and an offset are for swiglu, and the activation is {activation}")
+    return scalars
 
 
 def bind_tensors(

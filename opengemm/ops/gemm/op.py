@@ -8,6 +8,7 @@ import torch
 
 from opengemm.formats.table import DTYPES, parse_format
 from opengemm.ops.gemm import binding, peer, reference, samples, tensors, wording
+from opengemm.ops.gemm.epilogue_arguments import GATE_CONSTANTS
 from opengemm.ops.gemm.kernels import KERNELS
 from opengemm.ops.gemm.problem import DYNAMIC_K_FORMATS, GATE_LAYOUTS, GemmProblem, k_bucket
 from opengemm.ops.gemm.tensors import GemmCall
@@ -16,6 +17,7 @@ from opengemm.spec.op import Op, Tensors
 from opengemm.spec.problem import bucket
 
 _ACTIVATION = ("activation", "gate_layout")
+_OF_EXPERTS = ("gate_constants", "with_pre_activation")
 _FLAGS = ("fast_accum", "batch_invariant", "portable")
 
 
@@ -26,7 +28,7 @@ class Gemm(Op[GemmProblem]):
     tensor_names: tuple[str, ...] = ("a", "b", "sfa", "sfb", "c", "bias", "scale_a", "scale_b", "out")
     option_names: tuple[str, ...] = ("atype", "btype", "out_dtype", "alpha", "beta", *_ACTIVATION, *_FLAGS)
     required: tuple[str, ...] = ("a", "b")
-    lacks: tuple[str, ...] = ("groups",)  # of the options with which calls are made from sizes
+    lacks: tuple[str, ...] = ("groups", "gather", *_OF_EXPERTS)  # of the options with which calls are made from sizes
     in_place = (("out", "c"),)
     dtypes: tuple[str, ...] = tuple(DTYPES)
     size_names: tuple[str, ...] = ("m", "n", "k")
@@ -72,7 +74,8 @@ class Gemm(Op[GemmProblem]):
 
     def output_shape(self, name: str, call: GemmCall, given: Mapping[str, Layout]) -> tuple[int, ...]:
         batch = None if call.problem.grouped else binding.batch_size(given, call.problem.grouped_k)
-        return (*(() if batch is None else (batch,)), given["a"].shape[-2], call.problem.out_cols)
+        cols = call.problem.out_cols if name == "out" else call.problem.n
+        return (*(() if batch is None else (batch,)), binding.rows_of_result(given), cols)
 
     def has_work(self, call: GemmCall) -> bool:
         """With K = 0 the sums are zeros, and so is the result unless something is added to them."""
@@ -81,7 +84,7 @@ class Gemm(Op[GemmProblem]):
         return all(call.sizes.values()) and problem.n > 0 and (problem.k > 0 or adds)
 
     def reference(self, call: GemmCall, inputs: Tensors) -> dict[str, torch.Tensor]:
-        return {"out": reference.reference(call, inputs)}
+        return reference.reference(call, inputs)
 
     def flops(self, call: GemmCall) -> int:
         products = 1 if call.problem.grouped or call.problem.grouped_k else call.sizes.get("batch", 1)
@@ -103,8 +106,9 @@ class Gemm(Op[GemmProblem]):
 
 class GroupedGemm(Gemm):
     name = "grouped_gemm"
-    tensor_names = ("a", "b", "offsets", "bias", "scale_a", "scale_b", "out")
-    option_names = ("atype", "btype", "out_dtype", *_ACTIVATION, *_FLAGS)
+    tensor_names = ("a", "b", "offsets", "gather", "sfb", "bias", "scale_a", "scale_b", "out", "pre_activation")
+    option_names = ("atype", "btype", "out_dtype", *_ACTIVATION, *_OF_EXPERTS, *_FLAGS)
+    outputs = gapped_outputs = ("out", "pre_activation")
     required = ("a", "b", "offsets")
     lacks = ("alpha", "beta", "batch", "groups")
     dtypes = tuple(name for name, entry in DTYPES.items() if entry.scale is None)
@@ -116,6 +120,14 @@ class GroupedGemm(Gemm):
             raise TypeError("offsets must be a torch.Tensor, got None")
         return binding.bind(arch, tensors, *options, **named_options)
 
+    def options_of(self, call: GemmCall) -> dict[str, Any]:
+        constants = GATE_CONSTANTS.value_from(call.others) if call.problem.gate_constants else None
+        return {
+            **super().options_of(call),
+            "gate_constants": constants,
+            "with_pre_activation": call.problem.pre_activation,
+        }
+
     def leaves_gaps(self, call: GemmCall) -> bool:
         return True
 
@@ -125,9 +137,9 @@ class GroupedGemm(Gemm):
 
 class DynamicKGemm(Gemm):
     name = "gemm_dynamic_k"
-    tensor_names = ("a", "b", "offsets", "c", "scale_a", "out")
+    tensor_names = ("a", "b", "offsets", "gather", "c", "scale_a", "out")
     option_names = ("atype", "btype", "out_dtype", "alpha", "beta", "portable")
-    lacks = ("bias", *_ACTIVATION, "scales", "fast_accum", "batch_invariant")
+    lacks = ("bias", *_ACTIVATION, *_OF_EXPERTS, "scales", "fast_accum", "batch_invariant")
     dtypes = DYNAMIC_K_FORMATS
 
     @staticmethod
@@ -159,6 +171,9 @@ def _variant(call: GemmCall) -> str:
         "bias": problem.bias != "none",
         problem.activation: problem.activation != "none",
         "halves": problem.halves,
+        "clamped": problem.gate_constants,
+        "with_sums": problem.pre_activation,
+        "gathered": problem.gathers,
     }
     return "".join(f"_{word}" for word, applies in words.items() if applies)
 

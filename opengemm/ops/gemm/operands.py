@@ -15,6 +15,7 @@ class Operand(NamedTuple):
     is_transposed: bool
     is_stack: bool  # each product has its own matrix
     is_paired: bool  # the rows of its two halves are taken in turn
+    is_gathered: bool
     is_repacked: bool
     is_decoded_first: bool
     has_edge: bool  # a box can be cut to the last rows only if boxes start at multiples of their height
@@ -36,6 +37,7 @@ class Operand(NamedTuple):
             is_transposed=is_transposed,
             is_stack=problem.batch > 0 and not getattr(problem, f"shared_{name}"),
             is_paired=problem.takes_halves and name == "b",
+            is_gathered=problem.gathers and name == "a" and (problem.grouped or problem.dynamic_k),
             is_repacked=getattr(problem, f"repack_{name}"),
             is_decoded_first=name in decoded_first(problem, fused),
             has_edge=not is_transposed and not {"a": problem.grouped, "b": problem.takes_halves}[name],

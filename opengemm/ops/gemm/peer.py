@@ -69,7 +69,10 @@ def _linear(problem: GemmProblem, tensors: Tensors) -> object:
 
 
 def _grouped_mm(tensors: Tensors) -> object:
-    return torch._grouped_mm(tensors["a"], tensors["b"].mT, tensors["offsets"][1:])
+    a, b = tensors["a"], tensors["b"]
+    if "gather" in tensors:
+        a = a.index_select(0, tensors["gather"]) if b.ndim == 3 else a.T.index_select(0, tensors["gather"]).T
+    return torch._grouped_mm(a, b.mT, tensors["offsets"][1:])
 
 
 def _scaled_mm(problem: GemmProblem) -> Peer:

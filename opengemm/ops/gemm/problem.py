@@ -14,7 +14,7 @@ OUT_TYPES = ("f32", "s32", "bf16", "f16")
 OUT_ORDERS = ("row", "col", "any")
 FLOAT_TYPES = ("f32", "bf16", "f16")
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}  # and the function of the gate
-ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", *GATED)
+ACTIVATIONS = ("relu", "relu2", "gelu", "gelu_tanh", "silu", *GATED)
 GATE_LAYOUTS = ("interleaved", "halves")
 DYNAMIC_K_FORMATS = ("bf16", "f16", "tf32", "f32")
 BLACKWELL_ARCHS = ("sm_100a", "sm_103a")
@@ -54,12 +54,15 @@ class GemmProblem(Problem):
     grouped: bool = False  # each product takes a range of the rows of one A and one C
     grouped_k: bool = False  # each product takes a range of the K of one A and one B
     dynamic_k: bool = False  # K is a run-time value
+    gathers: bool = False  # a list says which of A's rows the groups take; or of its columns, if they lie along K
 
     alpha: bool = False
     c: str = "none"  # its type
     bias: str = "none"  # its type
     activation: str = "none"
     halves: bool = False  # B holds all the gates and then all the ups
+    gate_constants: bool = False  # swiglu has limits, a scale and an offset
+    pre_activation: bool = False  # what the activation was applied to is stored too
     scale_a: str = "none"  # what one factor covers
     scale_b: str = "none"
     strided_along_n: bool = False  # c, bias or scale_b is not contiguous that way
@@ -84,6 +87,10 @@ class GemmProblem(Problem):
             raise ValueError(f"dynamic_k is for plain products in {', '.join(DYNAMIC_K_FORMATS)}")
         if self.halves and (self.transposed_b or not self.is_gated):
             raise ValueError("halves is for a gated activation, and a b that is not read transposed")
+        if self.gathers and not ((self.grouped or self.grouped_k) and self.format.a.bits == 16):
+            raise ValueError("gathers is for groups, and an a of bf16 or f16")
+        if (self.gate_constants and self.activation != "swiglu") or (self.pre_activation and not self.grouped):
+            raise ValueError("gate_constants is for swiglu, and pre_activation for groups of rows")
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name}={getattr(self, name)} is not one of {', '.join(choices)}")
@@ -99,6 +106,11 @@ class GemmProblem(Problem):
     @functools.cached_property
     def is_gated(self) -> bool:
         return self.activation in GATED
+
+    @functools.cached_property
+    def multiplies_sums(self) -> bool:
+        """Whether a result grows as the square of the sums."""
+        return self.is_gated or self.activation == "relu2"
 
     @functools.cached_property
     def out_cols(self) -> int:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch.nn import functional
@@ -14,6 +14,7 @@ from opengemm.formats.quantization import SCALE_BLOCK, decode, encode, quantize,
 from opengemm.formats.scales import from_blocked, to_blocked
 from opengemm.formats.table import Format
 from opengemm.formats.weights import decode_weight, random_weight, stored_size
+from opengemm.ops.gemm.epilogue_arguments import GATE_CONSTANTS
 from opengemm.ops.gemm.problem import GATED, GemmProblem
 from opengemm.ops.gemm.tensors import GemmCall, k_of, layouts
 from opengemm.spec.op import Tensors
@@ -21,6 +22,7 @@ from opengemm.spec.op import Tensors
 FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda x: x,
     "relu": functional.relu,
+    "relu2": lambda x: x.relu().square(),
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
@@ -40,11 +42,12 @@ def random_inputs(call: GemmCall, generator: torch.Generator) -> dict[str, torch
         return torch.empty(shape, dtype=torch.float32, device=generator.device).uniform_(low, high, generator=generator)
 
     for name in ("a", "b"):
-        x, element = uniform((*tensors[name].shape[:-1], problem.k)), entry.element(name)
+        k = tensors[name].shape[-1] if problem.gathers and name == "a" else problem.k
+        x, element = uniform((*tensors[name].shape[:-1], k)), entry.element(name)
         if name in entry.scaled_operands:
             # Blocks of unlike magnitude, so that a scale applied to the wrong block shows.
-            shifts = torch.randint(3, (len(x), -(-problem.k // entry.block)), generator=generator, device=x.device)
-            x /= 2.0 ** shifts.repeat_interleave(entry.block, 1)[:, : problem.k]
+            shifts = torch.randint(3, (*x.shape[:-1], -(-k // entry.block)), generator=generator, device=x.device)
+            x /= 2.0 ** shifts.repeat_interleave(entry.block, -1)[..., :k]
         if name == "b" and entry.is_weight_only:
             inputs[name], scales = random_weight(entry, x)
         elif name in entry.scaled_operands:
@@ -56,12 +59,15 @@ def random_inputs(call: GemmCall, generator: torch.Generator) -> dict[str, torch
                 None,
             )
         else:
-            inputs[name], scales = encode(x * _range(problem, element) if problem.is_gated else x, element), None
+            inputs[name], scales = encode(x * _range(problem, element) if problem.multiplies_sums else x, element), None
         if scales is not None:
             inputs[f"sf{name}"] = scales
     if "offsets" in tensors:
         length = problem.k if problem.grouped_k else call.sizes["m"]
         inputs["offsets"] = _ragged_offsets(call.sizes["batch"], length).to(generator.device)
+    if problem.gathers:
+        shape, device = tensors["gather"].shape, generator.device
+        inputs["gather"] = torch.randint(call.sizes["tokens"], shape, generator=generator, device=device).int()
     for name in filter(tensors.__contains__, ("c", "bias")):
         inputs[name] = uniform(tensors[name].shape).to(tensors[name].dtype)
     for name in filter(tensors.__contains__, ("scale_a", "scale_b")):
@@ -72,21 +78,35 @@ def random_inputs(call: GemmCall, generator: torch.Generator) -> dict[str, torch
     return inputs
 
 
-def reference(call: GemmCall, inputs: Tensors) -> torch.Tensor:
-    if not call.problem.grouped:
-        return _product(call, inputs)
+def reference(call: GemmCall, inputs: Tensors) -> dict[str, torch.Tensor]:
+    problem = call.problem
+    if problem.gathers:  # what lies in no group may name anything
+        lines = inputs["gather"].clamp(0, call.sizes["tokens"] - 1)
+        inputs = {**inputs, "a": inputs["a"].index_select(int(problem.grouped_k), lines)}
+    constants = GATE_CONSTANTS.value_from(call.others) if problem.gate_constants else None
+    if not problem.grouped:
+        out = activated(_sums(call, inputs), problem.activation, problem.halves, constants)
+        return {"out": out.expand(layouts(call)["out"].shape)}
     a = inputs["a"]
-    out = torch.zeros(len(a), call.problem.out_cols, dtype=torch.float64, device=a.device)
+    sums = torch.zeros(len(a), problem.n, dtype=torch.float64, device=a.device)
     offsets = inputs["offsets"].tolist()
     if any(start > end for start, end in itertools.pairwise([0, *offsets, len(a)])):
-        return out.fill_(torch.nan)
+        sums, offsets = sums.fill_(torch.nan), []
     for group, (start, end) in enumerate(itertools.pairwise(offsets)):
-        part = {name: inputs[name][group] for name in inputs.keys() & {"bias", "scale_b"}}
-        part.update(a=a[start:end], b=inputs["b"] if call.problem.shared_b else inputs["b"][group])
-        if "scale_a" in inputs:
-            part["scale_a"] = inputs["scale_a"][slice(None) if call.problem.scale_a == "tensor" else slice(start, end)]
-        out[start:end] = _product(call, part)
-    return out
+        if start < end:
+            sums[start:end] = _sums(call, _of_group(problem, inputs, group, slice(start, end)))
+    out = activated(sums, problem.activation, problem.halves, constants)  # each activation of 0 is 0
+    return {"out": out, "pre_activation": sums} if problem.pre_activation else {"out": out}
+
+
+def _of_group(problem: GemmProblem, inputs: Tensors, group: int, rows: slice) -> Tensors:
+    part = {name: inputs[name][group] for name in inputs.keys() & {"bias", "scale_b"}}
+    part.update(a=inputs["a"][rows], b=inputs["b"] if problem.shared_b else inputs["b"][group])
+    if "sfb" in inputs:
+        part["sfb"] = inputs["sfb"] if problem.shared_b else inputs["sfb"].view(len(inputs["b"]), -1)[group]
+    if "scale_a" in inputs:
+        part["scale_a"] = inputs["scale_a"][slice(None) if problem.scale_a == "tensor" else rows]
+    return part
 
 
 def gates_and_ups(x: torch.Tensor, halves: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -94,11 +114,16 @@ def gates_and_ups(x: torch.Tensor, halves: bool) -> tuple[torch.Tensor, torch.Te
     return (x[..., :half], x[..., half:]) if halves else (x[..., 0::2], x[..., 1::2])
 
 
-def activated(x: torch.Tensor, activation: str, halves: bool) -> torch.Tensor:
+def activated(x: torch.Tensor, activation: str, halves: bool, constants: Sequence[float] | None = None) -> torch.Tensor:
     if activation not in GATED:
         return FUNCTIONS[activation](x)
     gates, ups = gates_and_ups(x, halves)
-    return FUNCTIONS[GATED[activation]](gates) * ups
+    if constants is None:
+        return FUNCTIONS[GATED[activation]](gates) * ups
+    gate_limit, up_limit, sigmoid_scale, up_offset = constants
+    largest = torch.finfo(x.dtype).max  # torch refuses a limit that x's type cannot hold
+    gates, up_limit = gates.clamp(max=min(gate_limit, largest)), min(up_limit, largest)
+    return gates * (sigmoid_scale * gates).sigmoid() * (ups.clamp(-up_limit, up_limit) + up_offset)
 
 
 def tolerance(call: GemmCall, output: str = "out") -> tuple[float, float]:
@@ -108,7 +133,7 @@ def tolerance(call: GemmCall, output: str = "out") -> tuple[float, float]:
     if problem.has_epilogue:
         alpha, beta = abs(call.others.get("alpha", 1)), abs(call.others.get("beta", 0))
         rtol, atol = rtol + 1e-5, (atol * alpha + 1e-5 * (1 + beta)) * _STEEPEST_ACTIVATION
-        if problem.is_gated:  # the error of each factor, times the other
+        if problem.multiplies_sums and output == "out":  # the error of each factor, times the other
             rtol, atol = 2 * rtol, atol * (2 + beta + alpha * math.sqrt(min(problem.k, 4096)))
     if not problem.out_element.is_integer:  # half a step of the result's type, subnormal ones too
         limits = torch.finfo(problem.out_element.dtype)
@@ -135,7 +160,8 @@ def _error_of_sums(problem: GemmProblem) -> tuple[float, float]:
     return _F32_STEP, (k / products_at_once + _FURTHER_ADDITIONS) * _F32_STEP * _LARGEST_SUM * math.sqrt(k) / 3
 
 
-def _product(call: GemmCall, inputs: Tensors) -> torch.Tensor:
+def _sums(call: GemmCall, inputs: Tensors) -> torch.Tensor:
+    """What the activation is applied to."""
     problem, operands = call.problem, []
     for name, height in (("a", 1), ("b", SCALE_BLOCK)):
         values, kind = decoded_values(problem.format, name, inputs, k_of(call)), getattr(problem, f"scale_{name}")
@@ -157,8 +183,7 @@ def _product(call: GemmCall, inputs: Tensors) -> torch.Tensor:
         result = result + call.others["beta"] * inputs["c"].double()
     if "bias" in inputs:
         result = result + inputs["bias"].double().unsqueeze(-2)
-    result = activated(result, problem.activation, problem.halves)
-    return result if problem.grouped else result.expand(layouts(call)["out"].shape)
+    return result
 
 
 def decoded_values(entry: Format, name: str, inputs: Tensors, k: int) -> torch.Tensor:
@@ -177,7 +202,7 @@ def _range(problem: GemmProblem, element: Element) -> float:
     k = max(problem.k, 1)
     if not element.is_integer:
         return min(1.0, (4096 / k) ** 0.25)
-    room = 2**31 if problem.out != "f16" else math.sqrt(_LARGEST_F16) if problem.is_gated else _LARGEST_F16
+    room = 2**31 if problem.out != "f16" else math.sqrt(_LARGEST_F16) if problem.multiplies_sums else _LARGEST_F16
     return min(element.largest, max(1.0, math.sqrt(room / k)))
 
 

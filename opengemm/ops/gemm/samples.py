@@ -1,5 +1,6 @@
 """Calls made from sizes rather than from tensors: for the command line, for emitting and for tuning."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from opengemm.formats.scales import blocked_size
 from opengemm.formats.table import Format
 from opengemm.ops.gemm import placement
 from opengemm.ops.gemm.binding import check_k
+from opengemm.ops.gemm.epilogue_arguments import GATE_CONSTANTS
 from opengemm.ops.gemm.problem import GATED, LARGEST_BATCH, LARGEST_SIZE, OUT_TYPES, GemmProblem
 from opengemm.ops.gemm.tensors import GemmCall, factor_shapes, make_call, slots
 from opengemm.spec.fields import whole_number
@@ -18,6 +20,7 @@ from opengemm.spec.layout import Layout
 # As BLAS names the two operands of a row-major product. Ours, a @ b.T, is "nt".
 LAYOUTS = ("nt", "nn", "tn", "tt")
 SCALINGS = ("tensor", "row", "block")
+_TYPICAL_TOP_K = 8
 
 
 def operand_layouts(entry: Format, shape: Sequence[Any]) -> dict[str, Layout]:
@@ -35,7 +38,7 @@ def operand_layouts(entry: Format, shape: Sequence[Any]) -> dict[str, Layout]:
 
 
 def sample_layouts(entry: Format, shape: Sequence[Any], groups: Any, options: dict[str, Any]) -> dict[str, Layout]:
-    """Takes batch, layout, column_major, bias and scales out of `options`, and leaves those that `bind` takes."""
+    """Takes the options that describe tensors out of `options`, and leaves those that `bind` takes."""
     tensors = operand_layouts(entry, shape)
     m, n, k = map(int, shape)
     batch, order, scaling = options.pop("batch", None), options.pop("layout", "nt"), options.pop("scales", None)
@@ -45,6 +48,12 @@ def sample_layouts(entry: Format, shape: Sequence[Any], groups: Any, options: di
     if groups is not None:
         each_b = (whole_number("groups", groups, LARGEST_BATCH),)
         tensors["offsets"] = Layout.contiguous((each_b[0] + 1,), torch.int32)
+    if options.pop("gather", False):
+        tensors["gather"] = Layout.contiguous((m if groups is not None else k,), torch.int32)
+        seen = (_tokens(m), tensors["a"].shape[1]) if groups is not None else (m, _tokens(k))
+        tensors["a"] = tensors["a"]._replace(shape=seen)
+    if entry.is_weight_only and entry.scale:
+        tensors["sfb"] = Layout.contiguous((tensors["sfb"].numel * math.prod(each_b),), tensors["sfb"].dtype)
     for name, each, by_columns in (("a", each_a, order[0] == "t"), ("b", each_b, order[1] == "n")):
         tensors[name] = _dense((*each, *tensors[name].shape), tensors[name].dtype, by_columns)
 
@@ -59,7 +68,10 @@ def sample_layouts(entry: Format, shape: Sequence[Any], groups: Any, options: di
         tensors["scale_a"] = _dense((*each_a, *factor_shapes("scale_a", m, k)[scaling]), torch.float32, blocks)
         tensors["scale_b"] = _dense((*each_b, *factor_shapes("scale_b", n, k)[scaling]), torch.float32, False)
     if entry.is_weight_only and not scaling:  # as prepare_weight gives them
-        tensors["scale_b"] = Layout.contiguous(() if entry.name.endswith("nvfp4") else (n, 1), torch.float32)
+        one_each = (*each_b, 1, 1) if each_b else ()
+        tensors["scale_b"] = Layout.contiguous(
+            one_each if entry.name.endswith("nvfp4") else (*each_b, n, 1), torch.float32
+        )
     if options.pop("column_major", False):
         columns = n // 2 if options.get("activation") in GATED else n
         tensors["out"] = _dense((*each_a, m, columns), result.dtype, True)
@@ -86,6 +98,8 @@ def typical_call(problem: GemmProblem, rows: int | None) -> GemmCall:
         sizes["k"] = (problem.k if rows is None else rows % 251 + 1) * (problem.batch if problem.grouped_k else 1)
     if problem.batch:
         sizes["batch"] = problem.batch
+    if problem.gathers:
+        sizes["tokens"] = _tokens(sizes.get("k", m))
     strides = {}
     for name, slot in slots(problem, sizes).items():
         by_columns = slot.fixed == ("row",) or (name, problem.scale_a) == ("scale_a", "block")
@@ -95,7 +109,13 @@ def typical_call(problem: GemmProblem, rows: int | None) -> GemmCall:
         stack = _dense((1, slot.sizes.get("row", 1), slot.sizes["col"]), slot.dtype, by_columns, multiple)
         whole_chunks = 16 // slot.dtype.itemsize
         strides[name] = (-(-stack.strides[0] // whole_chunks) * whole_chunks, *stack.strides[1:])
-    return make_call(problem, sizes, strides, alpha=0.75, beta=-0.5)
+    constants = GATE_CONSTANTS.scalars_of(GATE_CONSTANTS.value_from({}))
+    return make_call(problem, sizes, strides, {"alpha": 0.75, "beta": -0.5, **constants})
+
+
+def _tokens(gathered: int) -> int:
+    """How many lines so many are gathered from."""
+    return gathered // _TYPICAL_TOP_K + 3
 
 
 def _dense(shape: tuple[int, ...], dtype: torch.dtype, by_columns: bool, multiple: int = 1) -> Layout:

@@ -38,12 +38,16 @@ def slots(problem: GemmProblem, sizes: Mapping[str, int]) -> dict[str, Slot]:
     for name, rows, dtype in (("a", m, entry.torch_dtype), ("b", n, entry.torch_dtype_b)):
         repack, transposed, shared = (getattr(problem, f"{flag}_{name}") for flag in ("repack", "transposed", "shared"))
         shape = {**({} if shared else each), "row": rows, "col": entry.columns(name, k)}
+        if name == "a" and problem.gathers:
+            shape["row" if problem.grouped else "col"] = sizes["tokens"]
         found[name] = Slot(dtype, shape, () if repack else ("row",) if transposed else ("col",))
-    for name in entry.scaled_operands:
-        size = blocked_size(m if name == "a" else n, entry.scale_columns(k))
-        found[f"sf{name}"] = Slot(entry.sf_dtype or torch.uint8, {"col": size}, ("col",))
     if problem.grouped or problem.grouped_k:
         found["offsets"] = Slot(torch.int32, {"col": sizes["batch"] + 1}, ("col",))
+    if problem.gathers:
+        found["gather"] = Slot(torch.int32, {"col": m if problem.grouped else k}, ("col",))
+    for name in entry.scaled_operands:
+        size = blocked_size(m if name == "a" else n, entry.scale_columns(k)) * found[name].sizes.get("batch", 1)
+        found[f"sf{name}"] = Slot(entry.sf_dtype or torch.uint8, {"col": size}, ("col",))
     along_n = () if problem.strided_along_n else ("col",)
     if problem.c != "none":
         found["c"] = Slot(ELEMENTS[problem.c].dtype, {**each_with_rows, "row": m, "col": n}, along_n)
@@ -57,6 +61,8 @@ def slots(problem: GemmProblem, sizes: Mapping[str, int]) -> dict[str, Slot]:
             found[name] = Slot(torch.float32, {**stack, "row": down, "col": across}, fixed)
     fixed = {"row": ("col",), "col": ("row",), "any": ()}[problem.out_order]
     found["out"] = Slot(problem.out_element.dtype, {**each_with_rows, "row": m, "col": problem.out_cols}, fixed)
+    if problem.pre_activation:
+        found["pre_activation"] = Slot(problem.out_element.dtype, {"row": m, "col": n}, ("row", "col"))
     return found
 
 
@@ -67,24 +73,22 @@ def factor_shapes(name: str, rows: int, k: int) -> dict[str, tuple[int, int]]:
 
 
 def make_call(
-    problem: GemmProblem, sizes: Mapping[str, int], strides: Mapping[str, tuple[int, ...]], alpha: float, beta: float
+    problem: GemmProblem, sizes: Mapping[str, int], strides: Mapping[str, tuple[int, ...]], numbers: Mapping[str, float]
 ) -> GemmCall:
-    """`strides` has a tensor's stride along each of `AXES`."""
+    """`strides` has a tensor's stride along each of `AXES`. Of `numbers`, the call takes those that it needs."""
     others: dict[str, int | float] = {
         f"{name}_{axis}_stride": strides[name][AXES.index(axis)]
         for name, slot in slots(problem, sizes).items()
         for axis in slot.sizes
         if axis not in slot.fixed
     }
-    if problem.alpha:
-        others["alpha"] = alpha
-    if problem.c != "none":
-        others["beta"] = beta
+    is_needed = {"alpha": problem.alpha, "beta": problem.c != "none"}
+    others.update({name: value for name, value in numbers.items() if is_needed.get(name, problem.gate_constants)})
     return Call(problem, sizes, others)
 
 
 def layouts(call: GemmCall) -> dict[str, Layout]:
-    return {
+    found = {
         name: Layout(
             tuple(slot.sizes.values()),
             tuple(call.others.get(f"{name}_{axis}_stride", 1) for axis in slot.sizes),
@@ -92,3 +96,6 @@ def layouts(call: GemmCall) -> dict[str, Layout]:
         )
         for name, slot in slots(call.problem, call.sizes).items()
     }
+    if sums := found.get("pre_activation"):
+        found["pre_activation"] = Layout.contiguous(sums.shape, sums.dtype)
+    return found

@@ -93,8 +93,8 @@ def problem_refusal(problem: GemmProblem, config: TiledConfig, pair: bool = Fals
     """What the problem's features ask of a config. In a `pair`, each of two CTAs holds half of Y."""
     if problem.batch_invariant and config.split_k > 1:
         return "batch_invariant needs split_k=1, which has one order of summation"
-    if problem.grouped and config.split_k > 1 and isinstance(config, ClusterConfig):
-        return "split_k needs a cluster for each tile, and with groups only the GPU knows how many there are"
+    if problem.gathers and isinstance(config, ClusterConfig) and config.cluster_n > 1:
+        return "threads gather a, and only TMA can share it, so cluster_n must be 1"
     if isinstance(config, ClusterConfig) and config.prefetch:
         if not 0 < config.prefetch <= MOST_PREFETCHED_STEPS:
             return f"prefetch must be from 0 to {MOST_PREFETCHED_STEPS}"

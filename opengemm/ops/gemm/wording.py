@@ -21,6 +21,9 @@ def label(call: GemmCall) -> str:
         "bias": problem.bias != "none",
         problem.activation: problem.activation != "none",
         "halves": problem.halves,
+        "gate_constants": problem.gate_constants,
+        "pre_activation": problem.pre_activation,
+        "gathered": problem.gathers,
         "fast_accum": problem.fast_accum,
         "by columns": problem.out_order == "col",
         "batch_invariant": problem.batch_invariant,
@@ -45,6 +48,8 @@ def formula(problem: GemmProblem) -> str:
     total = " + ".join(term for term, present in {**terms, "bias": problem.bias != "none"}.items() if present)
     if problem.is_gated:
         gates, ups = ("first half", "second half") if problem.halves else ("even columns", "odd columns")
+        if problem.gate_constants:
+            return f"gated({gates} of z, {ups} of z), where z = {total}"
         return f"{GATED[problem.activation]}({gates} of z) * ({ups} of z), where z = {total}"
     return total if problem.activation == "none" else f"{problem.activation}({total})"
 
@@ -57,14 +62,18 @@ def contract(call: GemmCall) -> list[str]:
         return f"{name:<4} [{', '.join(map(str, ['batch'] * ('batch' in tensors[name].sizes) + list(sizes)))}]"
 
     lines = [f"out = {formula(problem)}"] if problem.has_epilogue or problem.has_block_factors else []
-    for name, rows in (("a", "m"), ("b", problem.n)):
+    if problem.gate_constants:
+        lines.append("gated(gate, up) = (clamp(up, -up_limit, up_limit) + up_offset) * g * sigmoid(sigmoid_scale * g),")
+        lines.append("     where g = min(gate, gate_limit)")
+    of_a = ("m", k) if not problem.gathers else ("tokens", k) if problem.grouped else ("m", "tokens")
+    for name, sizes_seen in (("a", of_a), ("b", (problem.n, k))):
         element, contiguous = entry.element(name), "columns" if tensors[name].fixed == ("row",) else "rows"
         rule = f"{contiguous} contiguous and {placement.alignment(problem, name)}-byte aligned"
         packing = f", packed into rows of {entry.columns(name, problem.k)} bytes" if element.is_packed else ""
         if name == "b" and entry.is_weight_only:
             packing = ", the data of og.prepare_weight"
         lines.append(
-            f"{shape(name, rows, k)} {element.name}{packing}; {rule if tensors[name].fixed else 'any strides'}"
+            f"{shape(name, *sizes_seen)} {element.name}{packing}; {rule if tensors[name].fixed else 'any strides'}"
         )
     if entry.scale and entry.is_weight_only:
         lines.append("sfb: the scales of og.prepare_weight")
@@ -79,6 +88,10 @@ def contract(call: GemmCall) -> list[str]:
     if problem.grouped_k:
         lines.append("offsets [batch + 1] s32: out[g] sums over columns offsets[g] to offsets[g + 1] - 1 of a and b")
         lines.append("     They lie from 0 to k and do not fall; else the kernel traps")
+    if problem.gathers:
+        length, line = ("m", "row") if problem.grouped else ("k", "column")
+        lines.append(f"gather [{length}] s32: {line} i of the product's a is {line} gather[i] of the given one")
+        lines.append("     Those in a group lie from 0 to tokens - 1; else the kernel traps")
     if problem.halves:
         lines.append("The rows of b are those of the gate, and then those of the up projection")
     elif problem.is_gated:
@@ -98,6 +111,10 @@ def contract(call: GemmCall) -> list[str]:
     lines.append(
         f"{shape('out', 'm', problem.out_cols)} {problem.out}; {rules[problem.out_order]}{stacking}; overlaps no input"
     )
+    if problem.pre_activation:
+        lines.append(
+            f"pre_activation [m, {problem.n}] {problem.out}: the activation's input; contiguous, 16-byte aligned"
+        )
     unit = "elements (bytes, where packed)" if entry.a.is_packed or entry.b.is_packed else "elements"
     others = ", k from 1 to 2^30" * problem.dynamic_k + ", and batch from 0 to 2^24" * (problem.batch > 0)
     return [*lines, f"Strides count {unit}. m is from 0 to 2^30{others}."]

@@ -42,7 +42,9 @@ def registers(problem: GemmProblem, config: PortableConfig) -> int:
     if problem.mma_format.name == "f32":
         operands = rows // 2 + cols
     sums, temporaries = rows * cols // 32, _TEMPORARIES * (config.fused_decode + problem.has_block_factors)
-    return sums * (2 if problem.has_block_factors else 1) + 2 * operands + temporaries
+    warps = config.warps_m * config.warps_n * config.split_k
+    gathered_rows = -(-config.block_m // (4 * warps)) * (problem.gathers and problem.grouped)
+    return sums * (2 if problem.has_block_factors else 1) + 2 * operands + temporaries + gathered_rows
 
 
 def config_refusal(problem: GemmProblem, config: PortableConfig) -> str | None:

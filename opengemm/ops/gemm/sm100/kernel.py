@@ -59,6 +59,7 @@ class BlackwellGemm(Kernel[GemmProblem, BlackwellConfig]):
             "is_persistent": is_persistent,
             "copies_scales": knobs.copies_scales(problem),
             "mma": _mma(problem.mma_format, config.swap_ab),
+            "gather_warps": knobs.gather_warps(problem, config),
             "step_k": knobs.step_k(problem.mma_format),
             "accumulators": knobs.accumulators(problem, config),
             "load_cols": math.gcd(tiling.cols, 32),

@@ -55,6 +55,11 @@ def accumulators(problem: GemmProblem, config: BlackwellConfig) -> int:
     return 1 if config.split_k > 1 or (problem.mma_format.scale and Tiling.of(config).cols > 192) else 2
 
 
+def gather_warps(problem: GemmProblem, config: BlackwellConfig) -> int:
+    """Beyond twelve warps in all, the storers would have too few registers."""
+    return min(10 - config.storers, config.stages) * problem.gathers
+
+
 def operand_bytes(rows: int, cols: int, pair: bool) -> int:
     """Of one stage."""
     return (rows + (cols // 2 if pair else cols)) * STEP_BYTES
@@ -138,8 +143,10 @@ def _knob_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None:
         return f"split_k is more than K's {k_steps(problem)} steps of {step_k(problem.mma_format)} values"
     if config.split_k > 1 and (config.launch_control or config.storers == 8):
         return "launch_control and storers=8 need split_k=1"
-    if problem.grouped and config.launch_control:
-        return "launch_control needs to know the number of tiles, and with groups only the GPU does"
+    if problem.grouped and (config.launch_control or config.split_k > 1):
+        return "launch_control and split_k need to know the number of tiles, and with groups only the GPU does"
+    if problem.gathers and config.launch_control:
+        return "the warps that gather a do not follow launch_control"
     if problem.c != "none" and Tiling.of(config).cols > 192:
         return "beside the sums of more than 192 columns, a storer has too few registers to read c"
     if problem.has_block_factors:

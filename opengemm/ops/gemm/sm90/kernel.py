@@ -57,7 +57,11 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
             "is_clustered": Tiling.of(config).shares or config.split_k > 1,
             "is_persistent": config.split_k == 1,
             # The other activations wait for their divisions, which leaves gaps enough.
-            "paces_epilogue": plays_ping_pong and problem.activation == "gelu" and is_long,
+            "paces_epilogue": plays_ping_pong
+            and problem.activation == "gelu"
+            and is_long
+            and not problem.pre_activation,
+            "gather_warps": knobs.gather_warps(problem, config),
             "promotes": knobs.promotes(problem),
             "step_k": knobs.step_k(problem, config),
             "resident_ctas": knobs.resident_ctas(problem, config),

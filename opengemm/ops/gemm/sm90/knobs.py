@@ -50,6 +50,13 @@ def tile_warps(config: HopperConfig) -> int:
     return 4 if config.alternate else 4 * config.multipliers
 
 
+def gather_warps(problem: GemmProblem, config: HopperConfig) -> int:
+    """Consumers that alternate free stages out of order. Each warp then needs stages of its own, or it could mistake
+    one lap for another."""
+    fits_three = config.stages % 3 == 0 if config.alternate else config.stages >= 3
+    return (3 if fits_three and not config.fused_decode else 2) * problem.gathers
+
+
 def sum_registers(config: HopperConfig) -> int:
     tiling = Tiling.of(config)
     return tiling.rows // (STRIP_ROWS * tile_warps(config)) * tiling.cols // 2
@@ -74,7 +81,8 @@ def most_stages(problem: GemmProblem, config: HopperConfig) -> int:
     tile_bytes = out_bytes(problem, config.block_m * config.block_n)
     one_each = 4 * max(config.multipliers, 2) * _WIDEST_PIECE_BYTES
     staging = min(tile_bytes, one_each) if stores_by_tma(problem, config.swap_ab) else 0
-    return min(_MOST_STAGES, (SHARED_BYTES - BARRIER_BYTES - staging) // stage_bytes(problem, config))
+    stages = min(_MOST_STAGES, (SHARED_BYTES - BARRIER_BYTES - staging) // stage_bytes(problem, config))
+    return stages - bool(problem.gathers and config.alternate and stages % 2 and stages % 3)
 
 
 def piece_buffers(problem: GemmProblem, config: HopperConfig) -> int:
@@ -90,7 +98,9 @@ def resident_ctas(problem: GemmProblem, config: HopperConfig) -> int:
     """How many the compiler should leave registers for on an SM. Decoding needs many warps to hide its latency."""
     if not config.fused_decode:
         return 1
-    registers = (32 + 128 * config.multipliers) * (_DECODING_REGISTERS + 2 * sum_registers(config))
+    registers = (32 + 32 * gather_warps(problem, config) + 128 * config.multipliers) * (
+        _DECODING_REGISTERS + 2 * sum_registers(config)
+    )
     return max(1, min(65536 // registers, SHARED_BYTES // (config.stages * stage_bytes(problem, config) + 2048)))
 
 
@@ -123,6 +133,8 @@ def _tile_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
         return "a multicast slice (block_m / cluster_n, block_n / cluster_m) must be a multiple of 8 rows"
     if config.split_k > k_steps(problem, config):
         return f"split_k is more than K's {k_steps(problem, config)} steps of {step_k(problem, config)} values"
+    if problem.gathers and config.alternate and config.stages % gather_warps(problem, config):
+        return "with gather and alternate, stages must be a multiple of 2 or 3"
     fewest_stages = _FACTOR_WARPS if problem.has_block_factors else 2
     if not fewest_stages <= config.stages <= _MOST_STAGES:
         return f"stages must be from {fewest_stages} to {_MOST_STAGES}"
@@ -130,8 +142,8 @@ def _tile_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
 
 
 def _fusion_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
-    if problem.batch or config.cluster_m * config.cluster_n > 1:
-        return "fused_decode takes no batch or groups, and no cluster_m or cluster_n"
+    if config.cluster_m * config.cluster_n > 1:
+        return "fused_decode takes no cluster_m or cluster_n"
     if config.alternate and (min(config.multipliers, config.split_k) == 1 or config.stages % config.multipliers):
         return "with fused_decode, alternate needs multipliers and split_k above 1, and stages that the first divides"
     if config.block_n > 32 * tile_warps(config):

@@ -1,0 +1,1 @@
+"""A whole layer of experts, made of routing and grouped products. Dynamo traces these files."""
