@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from opengemm import messages
 from opengemm.dispatch import eager
-from opengemm.tuning import selection
+from opengemm.tuning import ahead, selection
 
 ROOT = Path(__file__).parent.parent
 
@@ -52,5 +52,6 @@ def store(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
     monkeypatch.setattr(messages, "_warned", set())
     monkeypatch.setattr(selection, "_tuned_here", {})
+    monkeypatch.setattr(ahead, "_serves_models", False)
     eager.forget()
     return tmp_path / "configs" / "tuned_configs.json"

@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="both",
         help="whether q, k and v, and gate and up, are one product (default: both)",
     )
+    parser.add_argument("--training", action="store_true", help="also what an accelerated model's gradients need")
     parser.add_argument("--dry-run", action="store_true", help="only list the kernels, which needs no compiler")
     requests.add_gemm_flags(parser)
 
@@ -33,8 +34,8 @@ def run(arguments: argparse.Namespace) -> Answer:
     options = requests.gemm_options(arguments)
     choices = arguments.tensor_parallel, arguments.dtype, arguments.arch, arguments.max_m, arguments.projections
     if not arguments.shipped:
-        wanted = warming.wanted_for(arguments.source, *choices, **options)
-    elif options or choices != (1, None, arguments.arch, None, "both"):
+        wanted = warming.wanted_for(arguments.source, *choices, arguments.training, **options)
+    elif options or arguments.training or choices != (1, None, arguments.arch, None, "both"):
         raise ValueError("the shipped configs fix their own problems, so --shipped takes only --arch and --dry-run")
     else:
         wanted = warming.wanted_by_shipped_configs(arguments.arch)

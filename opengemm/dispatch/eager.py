@@ -18,6 +18,7 @@ from opengemm.dispatch.arguments import (
     require_gpu,
     room_after,
 )
+from opengemm.dispatch.rehearsal import current_rehearsal
 from opengemm.runtime.plan import Plan, build_plan, c_scalars
 from opengemm.runtime.simulation import gpu_behind
 from opengemm.runtime.torch_cuda import allocator, current_device
@@ -26,6 +27,7 @@ from opengemm.spec.kernel import Config
 from opengemm.spec.layout import ALIGNMENT
 from opengemm.spec.op import Op, Tensors
 from opengemm.spec.problem import Call, Problem
+from opengemm.tuning.ahead import config_built_ahead
 from opengemm.tuning.selection import tuned_config, untuned_config
 
 _MOST_RECIPES = 8192  # programs whose sizes keep changing must not grow without bound
@@ -135,6 +137,8 @@ def forget() -> None:
 def _prepare(
     op: Op[Any], tensors: Tensors, options: tuple[Any, ...], config: Any, key: tuple[Any, ...] | None
 ) -> _Recipe:
+    if (rehearsal := current_rehearsal()) and key in rehearsal.recipes:
+        return rehearsal.recipes[key]
     device, layouts = common_device(tensors), layouts_of(op, tensors)
     gpu = gpu_behind(device)
     call = op.bind(gpu.arch if gpu else "none", layouts, **dict(zip(op.option_names, options, strict=True)))
@@ -165,7 +169,9 @@ def _prepare(
     is_usual = check_overlap is None and [output.position for output in outputs] == [len(tensors)]
     allocate_result = outputs[0].allocate if is_usual else None
     recipe = _Recipe(plan, device, gpu_index, scalars, spans, outputs, check_overlap, allocate_result)
-    if settled and key is not None:
+    if rehearsal and key is not None:
+        rehearsal.recipes[key] = recipe
+    elif settled and key is not None:
         if len(_recipes) >= _MOST_RECIPES:
             _recipes.clear()
         _recipes[key] = recipe
@@ -176,15 +182,18 @@ def is_planned(problem: Problem, device: torch.device) -> bool:
     return (problem, device, None, _is_deterministic()) in _plans
 
 
-def plan_for(op: Op[Any], call: Call[Any], gpu: Gpu, device: torch.device, given: Any) -> tuple[Plan, bool]:
-    """The plan, and whether it is the one to keep using."""
+def plan_for(op: Op[Any], call: Call[Any], gpu: Gpu, device: torch.device, given: Any) -> tuple[Plan | None, bool]:
+    """The plan, and whether it is the one to keep using. A rehearsal gets none."""
     problem = call.problem
+    if rehearsal := current_rehearsal():
+        rehearsal.calls.setdefault(problem, (op, call))
+        return None, False
     config = None if given is None else op.kernel_for(problem).parse_config(problem, given)
     if device.type == "cpu":
         return build_plan(op, call, config or untuned_config(op, problem, gpu), device), False
     key = (problem, device, config, _is_deterministic())
     if key not in _plans:
-        config = config or tuned_config(op, problem, device)
+        config = config or config_built_ahead(op, call, gpu) or tuned_config(op, problem, device)
         if config is None:
             return plan_for(op, call, gpu, device, untuned_config(op, problem, gpu))[0], False
         _plans[key] = build_plan(op, call, config)

@@ -11,6 +11,7 @@ from opengemm.build.cache import build_library, can_compile
 from opengemm.codegen.render import jit_source
 from opengemm.dispatch import eager
 from opengemm.dispatch.arguments import require_memory, room_after
+from opengemm.dispatch.rehearsal import current_rehearsal
 from opengemm.expr.graph import Node
 from opengemm.expr.sizes import value_of
 from opengemm.ops.fused.body import alignment_of
@@ -88,6 +89,8 @@ class Runner:
         ]
 
     def _planned(self) -> list[_Step]:
+        if (rehearsal := current_rehearsal()) and self in rehearsal.recipes:
+            return rehearsal.recipes[self]
         self._build_together()
         last_use = {buffer: launch for launch in self._launches for buffer, _ in launch.pointers}
         steps, is_settled = [], True
@@ -112,6 +115,8 @@ class Runner:
                 )
             )
         self._steps = steps if is_settled else None
+        if rehearsal:
+            rehearsal.recipes[self] = steps
         return steps
 
     def _build_together(self) -> None:
@@ -119,7 +124,7 @@ class Runner:
         new = [
             x for x in self._launches if x.op.has_work(x.call) and not eager.is_planned(x.call.problem, self._device)
         ]
-        if len(new) > 1 and self._gpu_index is not None and can_compile(self._gpu.arch):
+        if len(new) > 1 and self._gpu_index is not None and can_compile(self._gpu.arch) and not current_rehearsal():
             with compilers() as pool:
                 sources = (jit_source(op, call, untuned_config(op, call.problem, self._gpu)) for _, op, call, *_ in new)
                 for build in [pool.submit(build_library, source) for source in sources]:

@@ -10,12 +10,15 @@ from torch.nn import Module
 from opengemm.messages import note
 from opengemm.nn import probing, rebinding
 from opengemm.nn.attention import IN_F32, MultiheadAttention
+from opengemm.nn.building import build_kernels
 from opengemm.nn.linear import LinearBase
 from opengemm.nn.mlp import FusedMlp, recipe_for
 from opengemm.nn.norm import FusedNorm, LayerNorm, RMSNorm, fused_norm_for
 from opengemm.nn.report import Report
 from opengemm.nn.subclassing import become, own_class
-from opengemm.nn.swapping import ON_REQUEST, Model, Swap, become_rms_norm, obstacle
+from opengemm.nn.swapping import ON_REQUEST, Model, Swap, become_rms_norm, obstacle, require_module
+from opengemm.spec.gpu import gpu_of
+from opengemm.tuning import ahead
 
 _NO_KERNEL = "modules that have no kernel of ours"
 
@@ -28,6 +31,8 @@ def accelerate(
     include: str | Iterable[str] = (),
     group_size: int | None = None,
     zero_points: bool = False,
+    training: bool | None = None,
+    tune: bool = False,
 ) -> Model:
     """Makes `model` run our kernels, in place, and returns it. It logs what it took, and what it left to torch.
 
@@ -36,8 +41,17 @@ def accelerate(
 
     Args:
         format, skip, include, group_size, zero_points: As in `swap_modules`.
+        training: Whether to build the backward pass's kernels now too. By default, if the model is in training mode.
+        tune: Time the candidates for each kernel at every size, and store the winners. That takes minutes.
     """
+    require_module(model)
+    device = next((x.device for x in (*model.parameters(), *model.buffers()) if x.is_cuda), None)
+    if tune and not device:
+        raise ValueError("tune=True times kernels on the model's GPU, so move the model there first")
     note(f"accelerated {type(model).__name__}\n{take_all(model, format, skip, include, group_size, zero_points)}")
+    ahead.serve_models()
+    if device:
+        build_kernels(model, device, gpu_of(device), model.training if training is None else training, tune)
     return model
 
 

@@ -18,8 +18,7 @@ from opengemm.nn.subclassing import own_class
 
 Verdict = TypeVar("Verdict")
 
-_TORCHS_ATTRIBUTES = frozenset(vars(Module()))
-_PLAIN_VALUES = (int, float, str, tuple, list)
+_NO_SETTINGS = frozenset([*vars(Module()), "_path"])
 _EPS_NAMES = ("variance_epsilon", "eps")
 _LEADING_SIZES = ((3,), (2, 3), (2, 1, 3), (1, 2, 2, 3))  # some classes choose their axis by the input's rank
 _DECIDE_MORE_THAN_FORWARD = ("__call__", "train", "_apply", "_save_to_state_dict", "_load_from_state_dict")
@@ -46,13 +45,20 @@ def once_for_each_kind(probe: Callable[[Module], Verdict]) -> Callable[[Module],
 
 
 def _kind(module: Module) -> tuple[object, ...]:
-    def told(value: object) -> object:
-        return repr(value) if isinstance(value, _PLAIN_VALUES) else id(value)
-
-    settings = [(name, told(x)) for name, x in vars(module).items() if name not in _TORCHS_ATTRIBUTES | {"_path"}]
     tensors = {**module._parameters, **module._buffers}.items()
     shapes = [(name, x.shape, x.dtype) for name, x in tensors if x is not None and not torch.nn.parameter.is_lazy(x)]
-    return type(module), *settings, *shapes
+    return type(module), *settings_of(module), *shapes
+
+
+def settings_of(holder: object) -> list[tuple[str, object]]:
+    """The attributes that are a module's own, or a config's: plain ones by value, and the others by identity."""
+    return [(name, _told(value)) for name, value in vars(holder).items() if name not in _NO_SETTINGS]
+
+
+def _told(value: object) -> object:
+    if isinstance(value, tuple | list | dict):
+        return tuple(map(_told, value.items() if isinstance(value, dict) else value))
+    return value if isinstance(value, int | float | str) else id(value)
 
 
 def eps_of(module: Module) -> float | None:

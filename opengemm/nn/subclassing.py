@@ -42,9 +42,11 @@ def like(model: Callable[..., Any], function: Any) -> Any:
     return functools.update_wrapper(copy, model)
 
 
-def has_hooks(module: Module) -> bool:
-    """Whether a call of it runs more than its class's forward."""
-    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+def has_hooks(module: Module, but_for: tuple[str, ...] = ()) -> bool:
+    """Whether a call of it runs more than its class's forward, and forward hooks of these names."""
+    hooks = module._forward_hooks
+    after = hooks and any(getattr(each, "__name__", None) not in but_for for each in hooks.values())
+    own = after or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return bool(own or "forward" in vars(module) or torchs_module._has_any_global_hook())
 
 

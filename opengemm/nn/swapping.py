@@ -68,7 +68,7 @@ class Swap:
     def __init__(
         self, model: Module, options: Options, skip: str | Iterable[str], include: str | Iterable[str]
     ) -> None:
-        _require_module(model)
+        require_module(model)
         check_format(*options)
         self.model, self._options, format = model, options, options[0]
         skipped, included = _named(model, "skip", skip), _named(model, "include", include)
@@ -108,7 +108,7 @@ def dequantize(model: Model) -> Model:
 
     The new parameters are frozen, as the codes were. A tied layer gets back the parameter that it shared.
     """
-    _require_module(model)
+    require_module(model)
     for layer in model.modules():
         if isinstance(layer, LinearBase) and layer._encoding:
             _restore_floats(layer)
@@ -141,7 +141,7 @@ def _follow_saved_choice(
                 layer._hold_codes(encoding._replace(is_tied=layer in tied), parts)
 
 
-def _require_module(model: object) -> None:
+def require_module(model: object) -> None:
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 

@@ -34,7 +34,14 @@ def simulator(arch: str = "sm_100a", **settings: Any) -> Iterator[None]:
     gpu = typical_gpu(parse_arch(arch))
     if gpu.arch not in sim.ARCHITECTURES:
         raise ValueError(f"arch={arch!r}: the simulator runs {', '.join(sim.ARCHITECTURES)}")
-    token = _active.set(Simulation(gpu, sim.Settings(**settings)))
+    with standing_for(gpu, sim.Settings(**settings)):
+        yield
+
+
+@contextlib.contextmanager
+def standing_for(gpu: Gpu, settings: Any = None) -> Iterator[None]:
+    """With no settings, calls on CPU tensors can be rehearsed, and not run."""
+    token = _active.set(Simulation(gpu, settings))
     try:
         yield
     finally:

@@ -123,6 +123,10 @@ class Op(ABC, Generic[P]):
         """A hand-written problem, with its run-time sizes as a call would round them."""
         return problem
 
+    def in_other_buckets(self, problem: P) -> Sequence[P]:
+        """The problems of the same call with more or fewer rows."""
+        return ()
+
     def output_shape(self, name: str, call: Call[P], given: Mapping[str, Layout]) -> tuple[int, ...]:
         """As the caller sees it, which may have more dimensions than the kernel does."""
         return self.layouts(call)[name].shape

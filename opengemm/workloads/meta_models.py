@@ -21,7 +21,12 @@ class CannotBuild(Exception):
     """The message says why."""
 
 
-def meta_layers(config: ModelConfig) -> Layers:
+def meta_model(config: ModelConfig, dtype: torch.dtype, attention: str | None) -> Any:
+    return _built(config, dtype=dtype, attn_implementation=attention)[0].eval()
+
+
+def _built(config: ModelConfig, **options: Any) -> tuple[Any, Any, Any]:
+    """The language model, its config, and that of the whole."""
     try:
         import transformers
     except ImportError:
@@ -35,10 +40,16 @@ def meta_layers(config: ModelConfig) -> Layers:
         with _offline_and_quiet(), torch.device("meta"):
             whole = transformers.AutoConfig.for_model(**fields)
             text = whole.get_text_config()
-            model = _language_model(text, whole)
+            model = _language_model(text, whole, options)
     except Exception as error:  # each model refuses a config in its own way
         cause = " ".join(f"{type(error).__name__}: {error}".split())
         raise CannotBuild(f"transformers cannot build it ({cause:.300})") from None
+    return model, text, whole
+
+
+def meta_layers(config: ModelConfig) -> Layers:
+    model, text, whole = _built(config, attn_implementation="eager")
+    from transformers.pytorch_utils import Conv1D
 
     aliases = {name: getattr(text, name, None) for name in text.attribute_map}
     full = ModelConfig({**text.to_dict(), **aliases}, config.origin)
@@ -50,14 +61,14 @@ def meta_layers(config: ModelConfig) -> Layers:
             norm_widths |= {len(weight) for weight in module.parameters(recurse=False) if weight.ndim == 1}
         elif not isinstance(module, _NO_PRODUCTS):
             name = HEAD if module is head else re.sub(r"(?<=\.)\d+(?=\.|$)", "*", path)
-            weights += _weights_of(name, module, hidden, isinstance(module, transformers.pytorch_utils.Conv1D))
+            weights += _weights_of(name, module, hidden, isinstance(module, Conv1D))
     if head is None and text is not whole and hidden and full.has("vocab_size"):  # the multimodal class adds it
         weights.append(Weight(HEAD, full.size("vocab_size"), hidden))
     styles = {path.rpartition("*.")[2]: style for path, style in (text.base_model_tp_plan or {}).items()}
     return Layers(full, list(dict.fromkeys(weights)), norm_widths, styles)
 
 
-def _language_model(text: Any, whole: Any) -> Any:
+def _language_model(text: Any, whole: Any, options: Mapping[str, Any]) -> Any:
     """Of the class that the checkpoint names, else of the first kind that there is for its type."""
     import transformers
 
@@ -71,7 +82,7 @@ def _language_model(text: Any, whole: Any) -> Any:
     choices += [(each[type(config)], config) for config in (text, whole) for each in mappings if type(config) in each]
     for kind, config in choices:
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
-            return kind._from_config(config, attn_implementation="eager")
+            return kind._from_config(config, **options)
     raise ValueError(f"it has no model for {type(text).__name__}")
 
 

@@ -50,7 +50,7 @@ def problems_of(
         raise ValueError(f"projections must be one of {', '.join(PROJECTIONS)}; got {projections!r}")
     if unknown := [name for name in options if name not in OPTIONS]:
         raise TypeError(f"there is no option {unknown[0]!r}; there are {', '.join(OPTIONS)}")
-    workload = _read(source)
+    workload = read_workload(source)
     if isinstance(workload, ModelConfig):
         steps = _of_model(workload, ranks, dtype, projections, options)
     elif ranks > 1 or projections != "both":
@@ -75,7 +75,7 @@ def problems_of(
     return problems
 
 
-def _read(source: object) -> ModelConfig | list[tuple[int, ...]]:
+def read_workload(source: object) -> ModelConfig | list[tuple[int, ...]]:
     if hasattr(source, "to_dict"):  # a transformers config
         source = source.to_dict()
     if isinstance(source, Mapping):

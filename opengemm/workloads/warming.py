@@ -1,27 +1,27 @@
 """Fills the build cache ahead of time. That needs a compiler, and no GPU."""
 
-import sys
+import dataclasses
 from collections.abc import Sequence
-from concurrent.futures import as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
-
-from tqdm import tqdm
 
 from opengemm.build.cache import FrozenError, build_library, cache_folder, is_frozen
 from opengemm.codegen.render import jit_source
 from opengemm.codegen.source import Source
 from opengemm.dispatch.emit import target_gpu
 from opengemm.messages import note
+from opengemm.ops.gemm.op import Gemm
 from opengemm.ops.registry import OPS
 from opengemm.spec.gpu import Gpu, gpu_of, local_device, parse_arch
 from opengemm.spec.kernel import Config
 from opengemm.spec.op import Op
-from opengemm.spec.problem import Problem
+from opengemm.spec.problem import BUCKETS, Call, Problem, bucket
 from opengemm.tuning import store
+from opengemm.tuning.ahead import at_every_size, build_together
 from opengemm.tuning.selection import untuned_config
-from opengemm.tuning.tuner import compilers
-from opengemm.workloads.problems import problems_of
+from opengemm.workloads.accelerated_models import calls_of
+from opengemm.workloads.model_config import ModelConfig
+from opengemm.workloads.problems import problems_of, read_workload
 
 
 class WarmKernel(NamedTuple):
@@ -40,10 +40,14 @@ class Wanted(NamedTuple):
 
     @property
     def label(self) -> str:
-        return f"{self.op.name} {self.op.label(self.op.typical_call(self.problem))}"
+        return f"{self.op.name} {self.op.label(self._call())}"
 
     def source(self) -> Source:
-        return jit_source(self.op, self.op.typical_call(self.problem), self.config)
+        return jit_source(self.op, self._call(), self.config)
+
+    def _call(self) -> Call[Any]:
+        """A generated kernel knows only the call that it was made for."""
+        return dataclasses.replace(self.op.typical_call(self.problem), problem=self.problem)
 
 
 def warm(
@@ -54,9 +58,10 @@ def warm(
     arch: str | None = None,
     max_m: int | None = None,
     projections: str = "both",
+    training: bool = False,
     **options: Any,
 ) -> list[WarmKernel]:
-    """Builds the products and norms of a model, or a list of shapes, for every M. It never tunes, and needs no GPU.
+    """Builds the kernels of a model, or of a list of shapes, for every M. It never tunes, and needs no GPU.
 
     Args:
         source: A Hugging Face config (its path, its folder, a dict or a transformers object); or shapes (a file, a
@@ -66,10 +71,11 @@ def warm(
         arch: Needed if this machine has no GPU.
         max_m: Leave out the kernels for more rows than this.
         projections: Whether q, k and v, and gate and up, are "separate" products, "fused" into one, or "both".
+        training: Also build what an accelerated model needs with gradients.
         options: As the command line's flags: out_dtype, scales, fast_accum, batch_invariant and portable; and for
             shapes also bias, activation, alpha, beta, layout, column_major and batch.
     """
-    return build_all(wanted_for(source, tensor_parallel, dtype, arch, max_m, projections, **options))
+    return build_all(wanted_for(source, tensor_parallel, dtype, arch, max_m, projections, training, **options))
 
 
 def prebuild(arch: str | None = None) -> list[WarmKernel]:
@@ -78,10 +84,24 @@ def prebuild(arch: str | None = None) -> list[WarmKernel]:
 
 
 def wanted_for(
-    source: object, ranks: int, dtype: object, arch: str | None, max_m: int | None, projections: str, **options: Any
+    source: object,
+    ranks: int,
+    dtype: object,
+    arch: str | None,
+    max_m: int | None,
+    projections: str,
+    training: bool = False,
+    **options: Any,
 ) -> list[Wanted]:
     gpu = _target(arch)
     problems = problems_of(source, gpu.arch, ranks, dtype, max_m, projections, **options)
+    if isinstance(config := read_workload(source), ModelConfig) and ranks == 1 and not options:
+        most = BUCKETS[-1] if max_m is None else bucket(max_m)
+        for op, call in at_every_size(calls_of(config, dtype, gpu, training)):
+            if not isinstance(op, Gemm) or call.problem.dynamic_k or call.problem.m <= most:
+                problems.setdefault((op, call.problem), [])
+    elif training:
+        raise ValueError("training is for a model's config, on one rank and with no option of GEMM")
     return [Wanted(op, problem, untuned_config(op, problem, gpu), names) for (op, problem), names in problems.items()]
 
 
@@ -97,14 +117,10 @@ def wanted_by_shipped_configs(arch: str | None) -> list[Wanted]:
 
 def build_all(wanted: Sequence[Wanted]) -> list[WarmKernel]:
     sources = [each.source() for each in wanted]
-    distinct = {source.digest: source for source in sources}
-    with compilers() as pool:
-        builds = {digest: pool.submit(_build_in_cache, source) for digest, source in distinct.items()}
-        # disable=None shows the bar on a terminal only.
-        finished = as_completed(builds.values())
-        for build in tqdm(finished, "[opengemm] building", len(builds), leave=False, file=sys.stderr, disable=None):
-            if not is_frozen():
-                build.result()  # the first failure ends it
+    builds = build_together(sources, _build_in_cache)
+    for build in builds.values():
+        if not is_frozen() and not build.cancelled():
+            build.result()
     libraries = [builds[source.digest] for source in sources]
     if missing := [each.label for each, library in zip(wanted, libraries, strict=True) if library.exception()]:
         raise FrozenError(

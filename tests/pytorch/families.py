@@ -1,6 +1,7 @@
 """Tiny models of many families, and how to tell that an accelerated one agrees with the stock one."""
 
 import copy
+import inspect
 
 import torch
 import transformers
@@ -60,6 +61,27 @@ class Trio:
             assert (ours[name].shape, ours[name].dtype) == (stock[name].shape, stock[name].dtype), name
             error, allowed = ((each[name].float() - truth).norm() for each in (ours, stock))
             assert error <= 2 * allowed + 2**-9 * truth.norm(), (name, error / truth.norm(), allowed / truth.norm())
+
+    def assert_generation_agrees(self, inputs, model=None, new=6):
+        """Each step's logits are those that the stock model has for the same tokens, with no cache."""
+        options = {"max_new_tokens": new, "min_new_tokens": new, "do_sample": False, "output_logits": True}
+        made = (model or self.ours).generate(**inputs, **options, return_dict_in_generate=True)
+        masks = torch.nn.functional.pad(inputs["attention_mask"], (0, new), value=1)
+        rows = [ids[mask == 1][None, :-1] for ids, mask in zip(made.sequences, masks, strict=True)]
+
+        @torch.no_grad()
+        def logits(model):
+            if model is self.ours:
+                return torch.stack(made.logits, 1)
+            return torch.cat([model(row, use_cache=False).logits[:, -new:] for row in rows]).float()
+
+        self.assert_agree(logits)
+
+
+def given(cache):
+    """As the argument of a model, under the name that this version of transformers has for it."""
+    names = inspect.signature(transformers.LlamaModel.forward).parameters
+    return {"cache" if "cache" in names else "past_key_values": cache}
 
 
 def tokens(batch, length, device="cpu"):

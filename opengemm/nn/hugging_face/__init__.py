@@ -2,10 +2,11 @@
 
 from torch.nn import Module
 
-from opengemm.nn.hugging_face import attention, loss
+from opengemm.nn.hugging_face import attention, generation, loss
 from opengemm.nn.report import Report
 
 
 def take_all(model: Module, report: Report) -> None:
     attention.take(model, report)
     loss.take(report)
+    generation.take(report)

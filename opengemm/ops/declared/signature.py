@@ -144,6 +144,12 @@ class Signature(Op[Any]):
             rows += -rows % problem.vector  # the kernel was specialised for whole vectors
         return self._call(problem, self._values(problem, {} if rows is None else {main: rows}, {}), {})
 
+    def in_other_buckets(self, problem: Any) -> list[Any]:
+        names = self._buckets(self._values(problem, {}, {}))
+        sizes = (dict.fromkeys(names, 4**exponent) for exponent in range(2, 16))
+        found = (self._buckets(self._values(problem, each, {})) for each in sizes)
+        return list(dict.fromkeys(dataclasses.replace(problem, **each) for each in found))
+
     def layouts(self, call: Call[Any]) -> dict[str, Layout]:
         values, layouts = self.values_of(call), {}
         for tensor in self.present(values):

@@ -184,6 +184,9 @@ class RowsOp(Stage[RowsProblem]):
         super().__init__(body, symbols, Call(RowsProblem(arch, dtype, body.fingerprint, bucket(rows)), sizes, numbers))
         self.kernels = (RowsKernel(body),)
 
+    def in_other_buckets(self, problem: RowsProblem) -> list[RowsProblem]:
+        return [replace(problem, rows=rows) for rows in BUCKETS]
+
     def has_work(self, call: Call[RowsProblem]) -> bool:
         return not self.has_empty_outputs(call)
 

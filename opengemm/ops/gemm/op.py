@@ -14,7 +14,7 @@ from opengemm.ops.gemm.problem import DYNAMIC_K_FORMATS, GATE_LAYOUTS, GemmProbl
 from opengemm.ops.gemm.tensors import GemmCall
 from opengemm.spec.layout import Layout
 from opengemm.spec.op import Op, Tensors
-from opengemm.spec.problem import bucket
+from opengemm.spec.problem import BUCKETS, bucket
 
 _ACTIVATION = ("activation", "gate_layout")
 _OF_EXPERTS = ("gate_constants", "with_pre_activation")
@@ -71,6 +71,11 @@ class Gemm(Op[GemmProblem]):
 
     def in_buckets(self, problem: GemmProblem) -> GemmProblem:
         return dataclasses.replace(problem, m=bucket(problem.m))
+
+    def in_other_buckets(self, problem: GemmProblem) -> list[GemmProblem]:
+        if problem.dynamic_k:  # its tokens are its K
+            return [dataclasses.replace(problem, k=k) for k in dict.fromkeys(map(k_bucket, BUCKETS))]
+        return [dataclasses.replace(problem, m=m) for m in BUCKETS]
 
     def output_shape(self, name: str, call: GemmCall, given: Mapping[str, Layout]) -> tuple[int, ...]:
         batch = None if call.problem.grouped else binding.batch_size(given, call.problem.grouped_k)
