@@ -2,11 +2,12 @@
 
 from torch.nn import Module
 
-from opengemm.nn.hugging_face import attention, generation, loss
+from opengemm.nn.hugging_face import attention, experts, generation, loss
 from opengemm.nn.report import Report
 
 
 def take_all(model: Module, report: Report) -> None:
     attention.take(model, report)
+    experts.take(model, report)
     loss.take(report)
     generation.take(report)
