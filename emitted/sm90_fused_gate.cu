@@ -1,7 +1,7 @@
 // gate_and_up, traced from torch, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_fused_gate.cu -o libsm90_fused_gate.so
 //
-// opengemm: version=1 op=fused entry=gate_and_up_bf16_4096x1024 pair=0x52ef0c29 checksum=00f4d4b7
+// opengemm: version=1 op=fused entry=gate_and_up_bf16_4096x1024 pair=0x52ef0c29 checksum=db197409
 // problem: arch=sm_90a dtype=bf16 steps=x4b46c0d80c121335
 // call: rows=4096
 // config: kernels=1
@@ -653,8 +653,9 @@ inline Matrix as_pairs(Matrix b) {
   return {b.data, 2, b.cols, kN / 2 * b.row_bytes, kN / 2, b.row_bytes, b.count, b.matrix_bytes};
 }
 
-inline cudaError_t encode_pairs(CUtensorMap* map, CUtensorMapDataType type, Matrix pairs, int box_rows, int box_cols) {
-  return encode_tensor_map(map, type, pairs, 2, box_cols, kStepBytes, box_rows / 2);
+inline cudaError_t encode_pairs(CUtensorMap* map, CUtensorMapDataType type, Matrix pairs, int box_rows, int box_cols,
+                                int swizzle_bytes = kStepBytes) {
+  return encode_tensor_map(map, type, pairs, 2, box_cols, swizzle_bytes, box_rows / 2);
 }
 
 // Where a box of a plain B lies among the pairs.

@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 14336] * B[4096, 14336]^T), bf16xint4_g128 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_int4_decode.cu -o libsm90_int4_decode.so
 //
-// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=8f073f67
+// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=02f3672c
 // problem: arch=sm_90a dtype=bf16xint4_g128 out=bf16 m=16 n=4096 k=14336 scale_b=row
 // call: m=16 a_row_stride=14336 b_row_stride=7168 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 prefetch=2 alternate=true stream_b=true fused_decode=true
@@ -35,7 +35,7 @@ namespace {
 
 // Warp 0 is the producer: one of its threads fills a ring of stages by TMA, each with one step of K.
 // The other warps are consumers. In groups of four, they decode rows of B into registers, multiply them, and then
-// store their sums. They use mma.sync: a wgmma that reads registers keeps its scheduler from decoding meanwhile.
+// store their sums. They use mma.sync: a narrow wgmma that reads registers keeps its scheduler from decoding meanwhile.
 // The groups take steps in turn, which gives each scheduler several warps although the tile has few rows.
 //
 //   barrier              arrivals                                  waited on by
@@ -659,12 +659,16 @@ __device__ __forceinline__ void store_directly(const Strip& d, const Arguments& 
 // X is decoded into registers, and multiplied from there. A part of a step is one panel: two chunks, or four MMAs.
 
 constexpr int kStepCodeBytes = kStepK * CodeB::kBits / 8;
+constexpr int kCodeRowBytes = kStepBytes;  // in a stage
 constexpr int kPanelK = kStepBytes / kInputBytes;  // Y's values are wider than X's codes, so a step has several rows
 constexpr int kPanels = kStepK / kPanelK;
 constexpr int kStepParts = kPanels;
 static_assert(kPanelK == 2 * kChunk, "a panel is two chunks");
 
-constexpr int kStepAtoms = kStepK / kCellK;
+constexpr int kStepAtoms = ceil_div(kStepK, kCellK);
+
+__device__ __forceinline__ int first_atom_of(int step) { return kCellK > kStepK ? step / 2 : step * kStepAtoms; }
+static_assert(kCellK <= 2 * kStepK);
 
 // A band is a row of atoms.
 constexpr int kBands = ceil_div(kTileRows, kAtomRows);
@@ -678,7 +682,7 @@ __device__ __forceinline__ const Atom* band_of(const Arguments& arguments, const
 }
 
 struct alignas(1024) Stage {
-  uint8_t x[kTileRows][kStepBytes];
+  uint8_t x[kTileRows][kCodeRowBytes];
   uint8_t y[kPanels][kTileCols][kStepBytes];
   Atom scales[kBands][kStepAtoms];
 };
@@ -705,7 +709,7 @@ __device__ __forceinline__ Operands load_operands(const Stage& stage, const Shar
       operands.x[strip][q] = {codes[q], 0};
       const uint32_t atom = chunk * kChunk / kCellK;
       const uint32_t in_b = tile.row + row;
-      const uint32_t cell = stage.scales[band_with(row)][atom].cell(in_b, step * kStepAtoms + atom);
+      const uint32_t cell = stage.scales[band_with(row)][atom].cell(in_b, first_atom_of(step) + atom);
       operands.cells[strip][q] = cell >> 8 * (panel * kPanelK / kBlockK % kCellBlocks);
     }
   }
@@ -717,18 +721,23 @@ __device__ __forceinline__ Operands load_operands(const Stage& stage, const Shar
   return operands;
 }
 
+// A strip's operand in MMA k of the panel's four.
+__device__ __forceinline__ void decode_operand(uint32_t (&x)[4], const Operands& operands, int strip, int k) {
+#pragma unroll
+  for (int r = 0; r < 4; ++r) {
+    const int q = k / 2 * 2 + r % 2, i = k % 2 * 2 + r / 2;
+    const uint32_t octet = k / 2 * 4 + threadIdx.x % 4;
+    x[r] = decode_pair<CodeB>(operands.x[strip][q], i, operands.cells[strip][q], k_of(octet, i));
+  }
+}
+
 __device__ __forceinline__ void multiply(Strip (&d)[kStrips], const Operands& operands) {
 #pragma unroll
   for (int k = 0; k < 4; ++k) {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
       uint32_t x[4];
-#pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        const int q = k / 2 * 2 + r % 2, i = k % 2 * 2 + r / 2;
-        const uint32_t octet = k / 2 * 4 + threadIdx.x % 4;
-        x[r] = decode_pair<CodeB>(operands.x[strip][q], i, operands.cells[strip][q], k_of(octet, i));
-      }
+      decode_operand(x, operands, strip, k);
 #pragma unroll
       for (int j = 0; j < kStripRegisters / 4; ++j) mma(&d[strip][4 * j], x, &operands.y[j][k / 2][k % 2 * 2]);
     }
@@ -761,16 +770,17 @@ constexpr int kBoxCols = kStepCodeBytes;  // from one box of X to the next
 // cross the last row has a map of its own, cut to fit. The rest of its stage keeps whatever it held, which reaches
 // only elements of D that are never stored.
 cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDataType type, Matrix matrix, int box_rows,
-                           int box_cols) {
-  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, box_rows, box_cols, kStepBytes));
+                           int box_cols, int box_bytes) {
+  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, box_rows, box_cols, box_bytes));
   const int edge_rows = matrix.rows % box_rows;
-  return edge_rows == 0 ? cudaSuccess : encode_tensor_map(edge, type, matrix, edge_rows, box_cols, kStepBytes);
+  return edge_rows == 0 ? cudaSuccess : encode_tensor_map(edge, type, matrix, edge_rows, box_cols, box_bytes);
 }
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   constexpr CUtensorMapDataType kBytes = CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  RETURN_IF_FAILED(encode_operand(&arguments->x, &arguments->x_edge, kBytes, x, kTileRows, kStepBytes));
-  return encode_operand(&arguments->y, &arguments->y_edge, CU_TENSOR_MAP_DATA_TYPE_UINT16, y, kTileCols, kPanelK);
+  RETURN_IF_FAILED(encode_operand(&arguments->x, &arguments->x_edge, kBytes, x, kTileRows, kCodeRowBytes, kCodeRowBytes));
+  constexpr CUtensorMapDataType kValues = CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  return encode_operand(&arguments->y, &arguments->y_edge, kValues, y, kTileCols, kPanelK, kStepBytes);
 }
 
 // DRAM would idle from one kernel's last load to the next one's first. So the next may start as soon as all our loads
@@ -788,7 +798,8 @@ __device__ __forceinline__ void prefetch_b(const Arguments& arguments, const Wor
     const Corner at = {row, step * kBoxCols};
     tma_prefetch(arguments.x, at, policy);
   }
-  const int first_atom = steps.first * kStepAtoms, atoms = min(end_step * kStepAtoms, kAtomsAlongK) - first_atom;
+  const int first_atom = first_atom_of(steps.first);
+  const int atoms = min(first_atom_of(end_step - 1) + kStepAtoms, kAtomsAlongK) - first_atom;
   for (int band = 0; band < bands_in(tile); ++band) {
     bulk_prefetch(band_of(arguments, tile, band) + first_atom, atoms * int{sizeof(Atom)});
   }
@@ -803,7 +814,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
     const CUtensorMap& x_map = x_rows == kTileRows ? arguments.x : arguments.x_edge;
     const int y_rows = min(d.cols - tile.col, kTileCols);
     const CUtensorMap& y_map = y_rows == kTileCols ? arguments.y : arguments.y_edge;
-    const int bytes = (x_rows + kPanels * y_rows) * kStepBytes;
+    const int bytes = x_rows * kCodeRowBytes + kPanels * y_rows * kStepBytes;
     const Steps steps = share_of(tile.steps(), work.split);
 
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
@@ -811,12 +822,12 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
       Barrier& full = shared.stage_full[ring.slot];
       shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
       const int bands = bands_in(tile);
-      const int scale_bytes = min(kAtomsAlongK - step * kStepAtoms, kStepAtoms) * sizeof(Atom);
+      const int scale_bytes = min(kAtomsAlongK - first_atom_of(step), kStepAtoms) * sizeof(Atom);
       full.arrive_expecting(bytes + bands * scale_bytes);
       const Corner at = {tile.row, step * kBoxCols};
       tma_stream(stage.x, x_map, at, full.address());
       for (int band = 0; band < bands; ++band) {
-        bulk_load(stage.scales[band], band_of(arguments, tile, band) + step * kStepAtoms, scale_bytes, full);
+        bulk_load(stage.scales[band], band_of(arguments, tile, band) + first_atom_of(step), scale_bytes, full);
       }
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
@@ -876,6 +887,11 @@ __device__ __forceinline__ bool sum_across_cluster(Strip (&d)[kSlabs], const Wor
   return true;
 }
 
+__device__ __forceinline__ void release_stage(Barrier& empty, bool arrives) {
+  hand_over_to_tma();
+  if (arrives) empty.arrive();
+}
+
 // `warp` counts from the first consumer warp.
 __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const Work& work, Shared& shared, int warp) {
   const int lane = threadIdx.x % 32;
@@ -900,8 +916,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
       for (int part = 0; part < kStepParts; ++part) {
         multiply(d, load_operands(shared.stages[ring.slot], share, part, tile, step));
       }
-      hand_over_to_tma();
-      if (lane == 0) shared.stage_empty[ring.slot].arrive();
+      release_stage(shared.stage_empty[ring.slot], lane == 0);
     }
 
     if (!sum_across_cluster(d, work, shared, warp, lane)) continue;

@@ -6,6 +6,7 @@ from tests import cases
 from tests.cases import SWAP, dynamic_k, gemm, grouped
 
 FUSED = "swap_ab=true fused_decode=true"
+WIDE = f"{FUSED} wgmma=true"
 HALVES = {"activation": "swiglu", "gate_layout": "halves"}
 EXPERTS = {**HALVES, "gather": True, "with_pre_activation": True, "out_dtype": "bf16"}
 CLAMPED = {"activation": "swiglu", "gate_constants": (7.0, 7.0, 1.702, 1.0), "gather": True, "bias": True}
@@ -162,6 +163,17 @@ HOPPER_FEATURES = [
     gemm("mxfp4", 200, 544, f"block_m=16 block_n=256 stages=3 prefetch=1 {FUSED}"),
     gemm("mxfp8", 200, 288, f"block_m=16 block_n=128 stages=3 {FUSED}"),
     gemm("e5m2xe2m3", 72, 416, f"block_m=16 block_n=64 stages=3 multipliers=1 {FUSED}"),
+    # Decoded into wgmma's registers
+    gemm("bf16xint4", 392, 1096, f"block_m=128 block_n=256 stages=4 {WIDE}", out_dtype="bf16"),
+    gemm("f16xint4z_g32", 200, 520, f"block_m=256 block_n=128 stages=2 prefetch=2 {WIDE}", bias=True, out_dtype="f16"),
+    gemm("bf16xint4_g256", 200, 1100, f"block_m=56 block_n=256 stages=3 split_k=3 {WIDE}", out_dtype="bf16"),
+    gemm("bf16xnvfp4", 512, 600, f"block_m=128 block_n=256 stages=3 {WIDE}", out_dtype="bf16", **HALVES),
+    gemm("f16xmxfp4", 200, 416, f"block_m=40 block_n=64 stages=3 multipliers=1 {WIDE}", column_major=True),
+    gemm("bf16xe4m3", 264, 296, f"block_m=128 block_n=256 stages=3 {WIDE}", out_dtype="bf16"),
+    gemm("e5m2xe2m3", 72, 416, f"block_m=80 block_n=128 stages=3 {WIDE}"),
+    gemm("mxfp8", 200, 288, f"block_m=64 block_n=128 stages=3 split_k=2 {WIDE}"),
+    grouped("bf16xmxfp4", 256, 352, 5, f"block_m=96 block_n=256 stages=3 {WIDE}", out_dtype="bf16", **CLAMPED),
+    grouped("bf16xint4", 200, 328, 3, f"block_m=48 block_n=128 stages=3 {WIDE}", out_dtype="bf16"),
 ]
 
 sm100 = functools.partial(gemm, arch="sm_100a")

@@ -56,8 +56,16 @@ def test_batch_invariance_leaves_one_kernel_and_no_split_of_k(arch, dtype):
 
 
 def test_few_rows_decode_in_the_kernel_and_many_in_a_pass():
-    for arch, dtype in itertools.product(("sm_80", "sm_90a"), ("nvfp4", "bf16xint4")):
-        assert [candidates(GEMM, arch, dtype, (m, 4096, 4096))[0].fused_decode for m in (16, 4096)] == [True, False]
+    for dtype in ("nvfp4", "bf16xint4"):
+        found = [candidates(GEMM, "sm_80", dtype, (m, 4096, 4096))[0] for m in (16, 4096)]
+        assert [config.fused_decode for config in found] == [True, False]
+
+
+@pytest.mark.parametrize("dtype", ["bf16xint4", "f16xint4z_g32", "bf16xnvfp4", "bf16xmxfp4", "bf16xe4m3"])
+def test_hopper_decodes_a_prepared_weight_in_the_kernel_at_any_number_of_rows(dtype):
+    found = {m: candidates(GEMM, "sm_90a", dtype, (m, 4096, 4096)) for m in (1, 230, 8192)}
+    assert all(config.fused_decode for config in itertools.chain(*found.values()))
+    assert [configs[0].wgmma for configs in found.values()] == [False, True, True]
 
 
 def test_each_feature_has_its_own_entry_in_the_store():

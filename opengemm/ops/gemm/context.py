@@ -9,7 +9,7 @@ from opengemm.ops.gemm.epilogue_arguments import GATE_CONSTANTS
 from opengemm.ops.gemm.operands import Operand
 from opengemm.ops.gemm.problem import GATED, GemmProblem
 from opengemm.ops.gemm.tensors import AXES, slots
-from opengemm.ops.gemm.tiling import TiledConfig, Tiling, piece_bytes, stores_by_tma
+from opengemm.ops.gemm.tiling import TiledConfig, Tiling, piece_bytes, stores_by_tma, stores_row_pairs
 
 
 class Store(NamedTuple):
@@ -18,6 +18,7 @@ class Store(NamedTuple):
     by_tma: bool
     is_direct: bool
     by_pairs: bool  # a thread's direct stores take two neighbours each
+    by_row_pairs: bool  # the same where D is transposed, after an exchange between lanes
     checks_alignment: bool  # only the launcher can tell whether TMA can write them
     is_stack: bool
     unit_axis: str | None  # "row" or "col": which of D's strides is 1
@@ -100,6 +101,7 @@ def _store(problem: GemmProblem, config: TiledConfig, piece_buffers: int | None)
         by_tma=by_tma,
         is_direct=(not by_tma and not problem.traced) or problem.out_order == "col" or problem.grouped,
         by_pairs=contiguous and not by_tma and problem.out_order == "row" and not problem.is_gated,
+        by_row_pairs=stores_row_pairs(problem, config),
         checks_alignment=by_tma and problem.out_order == "col",
         is_stack=is_stack,
         unit_axis=next((axis for axis, of_c in axes_of_c.items() if of_c == unit_of_c), None),

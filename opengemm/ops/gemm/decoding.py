@@ -7,7 +7,7 @@ from opengemm.formats.weights import has_spread_bits, prescaled_bits
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.tiling import ATOM_BYTES, ATOM_ROWS, STEP_BYTES, TiledConfig
 
-MOST_FUSED_ROWS = 64  # of A in a tile
+MOST_FUSED_ROWS = 64  # of A in a tile that mma.sync multiplies
 _PASS_LAUNCH = 4000  # cycles
 _SMALLEST_FUSED_BLOCK = 32  # of int4, whose scales would otherwise take as much room in a stage as the codes
 
@@ -17,9 +17,10 @@ def decoded_first(problem: GemmProblem, fused: bool) -> list[str]:
     return [name for name in problem.decoded if not (fused and name == "b")]
 
 
-def fused_step_k(problem: GemmProblem) -> int:
-    """The values in a stage's row of B. Six-bit ones fill three quarters of it."""
-    return 2 * STEP_BYTES if problem.format.b.bits == 4 else STEP_BYTES
+def fused_step_k(problem: GemmProblem, by_wgmma: bool = False) -> int:
+    """The values in a stage's row of B. Six-bit ones fill three quarters of it. The many rows of A that wgmma takes
+    leave no room for a longer step."""
+    return 2 * STEP_BYTES if problem.format.b.bits == 4 and not by_wgmma else STEP_BYTES
 
 
 def scale_bands(problem: GemmProblem, block_n: int) -> int:
@@ -27,9 +28,11 @@ def scale_bands(problem: GemmProblem, block_n: int) -> int:
     return 2 if problem.halves else -(-block_n // ATOM_ROWS)
 
 
-def fused_stage_bytes(problem: GemmProblem, block_m: int, block_n: int) -> int:
-    atoms = problem.format.scale_columns(fused_step_k(problem)) // 4 * scale_bands(problem, block_n)
-    return -(-(block_n * STEP_BYTES + block_m * 2 * fused_step_k(problem) + atoms * ATOM_BYTES) // 1024) * 1024
+def fused_stage_bytes(problem: GemmProblem, block_m: int, block_n: int, by_wgmma: bool = False) -> int:
+    values = fused_step_k(problem, by_wgmma)
+    atoms = problem.format.scale_columns(values) // 4 * scale_bands(problem, block_n)
+    code_bytes = values // 2 if problem.format.b.bits == 4 else values
+    return -(-(block_n * code_bytes + block_m * 2 * values + atoms * ATOM_BYTES) // 1024) * 1024
 
 
 def instructions_per_value(problem: GemmProblem) -> float:
@@ -47,14 +50,14 @@ def pass_cycles(problem: GemmProblem, fused: bool, dram_bytes: float) -> float:
     return sum(_PASS_LAUNCH + rows[name] * problem.k * 2.5 / dram_bytes for name in names)
 
 
-def fusion_refusal(problem: GemmProblem, config: TiledConfig) -> str | None:
+def fusion_refusal(problem: GemmProblem, config: TiledConfig, most_rows: int = MOST_FUSED_ROWS) -> str | None:
     entry = problem.format
     if "b" not in problem.decoded:
         return f"fused_decode is for formats that the tensor cores do not take, and they take {entry.name}"
     if entry.scale and entry.scale.bits > 8 and entry.block < _SMALLEST_FUSED_BLOCK:
         return f"fused_decode needs groups that are a multiple of {_SMALLEST_FUSED_BLOCK}"
-    if not config.swap_ab or config.block_m > MOST_FUSED_ROWS or config.block_n not in (32, 64, 128, 256):
-        return f"fused_decode needs swap_ab=true, block_m up to {MOST_FUSED_ROWS}, and block_n of 32, 64, 128 or 256"
+    if not config.swap_ab or config.block_m > most_rows or config.block_n not in (32, 64, 128, 256):
+        return f"fused_decode needs swap_ab=true, block_m up to {most_rows}, and block_n of 32, 64, 128 or 256"
     if problem.halves and entry.scale and problem.n % config.block_n:
         return "with halves, fused_decode needs a block_n that divides N, so that a tile's ups share an atom of scales"
     return None

@@ -80,6 +80,13 @@ def stores_by_tma(problem: GemmProblem, swap_ab: bool) -> bool:
     return problem.out_order == ("col" if swap_ab else "row") and not (swap_ab and problem.is_gated)
 
 
+def stores_row_pairs(problem: GemmProblem, config: TiledConfig) -> bool:
+    """Whether a transposed D has enough results for wider stores to repay the shuffles. Those of a gate, and 32-bit
+    ones, gain nothing."""
+    is_wide = config.swap_ab and config.block_m > 32
+    return is_wide and problem.out_order == "row" and problem.out_element.bits == 16 and not problem.is_gated
+
+
 def piece_bytes(problem: GemmProblem, tile_cols: int) -> int:
     """The widest swizzle that divides a tile's row of results."""
     return next((width for width in (128, 64, 32) if out_bytes(problem, tile_cols) % width == 0), 16)

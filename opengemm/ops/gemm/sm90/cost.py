@@ -5,7 +5,15 @@ from typing import NamedTuple
 from opengemm.ops.gemm import decoding
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.sm90.knobs import HopperConfig, k_steps, promotes, resident_ctas, stage_bytes, step_k
-from opengemm.ops.gemm.tiling import SHARED_BYTES, STEP_BYTES, Tiling, input_bytes, patch_count, stores_by_tma
+from opengemm.ops.gemm.tiling import (
+    SHARED_BYTES,
+    STEP_BYTES,
+    Tiling,
+    input_bytes,
+    patch_count,
+    stores_by_tma,
+    stores_row_pairs,
+)
 
 
 class Rates(NamedTuple):
@@ -51,6 +59,7 @@ _DECODE_CYCLES = _INSTRUCTION_CYCLES = 0.0105
 _MMA_SYNC_CYCLES = 1 / 1365  # per product; it does not overlap decoding
 _CROWDING = 1.25  # CTAs that start early take whatever room is free, and double up although other SMs have none
 _LONE_WARP = 1.25  # with one warp to a scheduler, latency shows
+_DECODE_SHARPNESS = {1: 1, 2: 1.5}  # by multipliers: how well decoding hides behind wgmma
 _SCHEDULER_LOAD = {1: 1, 2: 1.04, 4: 1.12}  # by multipliers: each fetches its own copy of A's values
 
 
@@ -84,7 +93,16 @@ def estimated_cycles(problem: GemmProblem, config: HopperConfig, sms: int, rates
 def _step(problem: GemmProblem, config: HopperConfig, rates: Rates, busy_sms: float, ctas_per_sm: int) -> float:
     rows, cols, _, _ = Tiling.of(config)
     slabs, rows_of_a, stages_in_use = rows // 64, min(problem.m, config.block_m), 1
-    if config.fused_decode:
+    b_bytes, shared_bytes = config.block_n * STEP_BYTES, slabs * (64 + cols) * STEP_BYTES
+    if config.wgmma:
+        values = step_k(problem, config)
+        decode = rows * values * decoding.instructions_per_value(problem) * _DECODE_CYCLES
+        decode *= _LONE_WARP if config.multipliers == 1 else 1
+        tensor_cores = _overlapped(_DECODE_SHARPNESS[config.multipliers], slabs * cols * values / 32, decode)
+        rows_of_a *= values // 64
+        b_bytes = rows * values * problem.format.b.bits // 8
+        shared_bytes = b_bytes + slabs * cols * values * 2
+    elif config.fused_decode:
         per_value = decoding.instructions_per_value(problem) * _DECODE_CYCLES + cols * _MMA_SYNC_CYCLES
         per_value *= _LONE_WARP if config.multipliers == ctas_per_sm == 1 else _SCHEDULER_LOAD[config.multipliers]
         tensor_cores = rows * step_k(problem, config) * per_value
@@ -96,12 +114,12 @@ def _step(problem: GemmProblem, config: HopperConfig, rates: Rates, busy_sms: fl
         if promotes(problem):
             exposed = 4 if takes_turns else 1.5 - config.multipliers / 4
             tensor_cores += slabs * cols / 2 * rates.promotion_per_register * exposed
-    l2_bytes = (rows_of_a / config.cluster_n + config.block_n / config.cluster_m) * STEP_BYTES
+    l2_bytes = rows_of_a * STEP_BYTES / config.cluster_n + b_bytes / config.cluster_m
     return l2_bytes * rates.energy_per_l2_byte + _overlapped(
         rates.step_sharpness,
         tensor_cores + rates.barrier_per_step,
-        (slabs * (64 + cols) * STEP_BYTES + stage_bytes(problem, config)) / rates.shared_bytes,
-        (rows_of_a + config.block_n) * STEP_BYTES / rates.sm_load_bytes,
+        (shared_bytes + stage_bytes(problem, config)) / rates.shared_bytes,
+        (rows_of_a * STEP_BYTES + b_bytes) / rates.sm_load_bytes,
         l2_bytes * busy_sms / rates.l2_bytes,
         rates.load_latency / max(config.stages - stages_in_use, 0.5),
     )
@@ -116,6 +134,8 @@ def _epilogue(problem: GemmProblem, config: HopperConfig, rates: Rates) -> float
         cycles += sums * problem.traced.instructions * _INSTRUCTION_CYCLES
     elif stores_by_tma(problem, config.swap_ab):
         cycles = result_bytes / rates.tma_store_bytes
+    elif stores_row_pairs(problem, config):
+        cycles = results / 2 / rates.transposed_stores
     else:
         cycles = results / rates.transposed_stores if config.swap_ab else result_bytes / rates.direct_store_bytes
     if problem.has_epilogue:

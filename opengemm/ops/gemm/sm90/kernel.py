@@ -14,6 +14,7 @@ from opengemm.spec.kernel import Kernel
 # 384 threads start with 168 registers each. Beyond this many accumulators, that is too few.
 _ACCUMULATORS_AT_LAUNCH = 104
 _EPILOGUE_REGISTERS = 48
+_DECODED_OPERAND_REGISTERS = 48
 _STEPS_THAT_HIDE_AN_EPILOGUE = 16
 
 
@@ -70,5 +71,8 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
 
 
 def _moved_registers(problem: GemmProblem, config: HopperConfig) -> Registers | None:
+    if config.fused_decode and not config.wgmma:
+        return None
     needed = knobs.accumulator_registers(problem, config) + _EPILOGUE_REGISTERS * problem.has_epilogue
+    needed += _DECODED_OPERAND_REGISTERS * config.wgmma
     return None if config.multipliers == 2 and needed <= _ACCUMULATORS_AT_LAUNCH else _REGISTERS.get(config.multipliers)

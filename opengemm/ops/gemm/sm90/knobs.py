@@ -31,6 +31,7 @@ class HopperConfig(ClusterConfig):
     alternate: bool = False  # they take whole tiles in turn, instead of half of each; with fused_decode, steps of K
     stream_b: bool = False  # B is read once, so L2 may evict it first
     fused_decode: bool = False  # B's codes are decoded in registers, not in a pass of their own
+    wgmma: bool = False  # with fused_decode: those registers go to wgmma, which suits more rows than mma.sync does
 
 
 def promotes(problem: GemmProblem) -> bool:
@@ -39,7 +40,9 @@ def promotes(problem: GemmProblem) -> bool:
 
 
 def step_k(problem: GemmProblem, config: HopperConfig) -> int:
-    return decoding.fused_step_k(problem) if config.fused_decode else 8 * STEP_BYTES // problem.mma_format.bits
+    if config.fused_decode:
+        return decoding.fused_step_k(problem, config.wgmma)
+    return 8 * STEP_BYTES // problem.mma_format.bits
 
 
 def k_steps(problem: GemmProblem, config: HopperConfig) -> int:
@@ -71,7 +74,7 @@ def accumulator_registers(problem: GemmProblem, config: HopperConfig) -> int:
 
 def stage_bytes(problem: GemmProblem, config: HopperConfig) -> int:
     if config.fused_decode:
-        return decoding.fused_stage_bytes(problem, config.block_m, config.block_n)
+        return decoding.fused_stage_bytes(problem, config.block_m, config.block_n, config.wgmma)
     factor_bytes = 4 * config.block_m * problem.factor_sets * problem.has_block_factors
     return (config.block_m + config.block_n) * STEP_BYTES + factor_bytes
 
@@ -96,7 +99,7 @@ def piece_buffers(problem: GemmProblem, config: HopperConfig) -> int:
 
 def resident_ctas(problem: GemmProblem, config: HopperConfig) -> int:
     """How many the compiler should leave registers for on an SM. Decoding needs many warps to hide its latency."""
-    if not config.fused_decode:
+    if not config.fused_decode or config.wgmma:
         return 1
     registers = (32 + 32 * gather_warps(problem, config) + 128 * config.multipliers) * (
         _DECODING_REGISTERS + 2 * sum_registers(config)
@@ -108,7 +111,7 @@ def config_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     return (
         _tile_refusal(problem, config)
         or problem_refusal(problem, config)
-        or (_fusion_refusal(problem, config) if config.fused_decode else None)
+        or (_fusion_refusal(problem, config) if config.fused_decode or config.wgmma else None)
         or _room_refusal(problem, config)
     )
 
@@ -142,12 +145,18 @@ def _tile_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
 
 
 def _fusion_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
+    if config.wgmma and (not config.fused_decode or config.alternate or config.multipliers > 2):
+        return "wgmma needs fused_decode=true, alternate=false, and 1 or 2 multipliers"
     if config.cluster_m * config.cluster_n > 1:
         return "fused_decode takes no cluster_m or cluster_n"
     if config.alternate and (min(config.multipliers, config.split_k) == 1 or config.stages % config.multipliers):
         return "with fused_decode, alternate needs multipliers and split_k above 1, and stages that the first divides"
     if config.block_n > 32 * tile_warps(config):
         return f"fused_decode needs a block_n of at most 128 per multiplier on a tile, so {32 * tile_warps(config)}"
+    if config.wgmma:
+        if sum_registers(config) > _MOST_ACCUMULATORS_BESIDE_ADDRESSES:
+            return f"with fused_decode, more than {_MOST_ACCUMULATORS_BESIDE_ADDRESSES} accumulators spill"
+        return decoding.fusion_refusal(problem, config, most_rows=256)
     if config.multipliers == 4 and config.block_m > 16:
         return "fused_decode with 4 multipliers needs a block_m of at most 16"
     if config.multipliers > 1 and sum_registers(config) > 32:
@@ -173,6 +182,7 @@ def _room_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
         warps = tile_warps(config)
         parts = config.split_k * 4 * config.multipliers // warps
         partial_bytes = -(-warps // config.split_k) * parts * tiling.rows * tiling.cols * 4 // warps
-        if partial_bytes > config.stages * (config.block_m + config.block_n) * STEP_BYTES:
+        operand_bytes = stage_bytes(problem, config) if config.wgmma else (config.block_m + config.block_n) * STEP_BYTES
+        if partial_bytes > config.stages * operand_bytes:
             return f"split_k's {partial_bytes} bytes of partial sums do not fit in the stages"
     return None

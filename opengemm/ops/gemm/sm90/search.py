@@ -24,6 +24,8 @@ _FUSED_TEAMS = (
     *((rows, multipliers, False) for rows, multipliers in ((64, 1), (128, 1), (128, 2), (256, 2), (256, 4))),
     *((rows, multipliers, True) for rows in (64, 128) for multipliers in (2, 4)),
 )
+_WGMMA_TEAMS = ((64, 1), (128, 2), (256, 2))  # rows, multipliers
+_FEWEST_WGMMA_COLS = 24
 _MULTICASTS = ((2, 1), (1, 2), (2, 2))
 _SPLITS = (2, 3, 4, 8)
 _TILES_KEPT = 16  # only the likeliest tiles are tried with multicast, fewer stages and other depths of prefetch
@@ -34,13 +36,20 @@ _SAME_TILE_PENALTY = 0.025  # the model errs alike for configs of one tile, so o
 
 
 def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
-    def by_estimate(configs: Iterator[HopperConfig]) -> list[tuple[float, HopperConfig]]:
-        valid = (config for config in configs if config_refusal(problem, config) is None)
-        return sorted(((estimated_cycles(problem, config, sms), config) for config in valid), key=lambda pair: pair[0])
+    def valid(configs: Iterable[HopperConfig]) -> list[HopperConfig]:
+        return [config for config in configs if config_refusal(problem, config) is None]
 
+    def by_estimate(configs: Iterable[HopperConfig]) -> list[tuple[float, HopperConfig]]:
+        return sorted(
+            ((estimated_cycles(problem, config, sms), config) for config in configs), key=lambda pair: pair[0]
+        )
+
+    tiles = valid(_tiles(problem, sms))
+    if problem.format.is_weight_only:  # it is quantised to save memory, which a decoded copy would take back
+        tiles = [tile for tile in tiles if tile.fused_decode] or tiles
     ranked = []
-    for _, tile in by_estimate(_tiles(problem, sms))[:_TILES_KEPT]:
-        family = by_estimate(_with_prefetch(problem, [tile, *_variants(problem, tile)]))
+    for _, tile in by_estimate(tiles)[:_TILES_KEPT]:
+        family = by_estimate(valid(_with_prefetch(problem, [tile, *_variants(problem, tile)])))
         ranked += [(cycles * (1 + _SAME_TILE_PENALTY * place), config) for place, (cycles, config) in enumerate(family)]
     return [config for _, config in sorted(ranked, key=lambda pair: pair[0])]
 
@@ -52,7 +61,7 @@ def _tiles(problem: GemmProblem, sms: int) -> Iterator[HopperConfig]:
             continue
         tile = replace(tile, stages=most_stages(problem, tile), stream_b=problem.m <= tile.block_m)
         # Decoding gains from CTAs that share an SM.
-        for ctas in (1, 2, 3) if tile.fused_decode else (1,):
+        for ctas in (1, 2, 3) if tile.fused_decode and not tile.wgmma else (1,):
             turns = tile.multipliers if tile.alternate and tile.fused_decode else 1
             shallow = replace(tile, stages=tile.stages // ctas // turns * turns)
             if ctas == 1 or shallow.stages >= 3:
@@ -88,6 +97,11 @@ def _fused_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
         for block_m, (block_n, count, alternate) in itertools.product((8, 16, 32, MOST_FUSED_ROWS), _FUSED_TEAMS):
             if block_m < 2 * problem.m:
                 yield HopperConfig(block_m, block_n, 0, True, multipliers=count, alternate=alternate, fused_decode=True)
+        rows = problem.m * (2 if problem.grouped else 1)
+        widths = {-(-rows // width): width for width in reversed(_WIDTHS)}.values()
+        for block_m, (block_n, count) in itertools.product(widths, _WGMMA_TEAMS):
+            if block_m >= _FEWEST_WGMMA_COLS:
+                yield HopperConfig(block_m, block_n, 0, True, multipliers=count, fused_decode=True, wgmma=True)
 
 
 def _variants(problem: GemmProblem, tile: HopperConfig) -> Iterator[HopperConfig]:
