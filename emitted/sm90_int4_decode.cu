@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 14336] * B[4096, 14336]^T), bf16xint4_g128 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_int4_decode.cu -o libsm90_int4_decode.so
 //
-// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=02f3672c
+// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=cfe6c859
 // problem: arch=sm_90a dtype=bf16xint4_g128 out=bf16 m=16 n=4096 k=14336 scale_b=row
 // call: m=16 a_row_stride=14336 b_row_stride=7168 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 prefetch=2 alternate=true stream_b=true fused_decode=true
@@ -778,7 +778,8 @@ cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDat
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   constexpr CUtensorMapDataType kBytes = CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  RETURN_IF_FAILED(encode_operand(&arguments->x, &arguments->x_edge, kBytes, x, kTileRows, kCodeRowBytes, kCodeRowBytes));
+  constexpr int kWidth = kCodeRowBytes;
+  RETURN_IF_FAILED(encode_operand(&arguments->x, &arguments->x_edge, kBytes, x, kTileRows, kWidth, kWidth));
   constexpr CUtensorMapDataType kValues = CU_TENSOR_MAP_DATA_TYPE_UINT16;
   return encode_operand(&arguments->y, &arguments->y_edge, kValues, y, kTileCols, kPanelK, kStepBytes);
 }

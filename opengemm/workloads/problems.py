@@ -64,7 +64,8 @@ def problems_of(
     for name, op, entry, sizes, chosen, rows_each, scale_a in steps:
         groups = sizes[-1] if op is GROUPED_GEMM else 1
         # One row is a case of its own: there, a factor per tensor looks like a factor per row.
-        for m in (1, *(rows * groups for rows in BUCKETS if rows <= bucket(largest * rows_each))):
+        fewer = (2**power for power in range(groups.bit_length()))  # than there are groups, most of which then idle
+        for m in (*fewer, *(rows * groups for rows in BUCKETS if rows <= bucket(largest * rows_each))):
             try:
                 call = op.call_for(arch, entry, (m, *sizes), **chosen)
             except ValueError as error:
@@ -152,7 +153,7 @@ def _of_model(
 
 
 def _products(weight: Weight, entry: Format, out_dtype: str, options: Mapping[str, Any]) -> Iterator[_Step]:
-    # grouped_gemm takes no block scales and no narrow weights, so there each expert is a product.
+    # A checkpoint of narrow or block-scaled weights has a layer for each expert. accelerate's stacks are warmed apart.
     is_grouped = weight.experts and not (entry.scale or entry.is_weight_only)
     op, sizes = (GROUPED_GEMM, (weight.n, weight.k, weight.experts)) if is_grouped else (GEMM, (weight.n, weight.k))
     layer = {"out_dtype": out_dtype, "bias": weight.bias, "activation": weight.activation, **options}

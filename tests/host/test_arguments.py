@@ -82,7 +82,7 @@ def test_refusals_name_the_argument(arguments, error, message):
     [
         ({"b": B}, ValueError, r"b \[groups, N, K\]"),
         ({"b": B.T.expand(2, -1, -1)}, ValueError, r"pass b\.mT"),
-        ({"b": og.prepare_weight(B)}, TypeError, "a prepared weight, which is one matrix"),
+        ({"b": og.prepare_weight(B)}, ValueError, r"b \[groups, N, K\]"),
         ({"a": FP8, "b": FP8.expand(2, -1, -1), "atype": "mxfp8"}, ValueError, "no block-scaled format such as mxfp8"),
         ({"offsets": None}, TypeError, "offsets must be a torch.Tensor"),
         ({"offsets": [0, 3, 8]}, TypeError, "offsets must be a torch.Tensor, got list"),

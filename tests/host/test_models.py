@@ -141,7 +141,7 @@ def test_every_number_of_routed_rows_is_covered(monkeypatch):
     monkeypatch.setattr(eager, "plan_for", lambda op, call, *_: (met.add(call.problem), False))
     experts, offsets = torch.ones(6, 768, 256).bfloat16(), torch.zeros(7, dtype=torch.int32)
     with og.simulator("sm_90a"):
-        for m in (1, 5, 49, 1000, 5000):
+        for m in (1, 2, 3, 5, 49, 1000, 5000):
             og.grouped_gemm(
                 torch.empty(m, 256).bfloat16(),
                 experts,
@@ -150,7 +150,7 @@ def test_every_number_of_routed_rows_is_covered(monkeypatch):
                 activation="swiglu",
                 gate_layout="interleaved",
             )
-    assert len(met) == 4 and met <= problems({**SMALL, "model_type": "mixtral", "num_local_experts": 6})
+    assert len(met) == 7 and met <= problems({**SMALL, "model_type": "mixtral", "num_local_experts": 6})
 
 
 def test_a_config_is_read_from_a_file_a_folder_an_object_or_a_multimodal_model(tmp_path):

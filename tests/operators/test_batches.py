@@ -108,6 +108,16 @@ def test_offsets_that_fall_or_leave_the_rows_give_nan(device):
         assert guarded[1:-1].isnan().all() and guarded[[0, -1]].eq(1).all()
 
 
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_80"])
+def test_gathering_a_row_that_does_not_exist_stops_the_kernel_only_within_a_group(arch):
+    a, gather = torch.ones(8, 64).bfloat16(), torch.tensor([7, 8], dtype=torch.int32)
+    with og.simulator(arch):
+        result = og.grouped_gemm(a, a[None], torch.tensor([0, 1], dtype=torch.int32), gather=gather)
+        assert result.tolist() == [[64] * 8, [0] * 8]
+        with pytest.raises(og.sim.SimulationError, match="trap"):
+            og.grouped_gemm(a, a[None], torch.tensor([0, 2], dtype=torch.int32), gather=gather)
+
+
 def test_bad_offsets_stop_a_product_of_integers():
     a = torch.ones(8, 64, dtype=torch.int8)
     with og.simulator("sm_80"), pytest.raises(og.sim.SimulationError, match="trap"):

@@ -156,7 +156,7 @@ def _fusion_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     if config.wgmma:
         if sum_registers(config) > _MOST_ACCUMULATORS_BESIDE_ADDRESSES:
             return f"with fused_decode, more than {_MOST_ACCUMULATORS_BESIDE_ADDRESSES} accumulators spill"
-        return decoding.fusion_refusal(problem, config, most_rows=256)
+        return decoding.fusion_refusal(problem, config, most_rows=128 if problem.gathers else 256)
     if config.multipliers == 4 and config.block_m > 16:
         return "fused_decode with 4 multipliers needs a block_m of at most 16"
     if config.multipliers > 1 and sum_registers(config) > 32:
