@@ -15,7 +15,7 @@ import transformers
 
 import opengemm as og
 
-MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2")
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 ROWS: dict[str, dict[str, Any]] = {
     "int4": {"format": "int4"},
     "int4_g64": {"format": "int4", "group_size": 64},

@@ -1,6 +1,6 @@
 """How a layer that keeps codes turns its floats into them, and back."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,34 +10,43 @@ from opengemm.formats.weights import WEIGHT_FORMATS, QuantizedWeight, prepare_we
 
 CODED_FORMATS = ("fp8_frozen", *WEIGHT_FORMATS)
 _FORMATS = (None, "fp8", *CODED_FORMATS)
+FP8_BLOCK = 128
+IN_BLOCKS = "e4m3_128x128"  # the saved name of fp8_frozen codes that have a factor for each square
 
 Parts = tuple[Tensor, Tensor | None, Tensor]  # codes, scales and factors
 
 
 class Encoding(NamedTuple):
     format: str
-    group_size: int | None
+    group_size: int | None  # for fp8_frozen, None is a factor for each row, and FP8_BLOCK one for each square
     zero_points: bool
     input_type: torch.dtype  # what the weight-only kernel takes
     kernel_format: str
-    shape: tuple[int, int]  # N and K
+    shape: tuple[int, ...]  # N and K, after the number of experts if it is a stack
     is_transposed: bool  # whether the layer's weight is [K, N]
     is_tied: bool = False  # whether the codes are a copy of floats that other modules go on using
+    order: tuple[int, ...] | None = None  # the input of each column of codes, if a checkpoint's groups are scattered
 
     @property
-    def weight_shape(self) -> tuple[int, int]:
-        return self.shape[::-1] if self.is_transposed else self.shape
+    def weight_shape(self) -> tuple[int, ...]:
+        return (*self.shape[:-2], self.shape[-1], self.shape[-2]) if self.is_transposed else self.shape
 
     def encode(self, weight: Tensor) -> Parts:
-        return encode(weight, self.format, self.group_size, self.zero_points, self.is_transposed, self.input_type)[1]
+        rows = weight.mT if self.is_transposed else weight
+        rows = rows if self.order is None else rows[:, list(self.order)]
+        return encode(rows, self.format, self.group_size, self.zero_points, False, self.input_type)[1]
 
     def decode(self, codes: Tensor, scales: Tensor | None, factors: Tensor) -> Tensor:
         """The weight's values in f32."""
-        if self.format == "fp8_frozen":
-            values = codes.view(torch.float8_e4m3fn).float() * factors
-        else:
+        if self.format != "fp8_frozen":
             values = QuantizedWeight(self.kernel_format, self.shape, codes, scales, factors).dequantize()
-        return (values.T if self.is_transposed else values).contiguous()
+        else:
+            if self.group_size:
+                factors = factors.repeat_interleave(FP8_BLOCK, -2).repeat_interleave(FP8_BLOCK, -1)
+            values = codes.view(torch.float8_e4m3fn).float() * factors[..., : self.shape[-2], : self.shape[-1]]
+        if self.order is not None:
+            values = values[:, torch.tensor(self.order, device=values.device).argsort()]
+        return (values.mT if self.is_transposed else values).contiguous()
 
 
 def encode(
@@ -49,19 +58,30 @@ def encode(
     input_type: torch.dtype | None = None,
     importance: Tensor | None = None,
 ) -> tuple[Encoding, Parts]:
-    input_type = input_type or (torch.float16 if weight.dtype == torch.float16 else torch.bfloat16)
-    rows = (weight.detach().T if is_transposed else weight.detach()).contiguous()
+    input_type = input_type or input_type_for(weight.dtype)
+    rows = (weight.detach().mT if is_transposed else weight.detach()).contiguous()
     if format == "fp8_frozen":
-        codes, factors = quantize(rows, "e4m3", scale="row")
-        kernel_format, codes, scales = "e4m3", codes.view(torch.uint8), None
+        kernel_format, scales = IN_BLOCKS if group_size else "e4m3", None
+        codes, factors = _fp8_codes(rows, "128x128" if group_size else "row")
     else:
         prepared = prepare_weight(
             rows, format, dtype=input_type, group_size=group_size, zero_points=zero_points, importance=importance
         )
         kernel_format, codes, scales, factors = prepared.format, prepared.data, prepared.scales, prepared.factors
-    shape = rows.shape[0], rows.shape[1]
-    encoding = Encoding(format, group_size, zero_points, input_type, kernel_format, shape, is_transposed)
+    encoding = Encoding(format, group_size, zero_points, input_type, kernel_format, tuple(rows.shape), is_transposed)
     return encoding, (codes, scales, factors)
+
+
+def input_type_for(dtype: torch.dtype) -> torch.dtype:
+    return torch.float16 if dtype == torch.float16 else torch.bfloat16
+
+
+def _fp8_codes(rows: Tensor, scale: str) -> tuple[Tensor, Any]:
+    if rows.ndim == 3:
+        codes, factors = zip(*(_fp8_codes(each, scale) for each in rows), strict=True)
+        return torch.stack(codes), torch.stack(factors)
+    codes, factors = quantize(rows, "e4m3", scale=scale)
+    return codes.view(torch.uint8), factors
 
 
 def overwrite(parts: Parts, new_parts: Parts) -> None:

@@ -18,7 +18,8 @@ from opengemm.ops.declared.types import FLOAT_DTYPES
 from opengemm.ops.gemm.api import linear
 
 _PARTS = ("weight_codes", "weight_scales", "weight_factors")
-_BUFFERS = (*_PARTS, "weight_format")
+_LABELS = ("weight_format", "weight_order")  # which repeat the encoding. Only scattered groups have the second
+_BUFFERS = (*_PARTS, *_LABELS)
 
 
 class LinearBase(Module):
@@ -57,6 +58,8 @@ class LinearBase(Module):
         codes, scales, factors = self._parts()
         if encoding.format == "fp8_frozen":
             return fp8_linear(input, codes, factors, self.bias)
+        if (order := self._buffers.get("weight_order")) is not None:
+            input = _in_order(input, order)
         prepared = QuantizedWeight(encoding.kernel_format, encoding.shape, codes, scales, factors)
         dtype = autocast_type(input) if may_autocast() else input.dtype
         if dtype == encoding.input_type or dtype not in FLOAT_DTYPES:
@@ -135,26 +138,26 @@ class LinearBase(Module):
             self._tie_to(self.weight.requires_grad_(False))
         del self.weight
         self._encoding = encoding
-        for name, tensor in zip(_BUFFERS, (*parts, _as_bytes(encoding.kernel_format, parts[0].device)), strict=True):
+        for name, tensor in _buffers_of(encoding, parts).items():
             self.register_buffer(name, tensor)
 
     def _hold_floats(self, weight: Any) -> None:
         """In place of the codes."""
         for name in _BUFFERS:
-            delattr(self, name)
+            self._buffers.pop(name, None)
         self.format, self.group_size, self.zero_points, self._encoding, self._tied_to = None, None, False, None, ()
         self._parameters = {"weight": weight, **self._parameters}  # in torch's order, which optimisers' states follow
 
     def _move_codes(self, device: torch.device) -> None:
         for name in _BUFFERS:
-            if (tensor := self._buffers[name]) is not None:
+            if (tensor := self._buffers.get(name)) is not None:
                 self._buffers[name] = tensor.to(device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """Codes follow the layer to another device, but not to another type."""
         if self._encoding is None:
             return super()._apply(fn, recurse)
-        before = {name: tensor for name in _BUFFERS if (tensor := self._buffers[name]) is not None}
+        before = {name: tensor for name in _BUFFERS if (tensor := self._buffers.get(name)) is not None}
         self._weight_type = fn(self.weight_codes.new_empty(0, dtype=self._weight_type)).dtype
         super()._apply(fn, recurse)
         for name, old in before.items():
@@ -162,8 +165,8 @@ class LinearBase(Module):
                 self._buffers[name] = old.to(new.device)
         if self._tied_to and self._tied_to[0].is_meta != self.weight_codes.is_meta:
             self._tied_to = ()  # torch gives the other module a new parameter
-        if self.weight_format is not before["weight_format"]:  # `to_empty` leaves it unwritten
-            self.weight_format = _as_bytes(self._encoding.kernel_format, self.weight_codes.device)
+        if self.weight_format is not before["weight_format"]:  # `to_empty` leaves them unwritten
+            self._buffers.update(_labels_of(self._encoding, self.weight_codes.device))
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -188,7 +191,11 @@ class LinearBase(Module):
         encoding, name = self._encoding, state_dict.get(f"{prefix}weight_format")
         own = encoding.kernel_format if encoding else "floats"
         if name is not None and not is_saved_as(name, own):  # the codes of two formats can have one shape
-            raise RuntimeError(f"{prefix}weight was saved as {_as_text(name)}, and this layer holds {own}")
+            raise RuntimeError(f"{prefix}weight was saved as {as_text(name)}, and this layer holds {own}")
+        if encoding is not None and name is not None and not name.is_meta:
+            order = state_dict.get(f"{prefix}weight_order")
+            if encoding.order != (None if order is None else tuple(order.tolist())):
+                raise RuntimeError(f"{prefix}weight was saved with its columns in another order than this layer's")
         if encoding is not None and (weight := state_dict.pop(f"{prefix}weight", None)) is not None:
             if metadata.get("assign_to_params_buffers"):
                 self._tied_to = ()  # as in torch, that unties them until `tie_weights()`
@@ -211,8 +218,8 @@ class LinearBase(Module):
     def _encoded_entries(self, encoding: Encoding, weight: Tensor, prefix: str) -> dict[str, Tensor]:
         if weight.shape != encoding.weight_shape:
             raise RuntimeError(f"{prefix}weight is {list(weight.shape)}, and must be {list(encoding.weight_shape)}")
-        tensors = *encoding.encode(weight), _as_bytes(encoding.kernel_format, weight.device)
-        return {prefix + key: tensor for key, tensor in zip(_BUFFERS, tensors, strict=True) if tensor is not None}
+        buffers = _buffers_of(encoding, encoding.encode(weight))
+        return {prefix + key: tensor for key, tensor in buffers.items() if tensor is not None}
 
 
 class Linear(LinearBase, torch.nn.Linear):
@@ -248,7 +255,7 @@ class Linear(LinearBase, torch.nn.Linear):
         super().__setstate__(state)
         if "_kernel_format" in state:
             options = (state[name] for name in ("format", "group_size", "zero_points", "_input_type", "_kernel_format"))
-            self._encoding = Encoding._make((*options, (self.out_features, self.in_features), False, False))
+            self._encoding = Encoding._make((*options, (self.out_features, self.in_features), False, False, None))
             self._weight_type = vars(self).pop("_input_type") if self.bias is None else self.bias.dtype
             self._buffers["weight_codes"] = self._buffers.pop("weight")
             del self._kernel_format
@@ -277,17 +284,34 @@ def _new_transposed(original: type) -> LinearBase:
     return object.__new__(transposed_linear(original))
 
 
-def _as_bytes(text: str, device: torch.device) -> Tensor:
+def _in_order(x: Tensor, order: Tensor) -> Tensor:
+    if x.shape[-1:] != order.shape:
+        raise ValueError(f"x is {list(x.shape)}, and must be [..., {len(order)}]")
+    return x.index_select(-1, order)
+
+
+def _buffers_of(encoding: Encoding, parts: Parts) -> dict[str, Tensor | None]:
+    return {**dict(zip(_PARTS, parts, strict=True)), **_labels_of(encoding, parts[0].device)}
+
+
+def _labels_of(encoding: Encoding, device: torch.device) -> dict[str, Tensor]:
+    labels = {"weight_format": as_bytes(encoding.kernel_format, device)}
+    if encoding.order is not None:
+        labels["weight_order"] = torch.tensor(encoding.order, dtype=torch.int32, device=device)
+    return labels
+
+
+def as_bytes(text: str, device: torch.device) -> Tensor:
     return torch.tensor(list(text.encode()), dtype=torch.uint8, device=device)
 
 
-def _as_text(name: Tensor) -> str:
+def as_text(name: Tensor) -> str:
     return bytes(name.byte().tolist()).decode()
 
 
 def is_saved_as(name: Tensor, kernel_format: str) -> bool:
     """`name` is a state dict's `weight_format`."""
-    return name.is_meta or _as_text(name) == kernel_format
+    return name.is_meta or as_text(name) == kernel_format
 
 
 def _version(tensor: Tensor) -> int:

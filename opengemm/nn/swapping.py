@@ -1,6 +1,7 @@
 """Puts our modules into an existing model."""
 
 import collections
+import contextlib
 import fnmatch
 import functools
 import re
@@ -15,10 +16,12 @@ from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 from opengemm.messages import OpenGemmWarning
 from opengemm.nn import probing, roles
 from opengemm.nn.calibration import importances
+from opengemm.nn.checkpoints.saving import label_configs
 from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, encode
 from opengemm.nn.linear import Linear, LinearBase, is_saved_as, transposed_linear
 from opengemm.nn.norm import RMSNorm
 from opengemm.nn.sharding import is_dtensor, sharded_modules
+from opengemm.nn.visiting import visiting
 from opengemm.ops.declared.types import FLOAT_DTYPES
 
 Model = TypeVar("Model", bound=Module)
@@ -32,6 +35,7 @@ _NO_PRODUCTS = (
     ParametrizationList,
 )
 ON_REQUEST = "unless named in include="
+_ROOM_TO_KEEP = 0.3  # of a GPU's memory, for rounding the next layer
 _MOST_NAMES = 8  # in the warning, for each reason
 
 
@@ -63,31 +67,42 @@ def swap_modules(
 
 
 class Swap:
-    """Which of a model's linear layers and RMS norms can be taken. Nothing changes before `apply`."""
+    """Which of a model's linear layers and RMS norms can be taken. Nothing changes before `apply`.
+
+    The exception is a model that is given a `device`. It goes there at once, but for the floats that codes are to
+    replace, which visit one layer at a time.
+    """
 
     def __init__(
-        self, model: Module, options: Options, skip: str | Iterable[str], include: str | Iterable[str]
+        self,
+        model: Module,
+        options: Options,
+        skip: str | Iterable[str],
+        include: str | Iterable[str],
+        device: torch.device | None = None,
     ) -> None:
         require_module(model)
         check_format(*options)
         self.model, self._options, format = model, options, options[0]
         skipped, included = _named(model, "skip", skip), _named(model, "include", include)
         self.names = {module: name for name, module in model.named_modules() if module not in skipped}
-        self.layers = _linear_layers(model)
+        self.layers = linear_layers(model)
         linears, self._norms, self.left = _sorted_out(model, self.layers, self.names, format, included)
         self._linears = [x for x in linears if not isinstance(x, LinearBase) or _differs(x, *options)]
         for module in (*self._linears, *self._norms):
             _check_swappable(self.names[module] or "the model", module)
-        measured = importances(model, self._linears, format)
-        self._staged = {x: _staged(x, options, measured.get(x)) for x in self._linears if format in CODED_FORMATS}
+        coded, self._device = self._linears if format in CODED_FORMATS else [], device
+        with visiting(model, coded, device) if device else contextlib.nullcontext():
+            measured = importances(model, self._linears, format)
+        self._staged = {x: _staged(x, options, measured.get(x), device) for x in coded}
 
     def apply(self) -> None:
         model, options, staged = self.model, self._options, self._staged
-        devices, tied = {layer: layer.weight.device for layer in staged}, set(roles.tied(model))
+        devices, tied = {layer: self._device or layer.weight.device for layer in staged}, set(roles.tied(model))
         for module, result_type in self._norms.items():
             become_rms_norm(module, result_type)
         for layer in self._linears:
-            _become_linear(layer, self.names[layer], *options)
+            become_linear(layer, self.names[layer], *options)
             if layer in staged:
                 encoding, parts = staged[layer]
                 layer._hold_codes(encoding._replace(is_tied=layer in tied), parts)
@@ -98,6 +113,7 @@ class Swap:
             on_request = [module for module, reason in self.left.items() if reason.endswith(ON_REQUEST)]
             paths = {self.names[layer] for layer in (*staged, *on_request) if self.names[layer]}
             model.register_load_state_dict_pre_hook(functools.partial(_follow_saved_choice, paths, options))
+            label_configs(model)
 
     def reasons(self) -> list[tuple[str, str]]:
         return by_reason({self.names[module]: reason for module, reason in self.left.items()})
@@ -112,6 +128,7 @@ def dequantize(model: Model) -> Model:
     for layer in model.modules():
         if isinstance(layer, LinearBase) and layer._encoding:
             _restore_floats(layer)
+    label_configs(model)
     return model
 
 
@@ -126,7 +143,7 @@ def _follow_saved_choice(
     saved_formats = {path: state_dict.get(f"{prefix}{path}.weight_format") for path in paths}
     if all(name is None for name in saved_formats.values()):
         return
-    layers, tied, sharded = _linear_layers(model), set(roles.tied(model)), sharded_modules(model)
+    layers, tied, sharded = linear_layers(model), set(roles.tied(model)), sharded_modules(model)
     for path, layer in list[Any](model.named_modules()):
         # Since the swap, something else may have taken a layer's place, as peft's wrappers do.
         if path not in paths or layer not in layers or obstacle(layer, layer in sharded):
@@ -137,7 +154,7 @@ def _follow_saved_choice(
         elif name is not None and not holds_codes:
             encoding, parts = encode(layer.weight, *options, _is_transposed(layer))
             if is_saved_as(name, encoding.kernel_format):  # or it is for another swap, or loading is about to fail
-                _become_linear(layer, path, *options)
+                become_linear(layer, path, *options)
                 layer._hold_codes(encoding._replace(is_tied=layer in tied), parts)
 
 
@@ -181,7 +198,7 @@ def _sorted_out(
     return linears, norms, left
 
 
-def _linear_layers(model: Module) -> roles.Layers:
+def linear_layers(model: Module) -> roles.Layers:
     layers, is_transposed_linear = roles.Layers(), probing.once_for_each_kind(probing.is_transposed_linear)
     for module in model.modules():
         if isinstance(module, torch.nn.Linear):
@@ -240,14 +257,23 @@ def _check_swappable(name: str, module: Module) -> None:
         raise TypeError(f"{name} has a weight of {weight.dtype}; convert it to bf16, f16 or f32, or put it in skip")
 
 
-def _staged(layer: Any, options: Options, importance: torch.Tensor | None) -> tuple[Encoding, Parts]:
-    """The codes wait on the host until all are made, since the GPU may have no room for them beside the floats."""
-    encoding, (codes, scales, factors) = encode(layer.weight, *options, _is_transposed(layer), None, importance)
-    host = "meta" if codes.is_meta else "cpu"
-    return encoding, (codes.to(host), None if scales is None else scales.to(host), factors.to(host))
+def _staged(
+    layer: Any, options: Options, importance: torch.Tensor | None, device: torch.device | None
+) -> tuple[Encoding, Parts]:
+    """Once the GPU is short of room for codes beside the floats, they wait on the host until all are made."""
+    weight = layer.weight.detach().to(device)
+    encoding, (codes, scales, factors) = encode(weight, *options, _is_transposed(layer), None, importance)
+    if not codes.is_cuda or _has_room(codes.device):
+        return encoding, (codes, scales, factors)
+    return encoding, (codes.cpu(), None if scales is None else scales.cpu(), factors.cpu())
 
 
-def _become_linear(layer: Any, path: str, format: str | None, group_size: int | None, zero_points: bool) -> None:
+def _has_room(device: torch.device) -> bool:
+    free, total = torch.cuda.mem_get_info(device)
+    return free > _ROOM_TO_KEEP * total
+
+
+def become_linear(layer: Any, path: str, format: str | None, group_size: int | None, zero_points: bool) -> None:
     if not isinstance(layer, LinearBase):
         layer.__class__ = transposed_linear(layer.__class__) if _is_transposed(layer) else Linear
     vars(layer).update(format=format, group_size=group_size, zero_points=zero_points, _path=path)

@@ -67,8 +67,8 @@ def test_a_tied_head_is_tied_and_resized_again(include, references):
 def test_a_saved_model_is_refused_as_floats_and_loads_once_swapped(format, tmp_path):
     swap(model := llama("cpu", layers=1), format)
     model.save_pretrained(tmp_path)
-    with pytest.raises(RuntimeError, match="mismatch"):
-        type(model).from_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="mismatch"):  # as it is without opengemm
+        type(model).from_pretrained(tmp_path, config=llama("cpu", layers=1).config)
     swap(restored := type(model)(model.config), format)
     safetensors.load_model(restored, tmp_path / "model.safetensors")
     torch.testing.assert_close(restored.state_dict(), model.state_dict(), rtol=0, atol=0)

@@ -1,0 +1,1 @@
+"""Quantised checkpoints: reading those of other libraries, and saving ours through transformers."""
