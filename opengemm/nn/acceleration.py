@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 
 from opengemm.messages import note
-from opengemm.nn import probing, rebinding
+from opengemm.nn import lora, probing, rebinding
 from opengemm.nn.attention import IN_F32, MultiheadAttention
 from opengemm.nn.building import build_kernels
 from opengemm.nn.linear import LinearBase
@@ -71,6 +71,7 @@ def take_all(
     _take_norms(report)
     _take_mlps(swap, report)
     _take_attention(report)
+    lora.take(report)
     transformers = sys.modules.get("transformers")
     if transformers and any(isinstance(module, transformers.PreTrainedModel) for module in model.modules()):
         from opengemm.nn import hugging_face

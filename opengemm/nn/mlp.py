@@ -15,6 +15,7 @@ from opengemm.fusion.by_rows import FusedByRows
 from opengemm.nn import probing
 from opengemm.nn.linear import LinearBase
 from opengemm.nn.roles import Layers
+from opengemm.nn.sharding import is_dtensor
 from opengemm.nn.subclassing import Mixin, has_hooks, own_class, runs_eagerly
 from opengemm.ops.activation import geglu, gelu, relu, silu, swiglu, swiglu_packed
 from opengemm.ops.gemm.api import linear
@@ -56,7 +57,8 @@ class FusedMlp(Mixin):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         recipe, children = self._recipe, self._modules
         x, *others = (*args, *kwargs.values()) or (None,)
-        if others or not runs_eagerly(x) or not _still_holds(self, recipe):
+        is_eager = runs_eagerly(x) or (is_dtensor(x) and runs_eagerly())  # its layers may give local tensors
+        if others or not is_eager or not _still_holds(self, recipe):
             return super().forward(*args, **kwargs)
         firsts: list[Any] = [children[name] for name in recipe.firsts]
         if recipe.activation in _EPILOGUES and _takes_epilogue(firsts[0]):

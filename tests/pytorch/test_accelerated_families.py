@@ -19,7 +19,7 @@ LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nop
 # Rounding may change a token's choice among experts, which would hide all else. So each token takes them all.
 EVERY_EXPERT = {"num_experts_per_tok": 4}
 DENSE = {
-    **dict.fromkeys(("llama", "gpt2", "phi3", "qwen2", "qwen3", "olmo2", "granite", "cohere", "gpt_neox", "phi"), {}),
+    **{x: {} for x in ("llama", "gpt2", "phi3", "qwen2", "qwen3", "olmo2", "granite", "cohere", "gpt_neox", "phi")},
     **dict.fromkeys(("gemma2", "gemma3_text", "mistral", "starcoder2"), WINDOW),
     "opt": {"word_embed_proj_dim": 128},
 }

@@ -1,5 +1,6 @@
 """`accelerate` and `warm` find every kernel that a model will need. Nothing is compiled here."""
 
+import peft
 import pytest
 import torch
 
@@ -71,6 +72,14 @@ def test_warm_finds_them_from_the_config(family, format, training):
     model = og.nn.accelerate(tiny(family, num_hidden_layers=1), format)
     wanted = wanted_for(model.config, 1, format, "sm_90a", None, "both", training)
     assert missed(model, {each.source().digest for each in wanted}, training) == []
+
+
+@pytest.mark.exhaustive
+def test_an_adapters_kernels_are_found_too(built):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    model = og.nn.accelerate(peft.get_peft_model(tiny("llama", num_hidden_layers=1), config)).eval()
+    building.build_kernels(model, CPU, GPU, training=True, tune=False)
+    assert missed(model, built, training=True) == []
 
 
 def test_a_later_process_looks_for_them_only_if_one_is_gone(built):
