@@ -4,9 +4,10 @@ The codes are decoded and multiplied by torch, so no GPU is needed.
 """
 
 import argparse
+import contextlib
 import copy
+import io
 import pydoc_data.topics
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -48,13 +49,15 @@ def megabytes(model: torch.nn.Module) -> float:
 
 def rounded(original: Any, row: str) -> tuple[Any, float]:
     """A stock model with the values of the codes, and the size of the model that holds those."""
-    swapped, floats = copy.deepcopy(original), copy.deepcopy(original)
-    og.nn.swap_modules(swapped, **ROWS[row])
-    for name, layer in swapped.named_modules():
-        if hasattr(layer, "weight_codes"):
-            weight = floats.get_submodule(name).weight
-            weight.copy_(layer.weight.copy_(weight) if row == "int4_nearest" else layer.weight)
-    return floats, megabytes(swapped)
+    with contextlib.redirect_stderr(io.StringIO()):  # which would get a report for each row
+        coded = og.nn.accelerate(copy.deepcopy(original), **ROWS[row])
+    if row == "int4_nearest":
+        coded.load_state_dict(original.state_dict())
+    floats = copy.deepcopy(original)
+    for name, parameter in floats.named_parameters():
+        path, _, attribute = name.rpartition(".")
+        parameter.copy_(getattr(coded.get_submodule(path), attribute))
+    return floats, megabytes(coded)
 
 
 @torch.no_grad()
@@ -67,7 +70,6 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", "swap_modules left")
     texts = [python_documentation(), *(path.read_text(encoding="utf-8") for path in arguments.texts)]
     for name in arguments.models:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=arguments.dtype).to(arguments.device)
@@ -79,6 +81,7 @@ def main() -> None:
             floats, size = rounded(model, row)
             ratios = (perplexity(floats, each) / own for each, own in zip(windows, before, strict=True))
             print(f"  {row:13} times {', '.join(f'{each:.3f}' for each in ratios)}; {size:.0f} MB", flush=True)
+            del floats  # before the next copy is made
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Narrow weights for 16-bit activations, laid out once in the order that kernels decode them."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ _DEFAULT_GROUP = 128
 _USUAL_GROUPS = (16, 32, 64, 128, 256, 512, 1024)
 _LARGEST_BLOCK = 256  # a kernel takes this many int4 values in a step; larger groups repeat their scale
 _MIDDLE_CODE = 8
+_BLOCKED_ROWS = 128  # whose scales lie together
+_MOST_VALUES = 2**25  # of a stack, in one step
 _EXPONENT_BIAS = {"bf16": 127, "f16": 15}
 _TOP_STEP = 256.0  # with zero points, a scale need not be huge; this keeps its products clear of subnormals
 _NVFP4_TOP = 256.0  # the greatest power of two that its scales reach
@@ -67,7 +70,7 @@ def prepare_weight(
 ) -> QuantizedWeight:
     """Prepares an `[N, K]` weight for `linear`, from floats or, if `scales` is given, from existing codes.
 
-    A stack of experts, `[E, N, K]`, is for `moe` and `grouped_gemm`. The other tensors then have E in front too.
+    A stack of experts, `[E, N, K]`, is for `moe` and `grouped_gemm`. The scales and zeros then have E in front too.
 
     Args:
         weight: Floats; or fp8; or uint8 `[N, K/2]` with two 4-bit codes a byte, the even one in the low bits.
@@ -92,7 +95,7 @@ def prepare_weight(
         if tensor is not None and tensor.device != weight.device:
             raise ValueError(f"weight is on {weight.device} and {name} is on {tensor.device}; move them to one device")
     if weight.ndim == 3:
-        options = {"dtype": dtype, "group_size": group_size, "zero_points": zero_points}
+        options = {"dtype": dtype, "group_size": group_size, "zero_points": zero_points, "importance": importance}
         return _stack(weight, kind, options, {"scales": scales, "zeros": zeros, "tensor_scale": tensor_scale})
     if weight.ndim != 2:
         raise ValueError(f"weight must be [N, K] or [E, N, K], got shape {list(weight.shape)}")
@@ -126,28 +129,42 @@ def prepare_weight(
 def _stack(
     weight: torch.Tensor, kind: str, options: dict[str, Any], tables: dict[str, torch.Tensor | None]
 ) -> QuantizedWeight:
-    """One expert at a time, so that no more than one is ever held in f32."""
+    """A few experts at a time, so that little is ever held in f32."""
     given: dict[str, Any] = {name: table for name, table in tables.items() if table is not None}
-    if not len(weight):
+    count, rows = weight.shape[:2]
+    if not count:
         raise ValueError(f"weight is {list(weight.shape)}, which has no experts")
     for name, table in given.items():
-        if table.ndim and len(table) != len(weight):
-            raise ValueError(f"{name} has shape {list(table.shape)}, and must start with the {len(weight)} experts")
-    experts = [
-        prepare_weight(each, kind, **options, **{name: x[index] if x.ndim else x for name, x in given.items()})
-        for index, each in enumerate(weight)
+        if table.ndim and len(table) != count:
+            raise ValueError(f"{name} has shape {list(table.shape)}, and must start with the {count} experts")
+    # Experts are prepared as one matrix where that gives the same bytes, which saves thousands of small launches. The
+    # first is alone, so that an error speaks of its shape.
+    is_by_row = all(x.ndim == 3 and x.shape[1] == rows for x in given.values()) and (kind != "nvfp4" or bool(given))
+    together = max(1, _MOST_VALUES // max(1, weight[0].numel())) if is_by_row and rows % _BLOCKED_ROWS == 0 else 1
+    bounds = [0, *range(1, count, together), count]
+
+    def part(x: torch.Tensor, start: int, stop: int) -> Any:
+        return x[start:stop].flatten(0, 1) if stop > start + 1 else x[start] if x.ndim else x
+
+    spans = list(itertools.pairwise(bounds))
+    runs = [
+        prepare_weight(part(weight, *span), kind, **options, **{name: part(x, *span) for name, x in given.items()})
+        for span in spans
     ]
-    if len({each.format for each in experts}) > 1:  # some f16 scales needed the room that zero points give
+    if len({each.format for each in runs}) > 1:  # some f16 scales needed the room that zero points give
         return _stack(weight, kind, options, {**tables, "zeros": torch.full_like(given["scales"], _MIDDLE_CODE)})
-    scales = [each.scales.view(torch.uint8) for each in experts if each.scales is not None]
-    factors = [each.factors.view(-1, 1) for each in experts if each.factors is not None]
-    first = experts[0]
+    first, scales = runs[0], [each.scales.view(torch.uint8) for each in runs if each.scales is not None]
+    factors = [
+        each.factors.view(stop - start, -1, 1) if each.factors.ndim else each.factors.expand(stop - start, 1, 1)
+        for each, (start, stop) in zip(runs, spans, strict=True)
+        if each.factors is not None
+    ]
     return QuantizedWeight(
         first.format,
-        (len(experts), *first.shape),
-        torch.stack([each.data for each in experts]),
+        (count, *first.shape),
+        torch.cat([each.data for each in runs]).unflatten(0, (count, rows)),
         None if first.scales is None else torch.cat(scales).view(first.scales.dtype),
-        torch.stack(factors) if factors else None,
+        torch.cat(factors) if factors else None,
     )
 
 

@@ -3,6 +3,7 @@
 import glob
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch.nn import Module
@@ -63,7 +64,7 @@ def take_all(
     group_size: int | None = None,
     zero_points: bool = False,
 ) -> Report:
-    swap = Swap(model, (format, group_size, zero_points), skip, include)
+    swap = Swap(model, (format, group_size, zero_points), skip, include, find_experts=experts_among)
     swap.apply()
     report = Report(swap.names)
     report.left |= swap.left
@@ -84,6 +85,15 @@ def take_all(
         if module not in taken and [*module.parameters(recurse=False)]:
             report.left.setdefault(module, _NO_KERNEL)
     return report
+
+
+def experts_among(modules: Iterable[Module]) -> dict[Module, Any]:
+    """Those that `og.moe` can run, with their activations."""
+    if "transformers.integrations.moe" not in sys.modules:
+        return {}
+    from opengemm.nn.hugging_face import experts
+
+    return experts.activations(modules)
 
 
 def _take_spared_layers(swap: Swap, report: Report) -> None:

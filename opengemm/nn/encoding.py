@@ -64,10 +64,12 @@ def encode(
         kernel_format, scales = IN_BLOCKS if group_size else "e4m3", None
         codes, factors = _fp8_codes(rows, "128x128" if group_size else "row")
     else:
-        prepared = prepare_weight(
+        prepared: Any = prepare_weight(
             rows, format, dtype=input_type, group_size=group_size, zero_points=zero_points, importance=importance
         )
         kernel_format, codes, scales, factors = prepared.format, prepared.data, prepared.scales, prepared.factors
+        if rows.ndim == 3:  # as in a checkpoint's nvfp4, where gates and ups have each their own
+            factors = factors.expand(*rows.shape[:2], 1).contiguous()
     encoding = Encoding(format, group_size, zero_points, input_type, kernel_format, tuple(rows.shape), is_transposed)
     return encoding, (codes, scales, factors)
 

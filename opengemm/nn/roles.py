@@ -72,6 +72,8 @@ def own_matrices(module: Module) -> list[Tensor]:
 def _expert_counts(module: Module) -> list[int]:
     if isinstance(module, ModuleList | ModuleDict):
         return [len(module)]
+    if stacks := vars(module).get("_encodings"):
+        return [each.shape[0] for each in stacks.values()]
     return [] if isinstance(module, _CONVOLUTIONS) else [len(each) for each in own_matrices(module) if each.ndim == 3]
 
 

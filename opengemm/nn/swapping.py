@@ -6,7 +6,7 @@ import fnmatch
 import functools
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +21,7 @@ from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, e
 from opengemm.nn.linear import Linear, LinearBase, is_saved_as, transposed_linear
 from opengemm.nn.norm import RMSNorm
 from opengemm.nn.sharding import is_dtensor, sharded_modules
+from opengemm.nn.stacks import CodedExperts, hold_codes, stack_names
 from opengemm.nn.visiting import visiting
 from opengemm.ops.declared.types import FLOAT_DTYPES
 
@@ -70,7 +71,8 @@ class Swap:
     """Which of a model's linear layers and RMS norms can be taken. Nothing changes before `apply`.
 
     The exception is a model that is given a `device`. It goes there at once, but for the floats that codes are to
-    replace, which visit one layer at a time.
+    replace, which visit one layer at a time. `find_experts` gives the modules of experts that are to get codes too,
+    with their activations.
     """
 
     def __init__(
@@ -80,6 +82,7 @@ class Swap:
         skip: str | Iterable[str],
         include: str | Iterable[str],
         device: torch.device | None = None,
+        find_experts: Callable[[Iterable[Module]], dict[Module, Any]] = lambda _: {},
     ) -> None:
         require_module(model)
         check_format(*options)
@@ -91,10 +94,18 @@ class Swap:
         self._linears = [x for x in linears if not isinstance(x, LinearBase) or _differs(x, *options)]
         for module in (*self._linears, *self._norms):
             _check_swappable(self.names[module] or "the model", module)
+        found = find_experts(self.names) if format in CODED_FORMATS else {}
+        self._experts = _float_experts(model, found, self.names, format)
+        self.left = {module: reason for module, reason in self.left.items() if module not in self._experts}
         coded, self._device = self._linears if format in CODED_FORMATS else [], device
-        with visiting(model, coded, device) if device else contextlib.nullcontext():
-            measured = importances(model, self._linears, format)
-        self._staged = {x: _staged(x, options, measured.get(x), device) for x in coded}
+        with visiting(model, [*coded, *self._experts], device) if device else contextlib.nullcontext():
+            measured = importances(model, [*coded, *self._experts], format)
+        self._staged = {x: _staged(x.weight, _is_transposed(x), options, measured.get(x), device) for x in coded}
+        self._stacks = {
+            (x, name): _staged(getattr(x, name), x.is_transposed, options, importance, device)
+            for x in list[Any](self._experts)
+            for name, importance in _importances_of_stacks(x, measured.get(x)).items()
+        }
 
     def apply(self) -> None:
         model, options, staged = self.model, self._options, self._staged
@@ -106,8 +117,13 @@ class Swap:
             if layer in staged:
                 encoding, parts = staged[layer]
                 layer._hold_codes(encoding._replace(is_tied=layer in tied), parts)
+        homes = {module: self._device or module.down_proj.device for module in list[Any](self._experts)}
+        for (module, name), (encoding, parts) in self._stacks.items():
+            hold_codes(module, self.names[module], self._experts[module], name, encoding, parts)
         for layer in staged:
             layer._move_codes(devices[layer])
+        for module, home in homes.items():
+            module.to(home)
         _leave_fused_paths(model)
         if options[0] in CODED_FORMATS:
             on_request = [module for module, reason in self.left.items() if reason.endswith(ON_REQUEST)]
@@ -128,6 +144,8 @@ def dequantize(model: Model) -> Model:
     for layer in model.modules():
         if isinstance(layer, LinearBase) and layer._encoding:
             _restore_floats(layer)
+        elif isinstance(layer, CodedExperts):
+            layer._hold_floats()
     label_configs(model)
     return model
 
@@ -247,22 +265,51 @@ def _differs(layer: LinearBase, *options: object) -> bool:
     return (layer.format, layer.group_size, layer.zero_points) != options
 
 
+def _holds_other_codes(name: str, format: str | None) -> ValueError:
+    return ValueError(f"{name} holds {format} codes; start from the model's floats, or put it in skip")
+
+
 def _check_swappable(name: str, module: Module) -> None:
     weight = module.weight
     if isinstance(module, LinearBase) and module._encoding:
-        raise ValueError(f"{name} holds {module.format} codes; start from the model's floats, or put it in skip")
+        raise _holds_other_codes(name, module.format)
     if "forward" in vars(module):
         raise ValueError(f"{name} has had its forward replaced, as by offloading; swap before that, or put it in skip")
     if isinstance(weight, torch.Tensor) and weight.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} has a weight of {weight.dtype}; convert it to bf16, f16 or f32, or put it in skip")
 
 
+def _float_experts(
+    model: Module, experts: dict[Module, Any], names: dict[Module, str], format: str
+) -> dict[Module, Any]:
+    """Those whose stacks codes can replace, with their activations."""
+    found, sharded = {}, sharded_modules(model)
+    for module, activation in experts.items():
+        if held := {each.format for each in vars(module).get("_encodings", {}).values()}:
+            if held != {format}:
+                raise _holds_other_codes(names[module], min(held))
+        elif not obstacle(module, module in sharded) and "forward" not in vars(module):
+            found[module] = activation
+    return found
+
+
+def _importances_of_stacks(module: Any, measured: torch.Tensor | None) -> dict[str, torch.Tensor | None]:
+    """Too few tokens reach each expert to tell the inputs of its second product apart, so those count alike."""
+    inner = module.down_proj.shape[-2 if module.is_transposed else -1]
+    return dict(
+        zip(stack_names(module), (measured, None if measured is None else measured.new_ones(inner)), strict=True)
+    )
+
+
 def _staged(
-    layer: Any, options: Options, importance: torch.Tensor | None, device: torch.device | None
+    weight: torch.Tensor,
+    is_transposed: bool,
+    options: Options,
+    importance: torch.Tensor | None,
+    device: torch.device | None,
 ) -> tuple[Encoding, Parts]:
     """Once the GPU is short of room for codes beside the floats, they wait on the host until all are made."""
-    weight = layer.weight.detach().to(device)
-    encoding, (codes, scales, factors) = encode(weight, *options, _is_transposed(layer), None, importance)
+    encoding, (codes, scales, factors) = encode(weight.detach().to(device), *options, is_transposed, None, importance)
     if not codes.is_cuda or _has_room(codes.device):
         return encoding, (codes, scales, factors)
     return encoding, (codes.cpu(), None if scales is None else scales.cpu(), factors.cpu())

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import opengemm as og
 from opengemm.nn.checkpoints.files import Files
+from opengemm.nn.swapping import Swap
 from tests.checkpoints.samples import assert_runs_as, assert_same_values, checkpoint, kept_layer, stock_with_values_of
 from tests.checkpoints.writers import KEPT_LAYER, KEPT_ROWS, WRITERS, llama, save, set_config
 from tests.pytorch.families import tiny, tokens
@@ -204,3 +205,22 @@ def test_floats_load_as_if_accelerated_afterwards(format, tmp_path, quick_device
     assert model.state_dict().keys() == wanted.state_dict().keys()
     assert all(each.device.type == quick_device.type for each in model.state_dict().values())
     assert_runs_as(model, stock_with_values_of(wanted, llama()), tokens(1, 4, quick_device), 0.1 if format else 0.02)
+
+
+@pytest.mark.gpu
+def test_the_floats_are_never_all_on_the_gpu():
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, dtype=torch.bfloat16) for _ in range(96)))
+    floats, before = sum(each.nbytes for each in model.parameters()), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    Swap(model, ("int4", None, False), (), (), torch.device("cuda")).apply()
+    assert all(each.is_cuda for each in model.state_dict().values())
+    assert torch.cuda.max_memory_allocated() - before < 0.6 * floats
+
+
+@pytest.mark.exhaustive
+def test_a_name_on_the_hub_will_do():
+    model = load("openai-community/gpt2", format="e4m3")
+    original = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    name = "transformer.h.11.mlp.c_fc"
+    wanted = og.prepare_weight(original.get_submodule(name).weight.T, "e4m3").dequantize().T
+    assert torch.equal(values_of(model, name), wanted)

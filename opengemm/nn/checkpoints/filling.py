@@ -1,5 +1,6 @@
 """What must happen to a model before and after transformers loads its floats."""
 
+import collections
 import re
 import warnings
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from opengemm.messages import OpenGemmWarning
+from opengemm.nn.acceleration import experts_among
 from opengemm.nn.checkpoints.files import Files
 from opengemm.nn.checkpoints.methods import Config, method_of, refusal
 from opengemm.nn.checkpoints.names import Names
@@ -56,10 +58,16 @@ class Filling:
 
     def _sort_places(self) -> None:
         layers, places = linear_layers(self._model), self._places.values()
+        experts = experts_among({place.module for place in places})
+        counts = collections.Counter(place.module for place in places)
         for place in places:
+            place.activation = experts.get(place.module) if counts[place.module] == 2 else None
             place.is_linear = place.module in layers and not obstacle(place.module)
-            place.is_transposed = place.is_linear and not isinstance(place.module, torch.nn.Linear)
-        decoded = [place for place in places if not place.is_linear]
+            if place.is_linear:
+                place.is_transposed = not isinstance(place.module, torch.nn.Linear)
+            else:
+                place.is_transposed = getattr(place.module, "is_transposed", False)
+        decoded = [place for place in places if not place.is_linear and not place.activation]
         listed = "; ".join(
             f"{kind}: {names}" for kind, names in by_reason({x.name: type(x.module).__name__ for x in decoded})
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from opengemm.nn.acceleration import accelerate
+from opengemm.nn.acceleration import accelerate, experts_among
 from opengemm.nn.checkpoints.methods import method_of
 from opengemm.nn.checkpoints.registration import LEAST_VERSION, is_recent
 from opengemm.nn.checkpoints.saving import METHOD
@@ -36,6 +36,8 @@ def from_pretrained(
     include: str | Iterable[str] = (),
     group_size: int | None = None,
     zero_points: bool = False,
+    training: bool = False,
+    tune: bool = False,
     **options: Any,
 ) -> Any:
     """Loads a transformers model from a folder or the hub, and accelerates it.
@@ -45,7 +47,8 @@ def from_pretrained(
 
     Args:
         device: By default the current GPU, or the CPU if there is none.
-        format, skip, include, group_size, zero_points: As in `accelerate`. The format is for a checkpoint of floats.
+        format: For a checkpoint of floats.
+        skip, include, group_size, zero_points, training, tune: As in `accelerate`.
         dtype: Of the floats. By default the checkpoint's, or 16 bits beside codes.
         model_class: Such as `transformers.AutoModel`. By default, the class that the checkpoint was saved from.
         options: For transformers' `from_pretrained`, such as `revision` or `token`.
@@ -56,6 +59,7 @@ def from_pretrained(
         raise TypeError(f"from_pretrained takes no {refused}: {_NOT_OURS[refused]}")
     device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     dtype = options.pop("torch_dtype", dtype)
+    skip, include = ([each] if isinstance(each, str) else list(each) for each in (skip, include))  # read twice
     hub = {name: options[name] for name in (*_OF_THE_HUB, "trust_remote_code") if name in options}
     config = options.pop("config", None)
     if config is None:
@@ -73,10 +77,9 @@ def from_pretrained(
     model_class = model_class or _saved_class(transformers, config)
     model = model_class.from_pretrained(path, config=config, dtype=dtype or "auto", **options | hub)
     if format in CODED_FORMATS:
-        Swap(model, (format, group_size, zero_points), skip, include, device).apply()
-    return accelerate(
-        model.to(device), format, skip=skip, include=include, group_size=group_size, zero_points=zero_points
-    )
+        Swap(model, (format, group_size, zero_points), skip, include, device, experts_among).apply()
+    choices: dict[str, Any] = {"skip": skip, "include": include, "group_size": group_size, "zero_points": zero_points}
+    return accelerate(model.to(device), format, **choices, training=training, tune=tune)
 
 
 def _transformers() -> Any:

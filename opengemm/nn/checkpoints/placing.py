@@ -1,5 +1,6 @@
 """Gives a model's modules a checkpoint's codes, one weight at a time."""
 
+import functools
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from opengemm.nn.checkpoints.methods import Method, refusal
 from opengemm.nn.checkpoints.names import Sources
 from opengemm.nn.encoding import Encoding, Parts, input_type_for
 from opengemm.nn.linear import as_text
+from opengemm.nn.stacks import hold_codes
 from opengemm.nn.swapping import become_linear
 
 
@@ -25,6 +27,7 @@ class Place:
         self.module: Any = model.get_submodule(self._path)
         self.floats: Parameter = self.module._parameters[self._attribute]
         self.is_linear = self.is_transposed = self.is_tied = False
+        self.activation: Any = None  # if it is a stack that `og.moe` can run
 
     def hide(self) -> None:
         del self.module._parameters[self._attribute]
@@ -40,6 +43,8 @@ class Place:
         if self.is_linear:
             become_linear(self.module, self._path, *encoding[:3])
             self.module._hold_codes(encoding._replace(is_tied=self.is_tied), parts)
+        elif self.activation:
+            hold_codes(self.module, self._path, self.activation, self._attribute, encoding, parts)
         else:
             setattr(self.module, self._attribute, Parameter(encoding.decode(*parts).to(self.floats.dtype), False))
 
@@ -67,15 +72,22 @@ class Place:
         return encoding, parts
 
 
+@functools.cache
+def _bytes_of(encoding: Encoding) -> tuple[tuple[int, ...], torch.dtype]:
+    one = encoding._replace(shape=encoding.shape[-2:])
+    codes = one.encode(torch.empty(one.weight_shape, device="meta"))[0]
+    return (*encoding.shape[:-2], *codes.shape), codes.dtype
+
+
 def _as_saved(tensors: dict[str, Tensor], encoding: Encoding) -> tuple[Encoding, Parts]:
     """Of our own state dict."""
     codes, scales, order = tensors[""], tensors.get("_scales"), tensors.get("_order")
     codes = codes.squeeze(-1) if codes.ndim > len(encoding.shape) else codes
-    blank = encoding.encode(torch.empty(encoding.weight_shape, device="meta"))[0]
-    if (codes.shape, codes.dtype) != (blank.shape, blank.dtype):
+    expected, dtype = _bytes_of(encoding)
+    if (codes.shape, codes.dtype) != (expected, dtype):
         raise ValueError(
             f"the checkpoint's codes are {list(codes.shape)} of {codes.dtype}, and its config asks for "
-            f"{list(blank.shape)} of {blank.dtype}"
+            f"{list(expected)} of {dtype}"
         )
     parts = codes.clone(), None if scales is None else scales.clone(), tensors["_factors"].clone()  # off the file
     return encoding._replace(order=None if order is None else tuple(order.tolist())), parts

@@ -47,5 +47,6 @@ class Quantizer(HfQuantizer):
         """The model is then like any that `swap_modules` made."""
         settings: Any = self.quantization_config
         self.remove_quantization_config(model)
+        vars(model).pop("_weight_conversions", None)  # which lists only those that the floats went through
         self._filling.finish(settings.device)
         return model

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from opengemm.nn import probing
 from opengemm.nn.attention import say_left
 from opengemm.nn.report import Report
 from opengemm.nn.sharding import is_dtensor
+from opengemm.nn.stacks import stack_names
 from opengemm.nn.subclassing import own_class
 from opengemm.ops.experts.layer import moe
 from opengemm.ops.gemm.problem import GATED
@@ -60,12 +61,20 @@ def take(model: Module, report: Report) -> None:
         stock = config._experts_implementation or "eager"
         if any(config is each for each in shared) or stock not in (*_OURS, *_OURS.values()):
             report.left[module] = "experts that have kernels of their own"
-        elif getattr(module, "has_post_expert_norm", False) or not (activation := activation_of(module)):
+        elif not (activation := activation_of(module)):
             report.left[module] = "experts with an activation or a norm that og.moe lacks"
         else:
             config._experts_implementation_internal = _OURS.get(stock, stock)
             vars(module).update(_opengemm_experts=activation)
-            report.take(module, f"experts in floats, with {activation.activation}")
+            format = next((each.format for each in vars(module).get("_encodings", {}).values()), "floats")
+            report.take(module, f"experts in {format}, with {activation.activation}")
+
+
+def activations(modules: Iterable[Module]) -> dict[Module, Activation]:
+    """Of those that are experts which `og.moe` can run."""
+    activation_of = probing.once_for_each_kind(_activation_of)
+    stock = (module for module in modules if _registry_of(own_class(module)) is ALL_EXPERTS_FUNCTIONS)
+    return {module: activation for module in stock if (activation := activation_of(module))}
 
 
 @functools.cache
@@ -76,7 +85,9 @@ def _registry_of(kind: Any) -> object:
 
 
 def _activation_of(module: Any) -> Activation | None:
-    if any(True for child in module.children() for _ in child.parameters()):
+    if getattr(module, "has_post_expert_norm", False) or any(
+        True for child in module.children() for _ in child.parameters()
+    ):
         return None
     shell = probing.shell_of(module)
     with probing.in_isolation():
@@ -111,7 +122,7 @@ def _experts(stock: str, module: Any, hidden_states: Tensor, top_k_index: Tensor
             say_left(str(reason))
         function = own_class(module).forward.__wrapped__ if stock == "eager" else ALL_EXPERTS_FUNCTIONS[stock]
         return function(module, hidden_states, top_k_index, top_k_weights)
-    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    names = stack_names(module)
     first, second = (getattr(module, name).mT if module.is_transposed else getattr(module, name) for name in names)
     biases = [getattr(module, f"{name}_bias") if module.has_bias else None for name in names]
     options = activation._asdict() | {"gate_up_bias": biases[0], "down_bias": biases[1]}
