@@ -158,3 +158,12 @@ def test_experts_prepared_together_have_the_bytes_of_each_alone(format):
     for name in ("data", "factors", *["scales"] * (format != "e4m3")):
         joined = torch.cat([getattr(each, name).flatten().view(torch.uint8) for each in alone])
         assert torch.equal(getattr(whole, name).flatten().view(torch.uint8), joined)
+
+
+def test_experts_that_have_no_place_are_refused_rather_than_left_random(tmp_path):
+    with_experts("awq", "qwen3_moe", tmp_path, 2)
+    tensors = load_file(tmp_path / "model.safetensors")
+    renamed = {name.replace("down_proj", "out_proj"): each.clone() for name, each in tensors.items()}
+    save_file(renamed, tmp_path / "model.safetensors")
+    with pytest.raises(NotImplementedError, match=r"experts.0.out_proj.weight, since transformers does not say"):
+        load(tmp_path)

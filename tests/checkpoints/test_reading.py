@@ -58,6 +58,25 @@ def test_such_a_layer_has_a_gradient_and_takes_new_floats(kind, tmp_path, quick_
         layer(x.new_zeros(3, 300))
 
 
+@pytest.mark.parametrize("kind", ["gptq_act_order", "fp8_blocks"])
+def test_such_a_layer_compiles_whole(kind, tmp_path, quick_device):
+    checkpoint(kind, tmp_path)
+    layer = load(tmp_path, device=quick_device).get_submodule(KEPT_LAYER)
+    x = torch.randn(3, layer.in_features, dtype=layer.weight.dtype, device=quick_device)
+    assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), layer(x))
+
+
+def test_an_adapter_trains_over_a_checkpoints_codes(tmp_path, quick_device):
+    peft = pytest.importorskip("peft")
+    floats, gradients, ids = checkpoint("gptq_act_order", tmp_path), [], tokens(1, 6, quick_device)
+    for base in (model := load(tmp_path, device=quick_device), stock_with_values_of(model, floats).float()):
+        torch.manual_seed(0)
+        adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+        adapted(ids, labels=ids).loss.backward()
+        gradients.append(torch.cat([each.grad.flatten() for each in adapted.parameters() if each.requires_grad]))
+    assert (gradients[0] - gradients[1]).norm() < 0.02 * gradients[1].norm()
+
+
 def test_codes_in_another_order_are_refused_as_a_state_dict(tmp_path):
     checkpoint("gptq_act_order", tmp_path)
     model = load(tmp_path)

@@ -20,6 +20,7 @@ class Names:
         self._renamings = [each for each in conversions if isinstance(each, loading.WeightRenaming)]
         self._converters = [each for each in conversions if isinstance(each, loading.WeightConverter)]
         self._prefix, self._own = model.base_model_prefix, model.state_dict()
+        self._stacks = [name for name, each in self._own.items() if each.ndim == 3 and "." in name]
 
     def in_model(self, key: str) -> tuple[str, str | None]:
         """And the pattern of the conversion that the tensor goes through, if any."""
@@ -33,6 +34,8 @@ class Names:
             name, pattern = (weight, None) if are_converted and weight in self._own else self.in_model(weight)
             if name in self._own:
                 found[name][pattern].append(weight)
+            elif stack := next((x for x in self._stacks if name.startswith(x.rpartition(".")[0] + ".")), None):
+                raise refusal(f"codes for {weight}, since transformers does not say how they go into {stack}")
         return {name: self._arranged(name, by_pattern) for name, by_pattern in found.items()}
 
     def _arranged(self, name: str, by_pattern: dict[Any, list[str]]) -> Sources:
