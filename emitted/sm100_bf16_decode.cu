@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_decode.cu -o libsm100_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x1f1da415 checksum=83500dee
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x1f1da415 checksum=c6d204ff
 // problem: arch=sm_100a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=128 stages=12 swap_ab=true split_k=4 stream_b=true
@@ -698,7 +698,7 @@ __device__ __forceinline__ Depth depth_of(const Tile& tile, int step) { return {
 // Starts to load one step of the slice that lies `slice` rows into the stage. The stage starts at row `first`.
 template <typename Operand>
 __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int first, int slice,
-                                           Depth depth, uint32_t arrived, uint16_t sharers) {
+                                           Depth depth, uint32_t arrived, uint16_t sharers, int rows = Operand::kRows) {
   const auto load = [&](void* to, int row, int col) {
     const Corner at = {row, col, Operand::kIsStack ? depth.matrix : 0};
     if constexpr (Operand::kSharers > 1) tma_multicast(to, map, at, arrived, sharers);
@@ -706,7 +706,7 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
     else tma_load(to, map, at, arrived);
   };
   if constexpr (Operand::kIsTransposed) {
-    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
+    for (int i = 0; i < rows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
   } else {
     load(stage[slice], first + slice, depth.k);
   }

@@ -1,13 +1,13 @@
 // C[M, 4097] = A[M, 4093] * B[4097, 4093]^T, f16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_f16_unaligned.cu -o libsm90_f16_unaligned.so
 //
-// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xe2a97abf checksum=b26e692c
+// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xf960c445 checksum=9f7f52a3
 // problem: arch=sm_90a dtype=f16 out=f32 m=4096 n=4097 k=4093 repack_a=true repack_b=true out_order=any
 // call: m=4095 a_row_stride=4093 a_col_stride=1 b_row_stride=4093 b_col_stride=1 out_row_stride=4097 out_col_stride=1
-// config: block_m=128 block_n=128 stages=7 swap_ab=true cluster_m=2 alternate=true
+// config: block_m=128 block_n=128 stages=7 swap_ab=true cluster_m=2 alternate=true widths=5
 
 #include "sm90_f16_unaligned.cuh"
-#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xe2a97abf
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xf960c445
 #error "this file and its header were emitted for different kernels; emit the pair again"
 #endif
 
@@ -440,6 +440,80 @@ __device__ __forceinline__ void mma(float (&d)[64], uint64_t x, uint64_t y, bool
       : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
 }
 
+// d = x * y^T, plus d if `accumulate`.
+__device__ __forceinline__ void mma(float (&d)[56], uint64_t x, uint64_t y, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %58, 0;"
+      "wgmma.mma_async.sync.aligned.m64n112k16.f32.f16.f16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55"
+      "}, %56, %57, p, 1, 1, 0, 0; }"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
+        "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
+        "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
+        "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]),
+        "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]), "+f"(d[32]), "+f"(d[33]), "+f"(d[34]),
+        "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]), "+f"(d[40]), "+f"(d[41]),
+        "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]), "+f"(d[48]),
+        "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55])
+      : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
+}
+
+// d = x * y^T, plus d if `accumulate`.
+__device__ __forceinline__ void mma(float (&d)[48], uint64_t x, uint64_t y, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %50, 0;"
+      "wgmma.mma_async.sync.aligned.m64n96k16.f32.f16.f16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+      "}, %48, %49, p, 1, 1, 0, 0; }"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
+        "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
+        "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
+        "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]),
+        "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]), "+f"(d[32]), "+f"(d[33]), "+f"(d[34]),
+        "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]), "+f"(d[40]), "+f"(d[41]),
+        "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47])
+      : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
+}
+
+// d = x * y^T, plus d if `accumulate`.
+__device__ __forceinline__ void mma(float (&d)[40], uint64_t x, uint64_t y, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %42, 0;"
+      "wgmma.mma_async.sync.aligned.m64n80k16.f32.f16.f16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39"
+      "}, %40, %41, p, 1, 1, 0, 0; }"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
+        "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
+        "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
+        "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]),
+        "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]), "+f"(d[32]), "+f"(d[33]), "+f"(d[34]),
+        "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39])
+      : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
+}
+
+// d = x * y^T, plus d if `accumulate`.
+__device__ __forceinline__ void mma(float (&d)[32], uint64_t x, uint64_t y, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %34, 0;"
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+      "}, %32, %33, p, 1, 1, 0, 0; }"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
+        "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
+        "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
+        "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]),
+        "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31])
+      : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
+}
+
 __device__ __forceinline__ void begin_mmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ __forceinline__ void commit_mmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -471,6 +545,28 @@ static_assert(kSlabs * kStripRows * kTileWarps == kTileRows, "a warpgroup takes 
 constexpr int kStripRegisters = kStripRows * kTileCols / 32;  // a warp has one strip of each
 using Strip = Accumulator[kStripRegisters];
 
+// ---- Widths ----
+//
+// One config serves many values of M. So that the last round of tiles is nearly full for each, the launcher chooses
+// how many of a tile's columns are used. That changes the order of no sum.
+
+constexpr int kWidthStep = 16;
+constexpr int kNarrowest = kTileCols - 4 * kWidthStep;
+constexpr int kOverheadCols = 32;  // what a tile costs beside its MMAs, in columns that take as long
+
+// The width with which `resident` clusters finish first.
+inline int best_width(int rows, int cols, int resident) {
+  const auto time = [&](int width) {
+    const int patches = ceil_div(rows, kTileRows * kPatchRows) * ceil_div(cols, width * kPatchCols);
+    return int64_t{ceil_div(patches, resident)} * (width + kOverheadCols);
+  };
+  int best = kTileCols;
+  for (int width = kTileCols - kWidthStep; width >= kNarrowest; width -= kWidthStep) {
+    if (time(width) < time(best)) best = width;
+  }
+  return best;
+}
+
 // ---- Tile order ----
 
 struct Tile {
@@ -500,9 +596,10 @@ __device__ __forceinline__ Steps share_of(int steps, int split) {
 // They go down each column of a band of kBandPatches rows, and each band runs back the way the last one came.
 struct Schedule {
   int rows, cols;  // of D
+  int width = kTileCols;  // of a tile
 
   __host__ __device__ int down() const { return ceil_div(rows, kTileRows * kPatchRows); }
-  __host__ __device__ int across() const { return ceil_div(cols, kTileCols * kPatchCols); }
+  __host__ __device__ int across() const { return ceil_div(cols, width * kPatchCols); }
   __host__ __device__ int patches() const { return down() * across(); }
 
   // `place` numbers the tiles of a patch, row by row.
@@ -514,7 +611,7 @@ struct Schedule {
     const int col = band % 2 == 0 ? in_band / height : across() - 1 - in_band / height;
     Tile tile;
     tile.row = (row * kPatchRows + place / kPatchCols) * kTileRows;
-    tile.col = (col * kPatchCols + place % kPatchCols) * kTileCols;
+    tile.col = (col * kPatchCols + place % kPatchCols) * width;
     return tile;
   }
 };
@@ -551,11 +648,13 @@ __device__ __forceinline__ void store_directly(const Strip& d, const Arguments& 
                                                int lane) {
   const StridedOutput& out = arguments.output;
   const int row = strip.row + row_of(0, lane), col = strip.col + col_of(0, lane);
-  const int rows_left = arguments.schedule.rows - row, cols_left = arguments.schedule.cols - col;
+  const int width = arguments.schedule.width, end_col = min(strip.col + width, arguments.schedule.cols);
+  const int rows_left = arguments.schedule.rows - row, cols_left = end_col - col;
   Output* const origin = out.data + out.offset(row, col);
   constexpr int kRun = 4;
 #pragma unroll
   for (int first = 0; first < kStripRegisters; first += kRun) {
+    if (2 * first >= kNarrowest && 2 * first >= width) break;
     const Accumulator* const values = &d[first];
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
@@ -626,7 +725,7 @@ __device__ __forceinline__ Depth depth_of(const Tile& tile, int step) { return {
 // Starts to load one step of the slice that lies `slice` rows into the stage. The stage starts at row `first`.
 template <typename Operand>
 __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int first, int slice,
-                                           Depth depth, uint32_t arrived, uint16_t sharers) {
+                                           Depth depth, uint32_t arrived, uint16_t sharers, int rows = Operand::kRows) {
   const auto load = [&](void* to, int row, int col) {
     const Corner at = {row, col, Operand::kIsStack ? depth.matrix : 0};
     if constexpr (Operand::kSharers > 1) tma_multicast(to, map, at, arrived, sharers);
@@ -634,7 +733,7 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
     else tma_load(to, map, at, arrived);
   };
   if constexpr (Operand::kIsTransposed) {
-    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
+    for (int i = 0; i < rows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
   } else {
     load(stage[slice], first + slice, depth.k);
   }
@@ -643,16 +742,16 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
 // TMA can fill the rows beyond a matrix with zeros, but that is slower than loading real ones. Hence the edge's map.
 // The rest of its stage keeps whatever it held, which reaches only elements of D that are never stored.
 template <typename Operand>
-cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix) {
+cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix, int box_rows = kBoxRows<Operand>) {
   constexpr CUtensorMapDataType kType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  RETURN_IF_FAILED(encode_tensor_map(whole, kType, matrix, kBoxRows<Operand>, kBoxCols, kStepBytes));
-  const int edge_rows = Operand::kHasEdge ? matrix.rows % kBoxRows<Operand> : 0;
+  RETURN_IF_FAILED(encode_tensor_map(whole, kType, matrix, box_rows, kBoxCols, kStepBytes));
+  const int edge_rows = Operand::kHasEdge ? matrix.rows % box_rows : 0;
   return edge_rows == 0 ? cudaSuccess : encode_tensor_map(edge, kType, matrix, edge_rows, kBoxCols, kStepBytes);
 }
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, x));
-  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, y));
+  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, y, arguments->schedule.width / Y::kSharers));
   return cudaSuccess;
 }
 
@@ -662,19 +761,20 @@ struct Source {
   const CUtensorMap &whole, &edge;
   int first, end, slice;
   uint16_t sharers;
-  const CUtensorMap& map = !Operand::kHasEdge || first + slice + kBoxRows<Operand> <= end ? whole : edge;
-  int rows = Operand::kHasEdge ? max(0, min(end - first, Operand::kRows)) : Operand::kRows;  // that the stage gets
+  int tile_rows = Operand::kRows;
+  const CUtensorMap& map = !Operand::kHasEdge || first + slice + tile_rows / Operand::kSharers <= end ? whole : edge;
+  int rows = Operand::kHasEdge ? max(0, min(end - first, tile_rows)) : tile_rows;  // that the stage gets
 
   __device__ __forceinline__ void load(uint8_t (*stage)[kStepBytes], Depth depth, Barrier& full) const {
     if (Operand::kHasEdge && first + slice >= end) return;
-    load_slice<Operand>(stage, map, first, slice, depth, full.address(), sharers);
+    load_slice<Operand>(stage, map, first, slice, depth, full.address(), sharers, tile_rows);
   }
 };
 
 __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
   const Schedule& d = arguments.schedule;
   const int x_slice = work.place % kPatchCols * kBoxRows<X>;
-  const int y_slice = work.place / kPatchCols * kBoxRows<Y>;
+  const int y_slice = work.place / kPatchCols * (d.width / Y::kSharers);
   // Sets of CTAs, one bit for each rank.
   constexpr int kFirstColumn = ((1 << kPatchTiles) - 1) / ((1 << kPatchCols) - 1);  // every kPatchCols-th bit
   const uint16_t same_row = ((1 << kPatchCols) - 1) << (work.rank - work.place % kPatchCols);
@@ -683,7 +783,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
   for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
     const Tile tile = d.tile(patch, work.place);
     const Source<X> x = {arguments.x, arguments.x_edge, tile.row, d.rows, x_slice, same_row};
-    const Source<Y> y = {arguments.y, arguments.y_edge, tile.col, d.cols, y_slice, same_col};
+    const Source<Y> y = {arguments.y, arguments.y_edge, tile.col, d.cols, y_slice, same_col, d.width};
     const Steps steps = share_of(tile.steps(), work.split);
 
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
@@ -707,7 +807,8 @@ __device__ __forceinline__ void release_stage(Barrier& empty, const Work& work, 
 }
 
 // Adds one stage's product to a slab, 32 bytes of K at a time. In a transposed operand each value of K has a row.
-__device__ __forceinline__ void multiply_step(Strip& d, uint64_t x, uint64_t y, bool accumulate) {
+template <int kRegisters>
+__device__ __forceinline__ void multiply_step(Accumulator (&d)[kRegisters], uint64_t x, uint64_t y, bool accumulate) {
 #pragma unroll
   for (int byte = 0; byte < kStepBytes; byte += 32) {
     const int x_offset = X::kIsTransposed ? byte * kStepK : byte, y_offset = Y::kIsTransposed ? byte * kStepK : byte;
@@ -718,6 +819,22 @@ __device__ __forceinline__ void multiply_step(Strip& d, uint64_t x, uint64_t y, 
 template <typename Operand>
 __device__ __forceinline__ uint64_t descriptor_of(const void* rows) {
   return describe<kStepBytes>(rows) | kPanelStride<kSquareBytes<Operand>>;
+}
+
+// Starts one stage's MMAs. An instruction's width is fixed, so there is a branch for each.
+template <int kWidth = kTileCols>
+__device__ __forceinline__ void multiply_stage(Strip (&d)[kSlabs], const Stage& stage, int first_row, int width,
+                                               bool accumulate) {
+  if constexpr (kWidth > kNarrowest) {
+    if (width < kWidth) return multiply_stage<kWidth - kWidthStep>(d, stage, first_row, width, accumulate);
+  }
+  begin_mmas();
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
+    multiply_step(reinterpret_cast<Accumulator(&)[kWidth / 2]>(d[slab]), x, descriptor_of<Y>(stage.y), accumulate);
+  }
+  commit_mmas();
 }
 
 // `warp` counts from the first consumer warp.
@@ -742,13 +859,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
       const Stage& stage = shared.stages[ring.slot];
-      begin_mmas();
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
-        multiply_step(d[slab], x, descriptor_of<Y>(stage.y), step > steps.first);
-      }
-      commit_mmas();
+      multiply_stage(d, stage, first_row, arguments.schedule.width, step > steps.first);
       wait_for_mmas<1>();
       if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
       previous_slot = ring.slot;
@@ -777,9 +888,13 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
   if (warp == 0 && elect_one()) {
     prefetch_tensor_map(arguments.x);
-    if (X::kHasEdge && arguments.schedule.rows % kBoxRows<X> != 0) prefetch_tensor_map(arguments.x_edge);
+    if (X::kHasEdge && arguments.schedule.rows % kBoxRows<X> != 0) {
+      prefetch_tensor_map(arguments.x_edge);
+    }
     prefetch_tensor_map(arguments.y);
-    if (Y::kHasEdge && arguments.schedule.cols % kBoxRows<Y> != 0) prefetch_tensor_map(arguments.y_edge);
+    if (Y::kHasEdge && arguments.schedule.cols % (arguments.schedule.width / Y::kSharers) != 0) {
+      prefetch_tensor_map(arguments.y_edge);
+    }
   }
   if (warp == 1 && elect_one()) {
     for (Barrier& full : shared.stage_full) full.init(1);
@@ -901,16 +1016,18 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
 
   Arguments arguments;
   arguments.schedule = {kN, static_cast<int>(m)};
+  Launch grid = {kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
+  grid.cluster_size = kClusterSize;
+  int resident;
+  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  arguments.schedule.width = best_width(arguments.schedule.rows, arguments.schedule.cols, resident);
   RETURN_IF_FAILED(encode_inputs(&arguments, b_matrix, a_matrix));
   arguments.output = {static_cast<Output*>(out), out_col_stride, out_row_stride};
 
   const int patches = arguments.schedule.patches();
-  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
-  grid.cluster_size = kClusterSize;
+  grid.blocks = int64_t{patches} * kClusterSize;
 
   // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
-  int resident;
-  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
   grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
   return grid.run(gemm_kernel, arguments);
 }

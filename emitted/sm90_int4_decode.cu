@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 14336] * B[4096, 14336]^T), bf16xint4_g128 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_int4_decode.cu -o libsm90_int4_decode.so
 //
-// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=cfe6c859
+// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=ae563459
 // problem: arch=sm_90a dtype=bf16xint4_g128 out=bf16 m=16 n=4096 k=14336 scale_b=row
 // call: m=16 a_row_stride=14336 b_row_stride=7168 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 prefetch=2 alternate=true stream_b=true fused_decode=true
@@ -888,11 +888,6 @@ __device__ __forceinline__ bool sum_across_cluster(Strip (&d)[kSlabs], const Wor
   return true;
 }
 
-__device__ __forceinline__ void release_stage(Barrier& empty, bool arrives) {
-  hand_over_to_tma();
-  if (arrives) empty.arrive();
-}
-
 // `warp` counts from the first consumer warp.
 __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const Work& work, Shared& shared, int warp) {
   const int lane = threadIdx.x % 32;
@@ -917,7 +912,8 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
       for (int part = 0; part < kStepParts; ++part) {
         multiply(d, load_operands(shared.stages[ring.slot], share, part, tile, step));
       }
-      release_stage(shared.stage_empty[ring.slot], lane == 0);
+      hand_over_to_tma();
+      if (lane == 0) shared.stage_empty[ring.slot].arrive();
     }
 
     if (!sum_across_cluster(d, work, shared, warp, lane)) continue;

@@ -1,7 +1,7 @@
 // C[M, 8192] = A[M, 8192] * B[8192, 8192]^T, s8 in, s32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_s8.cu -o libsm90_s8.so
 //
-// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 pair=0xf5975fed checksum=2922f691
+// opengemm: version=1 op=gemm entry=mm_s8_8192_8192_8192 pair=0xf5975fed checksum=070149e2
 // problem: arch=sm_90a dtype=s8 out=s32 m=8192 n=8192 k=8192
 // call: m=8192 a_row_stride=8192 b_row_stride=8192 out_row_stride=8192
 // config: block_m=128 block_n=192 stages=5 cluster_m=2 alternate=true
@@ -659,7 +659,7 @@ __device__ __forceinline__ Depth depth_of(const Tile& tile, int step) { return {
 // Starts to load one step of the slice that lies `slice` rows into the stage. The stage starts at row `first`.
 template <typename Operand>
 __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const CUtensorMap& map, int first, int slice,
-                                           Depth depth, uint32_t arrived, uint16_t sharers) {
+                                           Depth depth, uint32_t arrived, uint16_t sharers, int rows = Operand::kRows) {
   const auto load = [&](void* to, int row, int col) {
     const Corner at = {row, col, Operand::kIsStack ? depth.matrix : 0};
     if constexpr (Operand::kSharers > 1) tma_multicast(to, map, at, arrived, sharers);
@@ -667,7 +667,7 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
     else tma_load(to, map, at, arrived);
   };
   if constexpr (Operand::kIsTransposed) {
-    for (int i = 0; i < Operand::kRows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
+    for (int i = 0; i < rows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
   } else {
     load(stage[slice], first + slice, depth.k);
   }
@@ -676,10 +676,10 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
 // TMA can fill the rows beyond a matrix with zeros, but that is slower than loading real ones. Hence the edge's map.
 // The rest of its stage keeps whatever it held, which reaches only elements of D that are never stored.
 template <typename Operand>
-cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix) {
+cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix, int box_rows = kBoxRows<Operand>) {
   constexpr CUtensorMapDataType kType = CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  RETURN_IF_FAILED(encode_tensor_map(whole, kType, matrix, kBoxRows<Operand>, kBoxCols, kStepBytes));
-  const int edge_rows = Operand::kHasEdge ? matrix.rows % kBoxRows<Operand> : 0;
+  RETURN_IF_FAILED(encode_tensor_map(whole, kType, matrix, box_rows, kBoxCols, kStepBytes));
+  const int edge_rows = Operand::kHasEdge ? matrix.rows % box_rows : 0;
   return edge_rows == 0 ? cudaSuccess : encode_tensor_map(edge, kType, matrix, edge_rows, kBoxCols, kStepBytes);
 }
 
@@ -695,12 +695,13 @@ struct Source {
   const CUtensorMap &whole, &edge;
   int first, end, slice;
   uint16_t sharers;
-  const CUtensorMap& map = !Operand::kHasEdge || first + slice + kBoxRows<Operand> <= end ? whole : edge;
-  int rows = Operand::kHasEdge ? max(0, min(end - first, Operand::kRows)) : Operand::kRows;  // that the stage gets
+  int tile_rows = Operand::kRows;
+  const CUtensorMap& map = !Operand::kHasEdge || first + slice + tile_rows / Operand::kSharers <= end ? whole : edge;
+  int rows = Operand::kHasEdge ? max(0, min(end - first, tile_rows)) : tile_rows;  // that the stage gets
 
   __device__ __forceinline__ void load(uint8_t (*stage)[kStepBytes], Depth depth, Barrier& full) const {
     if (Operand::kHasEdge && first + slice >= end) return;
-    load_slice<Operand>(stage, map, first, slice, depth, full.address(), sharers);
+    load_slice<Operand>(stage, map, first, slice, depth, full.address(), sharers, tile_rows);
   }
 };
 
@@ -740,7 +741,8 @@ __device__ __forceinline__ void release_stage(Barrier& empty, const Work& work, 
 }
 
 // Adds one stage's product to a slab, 32 bytes of K at a time. In a transposed operand each value of K has a row.
-__device__ __forceinline__ void multiply_step(Strip& d, uint64_t x, uint64_t y, bool accumulate) {
+template <int kRegisters>
+__device__ __forceinline__ void multiply_step(Accumulator (&d)[kRegisters], uint64_t x, uint64_t y, bool accumulate) {
 #pragma unroll
   for (int byte = 0; byte < kStepBytes; byte += 32) {
     const int x_offset = X::kIsTransposed ? byte * kStepK : byte, y_offset = Y::kIsTransposed ? byte * kStepK : byte;
@@ -812,9 +814,13 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
   if (warp == 0 && elect_one()) {
     prefetch_tensor_map(arguments.x);
-    if (X::kHasEdge && arguments.schedule.rows % kBoxRows<X> != 0) prefetch_tensor_map(arguments.x_edge);
+    if (X::kHasEdge && arguments.schedule.rows % kBoxRows<X> != 0) {
+      prefetch_tensor_map(arguments.x_edge);
+    }
     prefetch_tensor_map(arguments.y);
-    if (Y::kHasEdge && arguments.schedule.cols % kBoxRows<Y> != 0) prefetch_tensor_map(arguments.y_edge);
+    if (Y::kHasEdge && arguments.schedule.cols % kBoxRows<Y> != 0) {
+      prefetch_tensor_map(arguments.y_edge);
+    }
     prefetch_tensor_map(arguments.d);
   }
   if (warp == 1 && elect_one()) {

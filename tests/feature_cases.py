@@ -163,6 +163,17 @@ HOPPER_FEATURES = [
     gemm("mxfp4", 200, 544, f"block_m=16 block_n=256 stages=3 prefetch=1 {FUSED}"),
     gemm("mxfp8", 200, 288, f"block_m=16 block_n=128 stages=3 {FUSED}"),
     gemm("e5m2xe2m3", 72, 416, f"block_m=16 block_n=64 stages=3 multipliers=1 {FUSED}"),
+    # Tiles whose width the launcher chooses
+    gemm("bf16", 584, 136, "block_m=128 block_n=256 stages=4 cluster_m=2 widths=7 prefetch=2", out_dtype="bf16"),
+    gemm("f16", 456, 200, "block_m=256 block_n=192 stages=3 cluster_n=2 widths=5", layout="tt", out_dtype="f16"),
+    gemm("bf16", 336, 136, "block_m=128 block_n=128 stages=3 alternate=true widths=4", bias=True, beta=1.0),
+    gemm("bf16", 328, 136, "block_m=128 block_n=192 stages=3 cluster_m=2 widths=6", layout="nn", out_dtype="bf16"),
+    dynamic_k("bf16", 264, "block_m=128 block_n=128 stages=3 widths=4"),
+    gemm("bf16", 203, 136, "block_m=128 block_n=96 stages=3 widths=4", bias=True, out_dtype="bf16"),
+    gemm("bf16", 272, 136, "block_m=256 block_n=128 stages=3 swap_ab=true cluster_n=2 widths=8", **HALVES),
+    gemm("bf16xint4", 392, 328, f"block_m=128 block_n=256 stages=4 {WIDE} widths=5", out_dtype="bf16"),
+    gemm("bf16xnvfp4", 256, 600, f"block_m=256 block_n=128 stages=2 {WIDE} split_k=2 widths=8", **HALVES),
+    gemm("s8", 272, 528, "block_m=64 block_n=176 stages=3 multipliers=1 split_k=2 widths=8"),
     # Decoded into wgmma's registers
     gemm("bf16xint4", 392, 1096, f"block_m=128 block_n=256 stages=4 {WIDE}", out_dtype="bf16"),
     gemm("f16xint4z_g32", 200, 520, f"block_m=256 block_n=128 stages=2 prefetch=2 {WIDE}", bias=True, out_dtype="f16"),

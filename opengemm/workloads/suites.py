@@ -1,5 +1,6 @@
 """The named lists of GEMM shapes."""
 
+import random
 from collections.abc import Sequence
 
 Shape = tuple[int, ...]
@@ -20,11 +21,19 @@ def _doubling(first: int, last: int) -> list[int]:
     return [first << shift for shift in range((last // first).bit_length())]
 
 
+def _ragged(count: int) -> list[Shape]:
+    """Half the Ms are even over their range, and half over its logarithm. `random()` is the same in every Python."""
+    draw, matrices = random.Random(0).random, _LLAMA_3_8B + _DEEPSEEK_V3[:2] + _OTHER_MODELS[::2][:4]
+    sizes = (round(8192 ** draw()) if index % 20 < 10 else 1 + int(8192 * draw()) for index in range(count))
+    return [(m, *matrices[index % len(matrices)]) for index, m in enumerate(sizes)]
+
+
 SUITES: dict[str, Sequence[Shape]] = {
     "square": [(size, size, size) for size in _doubling(512, 8192)],
     "llm": _LLM,
     "decode": [shape for shape in _LLM if shape[0] <= 64],
     "unseen": [(m, n, k) for n, k in _OTHER_MODELS for m in (5, 100, 700, 3000)],
+    "ragged": list(dict.fromkeys(_ragged(200))),
     "odd": [(1000, 1000, 1000), (4095, 4097, 4093), (2048, 50257, 768), (300, 520, 768), (77, 33, 128)],
     "smoke": [(2048, 2048, 2048), (128, 128, 128), (1, 8192, 8192), (300, 520, 768), (77, 33, 128), (2048, 2048, 384)],
     "sweep": [

@@ -59,6 +59,7 @@ def shared_context(
         "store": _store(problem, config, piece_buffers),
         # A kernel may change these.
         "is_persistent": False,
+        "narrows": False,
         "paces_epilogue": False,
         "copies_scales": False,
         "prefetched": (),

@@ -16,6 +16,7 @@ _ACCUMULATORS_AT_LAUNCH = 104
 _EPILOGUE_REGISTERS = 48
 _DECODED_OPERAND_REGISTERS = 48
 _STEPS_THAT_HIDE_AN_EPILOGUE = 16
+_NARROWING = {"narrows": True, "width_step": knobs.WIDTH_STEP, "overhead_cols": knobs.OVERHEAD_COLS}
 
 
 class Registers(NamedTuple):
@@ -62,6 +63,9 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
             and problem.activation == "gelu"
             and is_long
             and not problem.pre_activation,
+            "widths": knobs.widths(config),
+            **(_NARROWING if config.widths > 1 else {}),
+            **({"tma_rank": 3} if config.widths > 1 and not config.swap_ab else {}),  # for d_by_tiles
             "gather_warps": knobs.gather_warps(problem, config),
             "promotes": knobs.promotes(problem),
             "step_k": knobs.step_k(problem, config),

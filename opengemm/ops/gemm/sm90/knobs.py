@@ -23,6 +23,8 @@ _MOST_ACCUMULATORS = 192  # of a multiplier's 232 registers
 _MOST_ACCUMULATORS_BESIDE_ADDRESSES = 128  # direct stores, split-K and an epilogue keep more addresses in registers
 _FACTOR_WARPS = 3
 _DECODING_REGISTERS = 68
+WIDTH_STEP, NARROWEST, MOST_WIDTHS = 16, 32, 8
+OVERHEAD_COLS = 32  # what a tile costs beside its MMAs, by the cost model
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class HopperConfig(ClusterConfig):
     stream_b: bool = False  # B is read once, so L2 may evict it first
     fused_decode: bool = False  # B's codes are decoded in registers, not in a pass of their own
     wgmma: bool = False  # with fused_decode: those registers go to wgmma, which suits more rows than mma.sync does
+    widths: int = 1  # of a tile, from its columns down, among which each launch chooses
 
 
 def promotes(problem: GemmProblem) -> bool:
@@ -47,6 +50,10 @@ def step_k(problem: GemmProblem, config: HopperConfig) -> int:
 
 def k_steps(problem: GemmProblem, config: HopperConfig) -> int:
     return -(-problem.k // step_k(problem, config))
+
+
+def widths(config: HopperConfig) -> list[int]:
+    return [Tiling.of(config).cols - WIDTH_STEP * narrower for narrower in range(config.widths)]
 
 
 def tile_warps(config: HopperConfig) -> int:
@@ -112,6 +119,7 @@ def config_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
         _tile_refusal(problem, config)
         or problem_refusal(problem, config)
         or (_fusion_refusal(problem, config) if config.fused_decode or config.wgmma else None)
+        or (_widths_refusal(problem, config) if config.widths != 1 else None)
         or _room_refusal(problem, config)
     )
 
@@ -162,6 +170,19 @@ def _fusion_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     if config.multipliers > 1 and sum_registers(config) > 32:
         return "with fused_decode and several multipliers, more than 32 accumulators spill"
     return decoding.fusion_refusal(problem, config)
+
+
+def _widths_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
+    tiling = Tiling.of(config)
+    if not 1 <= config.widths <= MOST_WIDTHS or widths(config)[-1] < NARROWEST or tiling.cols % WIDTH_STEP:
+        return f"widths must be from 1 to {MOST_WIDTHS}, and each a multiple of {WIDTH_STEP} from {NARROWEST} up"
+    if problem.batch or problem.traced or promotes(problem) or (problem.is_gated and not config.swap_ab):
+        return "widths takes no batch, groups or traced steps; fp8 only with fast_accum, and a gate only with swap_ab"
+    if config.fused_decode and not config.wgmma:
+        return "with fused_decode, widths needs wgmma"
+    if problem.out_order == "col" or (not config.swap_ab and config.block_n > problem.n):
+        return "widths takes no column-major result, and no block_n above N"
+    return "with widths, at most two CTAs share a tile's columns" if tiling.patch_rows > 2 else None
 
 
 def _room_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:

@@ -8,7 +8,16 @@ from opengemm.ops.gemm.decoding import MOST_FUSED_ROWS
 from opengemm.ops.gemm.operands import uses_workspace
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.sm90.cost import estimated_cycles
-from opengemm.ops.gemm.sm90.knobs import HopperConfig, config_refusal, k_steps, most_stages, promotes
+from opengemm.ops.gemm.sm90.knobs import (
+    MOST_WIDTHS,
+    NARROWEST,
+    WIDTH_STEP,
+    HopperConfig,
+    config_refusal,
+    k_steps,
+    most_stages,
+    promotes,
+)
 from opengemm.ops.gemm.tiling import Tiling, patch_count, prefetch_steps, problem_refusal, stores_by_tma
 
 _WIDTHS = (*range(8, 64, 8), *range(64, 257, 16))
@@ -51,7 +60,7 @@ def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
     for _, tile in by_estimate(tiles)[:_TILES_KEPT]:
         family = by_estimate(valid(_with_prefetch(problem, [tile, *_variants(problem, tile)])))
         ranked += [(cycles * (1 + _SAME_TILE_PENALTY * place), config) for place, (cycles, config) in enumerate(family)]
-    return [config for _, config in sorted(ranked, key=lambda pair: pair[0])]
+    return [_with_widths(problem, config) for _, config in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def _tiles(problem: GemmProblem, sms: int) -> Iterator[HopperConfig]:
@@ -111,6 +120,15 @@ def _variants(problem: GemmProblem, tile: HopperConfig) -> Iterator[HopperConfig
     if tile.stages >= 12 and not tile.fused_decode:
         # In half the shared memory, the next kernel's CTA can start beside this one.
         yield replace(tile, stages=tile.stages // 2 - 1)
+
+
+def _with_widths(problem: GemmProblem, config: HopperConfig) -> HopperConfig:
+    """A config is timed at the end of its bucket. With fewer rows of tiles, narrower ones fill the last round."""
+    cols = Tiling.of(config).cols
+    gains = (config.wgmma or cols > 64) if config.swap_ab else (problem.m > config.block_m or problem.transposed_b)
+    count = min((cols - max(cols // 2, NARROWEST)) // WIDTH_STEP + 1, MOST_WIDTHS) if gains else 1
+    narrowing = replace(config, widths=count)
+    return narrowing if config_refusal(problem, narrowing) is None else config
 
 
 def _with_prefetch(problem: GemmProblem, configs: Iterable[HopperConfig]) -> Iterator[HopperConfig]:
