@@ -76,6 +76,7 @@ from opengemm.ops.quantization import (
     quantize_fp8,
     quantize_int8,
 )
+from opengemm.ops.quantization_both_ways import quantize_fp8_both_ways
 from opengemm.ops.registry import emit
 from opengemm.ops.rope import rope, rope_backward
 from opengemm.ops.sampling import argmax, log_softmax, sample, softmax
@@ -168,6 +169,7 @@ __all__ = [
     "quantize",
     "quantize_blocked",
     "quantize_fp8",
+    "quantize_fp8_both_ways",
     "quantize_int8",
     "register",
     "relu",

@@ -123,6 +123,9 @@ VARIANTS = [
     row("sample", "bf16", "2x4104", "top_k=50 top_p=0.9", WIDE),
     # Quantising
     *(row("quantize_fp8", "bf16", "131x328", f"per={per}") for per in ("row", "1x128", "128x128")),
+    row("quantize_fp8_both_ways", "bf16", "131x328", "transposed_per=128x128"),
+    row("quantize_fp8_both_ways", "bf16", "131x328", "per=128x128 transposed_per=128x128", arch="sm_100a"),
+    row("quantize_fp8_both_ways", "f32", "131x131", "per=128x128 out_dtype=e5m2", arch="sm_80", gap=2),
     row("quantize_fp8", "f32", "131x131", "per=128x128 out_dtype=e5m2", "threads=1024", arch="sm_80", gap=2),
     *(row("quantize_int8", "f16", "19x330", f"per={per}") for per in ("tensor", "1x128")),
     *(row("dequantize_fp8", "e4m3", "131x328", f"per={per} out_dtype=bf16") for per in ("row", "1x128", "128x128")),

@@ -9,7 +9,7 @@ from opengemm.formats.quantization import quantize
 from opengemm.formats.weights import WEIGHT_FORMATS, QuantizedWeight, prepare_weight
 
 CODED_FORMATS = ("fp8_frozen", *WEIGHT_FORMATS)
-_FORMATS = (None, "fp8", *CODED_FORMATS)
+_FORMATS = (None, "fp8", "fp8_training", *CODED_FORMATS)
 FP8_BLOCK = 128
 IN_BLOCKS = "e4m3_128x128"  # the saved name of fp8_frozen codes that have a factor for each square
 

@@ -7,18 +7,21 @@ import torch
 from torch import Tensor
 
 from opengemm.dispatch.autocast import autocast_type
+from opengemm.nn.fp8_training import training_product
 from opengemm.ops.declared.types import FLOAT_DTYPES, NAMES
 from opengemm.ops.gemm.api import gemm, gemm_dynamic_k
 from opengemm.ops.quantization import dequantize_fp8, quantize_fp8
 
 
-def fp8_linear(x: Tensor, weight: Tensor, factors: Tensor | None, bias: Tensor | None) -> Tensor:
+def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None, format: str, factors: Tensor | None = None) -> Tensor:
     """`weight` is floats; or, with `factors`, the bytes of e4m3 codes. Those may be of 128x128 blocks."""
     if not isinstance(x, Tensor) or x.dtype not in FLOAT_DTYPES:
         raise TypeError(f"x must be a bf16, f16 or f32 tensor, got {getattr(x, 'dtype', type(x))}")
     if x.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"x is {list(x.shape)} and weight is {list(weight.shape)}; they must be [..., K] and [N, K]")
     rows = x.to(autocast_type(x)).reshape(math.prod(x.shape[:-1]), x.shape[-1]).contiguous()
+    if format == "fp8_training":
+        return training_product(rows, weight.contiguous(), bias).view(*x.shape[:-1], weight.shape[0])
     product = _StraightThrough.apply if torch.is_grad_enabled() else _product
     return product(rows, weight, factors, bias).view(*x.shape[:-1], weight.shape[0])
 

@@ -52,12 +52,12 @@ class LinearBase(Module):
         encoding = self._encoding
         if encoding is None:
             weight = self.weight.T if self._is_transposed else self.weight
-            return fp8_linear(input, weight, None, self.bias) if self.format else linear(input, weight, self.bias)
+            return self._product(input, weight, self.bias)
         if self._tied_to and self._tied_to[0].requires_grad and torch.is_grad_enabled():
             raise refusal("training the floats that are tied", self._label(), encoding.format)
         codes, scales, factors = self._parts()
         if encoding.format == "fp8_frozen":
-            return fp8_linear(input, codes, factors, self.bias)
+            return fp8_linear(input, codes, self.bias, encoding.format, factors)
         if (order := self._buffers.get("weight_order")) is not None:
             input = _in_order(input, order)
         prepared = QuantizedWeight(encoding.kernel_format, encoding.shape, codes, scales, factors)
@@ -69,11 +69,14 @@ class LinearBase(Module):
         with torch.autocast(input.device.type, enabled=False):
             return linear(input.bfloat16(), prepared, self.bias).to(dtype)
 
+    def _product(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """With a weight of floats."""
+        return fp8_linear(x, weight, bias, self.format) if self.format else linear(x, weight, bias)
+
     def _on_shards(self, x: Tensor) -> Tensor:
         if not is_dtensor(self.weight):
             raise TypeError(f"{self._label()} got a DTensor, but its weight is not one; codes cannot be sharded")
-        product = (lambda x, weight, bias: fp8_linear(x, weight, None, bias)) if self.format else linear
-        return sharded_linear(product, x, self.weight.T if self._is_transposed else self.weight, self.bias)
+        return sharded_linear(self._product, x, self.weight.T if self._is_transposed else self.weight, self.bias)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", format={self.format}" if self.format else "")
@@ -227,8 +230,9 @@ class Linear(LinearBase, torch.nn.Linear):
 
     Args:
         format: None multiplies in the parameters' type. "fp8" rounds the input and the weight to e4m3 on each call,
-            and can be trained. "fp8_frozen" rounds the weight once. "int4", "nvfp4", "mxfp4", "e4m3" and "e5m2" are
-            weight-only, as in `prepare_weight`, and multiply in f16 if `dtype` is f16, and else in bf16.
+            and can be trained. "fp8_training" has the backward products in e4m3 too. "fp8_frozen" rounds the weight
+            once. "int4", "nvfp4", "mxfp4", "e4m3" and "e5m2" are weight-only, as in `prepare_weight`, and multiply in
+            f16 if `dtype` is f16, and else in bf16.
         group_size, zero_points: For int4, as in `prepare_weight`.
     """
 

@@ -38,7 +38,7 @@ from opengemm.ops.declared.types import TYPES
 _LARGEST_CODE = {"s8": 127, "e4m3": 448, "e5m2": 57344}
 _SCALE_DIMS = {"tensor": "", "row": "*rows 1", "1x128": "*rows blocks", "128x128": "row_blocks blocks"}
 _PER = Choice(tuple(_SCALE_DIMS), {"token": "row"})
-_BLOCKS = {
+BLOCKS = {
     "blocks": lambda v: math.ceil(v.cols / SCALE_BLOCK),
     "row_blocks": lambda v: math.ceil(v.rows / SCALE_BLOCK),
 }
@@ -53,23 +53,28 @@ def _in_f32(x: Tensor) -> Tensor:
     return x.float().double()
 
 
-def _spread(v: Values, scale: Tensor) -> Tensor:
+def _spread(scale: Tensor, per: str, x: Tensor) -> Tensor:
     """The scale of each value."""
-    return spread_blocks(scale, 1 if v.per == "1x128" else SCALE_BLOCK, v.rows, v.cols) if "x" in v.per else scale
+    return spread_blocks(scale, 1 if per == "1x128" else SCALE_BLOCK, *x.shape) if "x" in per else scale
+
+
+def quantized(x: Tensor, per: str, code: str, floored: bool = False) -> tuple[Tensor, Tensor]:
+    """The reference's codes and scales."""
+    largest, peaks = _LARGEST_CODE[code], x.abs()
+    if "x" in per:
+        height, (rows, cols) = 1 if per == "1x128" else SCALE_BLOCK, x.shape
+        padded = torch.nn.functional.pad(peaks, (0, -cols % SCALE_BLOCK, 0, -rows % height))
+        peaks = padded.reshape(-1, height, math.ceil(cols / SCALE_BLOCK), SCALE_BLOCK).amax((1, 3))
+    else:
+        peaks = peaks.amax() if per == "tensor" else peaks.amax(1, keepdim=True)
+    rounded: Callable[[Tensor], Tensor] = _in_f32 if x.dtype == torch.float64 else Tensor.float
+    scale = rounded((rounded(peaks) / largest).clamp(min=1e-12 if floored else LEAST_SCALE))
+    codes = rounded(x * _spread(rounded(1 / scale), per, x)).clamp(-largest, largest)
+    return (codes.round() if largest == 127 else codes).to(TYPES[code].dtype), scale
 
 
 def _quantized(v: Values) -> tuple[Tensor, Tensor]:
-    largest, peaks = _LARGEST_CODE[v.types["out"]], v.x.abs()
-    if "x" in v.per:
-        height = 1 if v.per == "1x128" else SCALE_BLOCK
-        padded = torch.nn.functional.pad(peaks, (0, -v.cols % SCALE_BLOCK, 0, -v.rows % height))
-        peaks = padded.view(-1, height, v.blocks, SCALE_BLOCK).amax((1, 3))
-    else:
-        peaks = peaks.amax() if v.per == "tensor" else peaks.amax(1, keepdim=True)
-    rounded: Callable[[Tensor], Tensor] = _in_f32 if v.x.dtype == torch.float64 else Tensor.float
-    scale = rounded((rounded(peaks) / largest).clamp(min=1e-12 if v.floored else LEAST_SCALE))
-    codes = rounded(v.x * _spread(v, rounded(1 / scale))).clamp(-largest, largest)
-    return (codes.round() if largest == 127 else codes).to(TYPES[v.types["out"]].dtype), scale
+    return quantized(v.x, v.per, v.types["out"], v.floored)
 
 
 def _non_finite_in(place: str) -> dict[str, bool]:
@@ -85,7 +90,7 @@ def _tiled(body: str, serves: Callable[[Any], bool] = lambda problem: True, **co
     )
 
 
-def _unlike_rows(v: Values, draw: Draw) -> dict[str, Tensor]:
+def unlike_rows(v: Values, draw: Draw) -> dict[str, Tensor]:
     return {"x": draw.unlike_rows(v.rows, v.cols)}
 
 
@@ -110,7 +115,7 @@ def _quantizer(function: Callable[..., object], codes: tuple[str, ...]) -> Opera
             Output("scale", lambda v: _SCALE_DIMS[v.per], ("f32",), any_strides=True),
         ],
         options={"per": _PER, **chooses, "floored": FLAG},
-        derived=_BLOCKS,
+        derived=BLOCKS,
         kernels=[
             per_tensor,
             RowKernel(
@@ -124,12 +129,12 @@ def _quantizer(function: Callable[..., object], codes: tuple[str, ...]) -> Opera
         ],
         formula=lambda v: tuple(result.double() for result in _quantized(v)),
         rival=_quantized,
-        samples=_unlike_rows,
+        samples=unlike_rows,
         atol=None,
     )
 
 
-def _by_columns(x: object, per: object, scale: Tensor | None) -> Tensor | None:
+def by_columns(x: object, per: object, scale: Tensor | None) -> Tensor | None:
     """`gemm` reads the scales of 1x128 blocks one column at a time."""
     if scale is None and per == "1x128" and isinstance(x, Tensor) and x.ndim == 2:
         return x.new_empty(math.ceil(x.shape[1] / SCALE_BLOCK), x.shape[0], dtype=torch.float32).T
@@ -154,7 +159,7 @@ def quantize_fp8(
     NaN or infinity makes the scale of its row or 1x128 block NaN. A scale that rows share passes over it, and its own
     code is not finite.
     """
-    return run(QUANTIZE_FP8, (x, out, _by_columns(x, per, scale)), (per, out_dtype, floored), config)
+    return run(QUANTIZE_FP8, (x, out, by_columns(x, per, scale)), (per, out_dtype, floored), config)
 
 
 def quantize_int8(
@@ -169,7 +174,7 @@ def quantize_int8(
     """x as int8 codes from -127 to 127, and their f32 scales, as in `quantize_fp8`. NaN or infinity makes its
     scale NaN, whatever that covers.
     """
-    return run(QUANTIZE_INT8, (x, out, _by_columns(x, per, scale)), (per, floored), config)
+    return run(QUANTIZE_INT8, (x, out, by_columns(x, per, scale)), (per, floored), config)
 
 
 QUANTIZE_FP8, QUANTIZE_INT8 = _quantizer(quantize_fp8, FP8), _quantizer(quantize_int8, ("s8",))
@@ -182,14 +187,14 @@ _dequantizer = functools.partial(
         Output("out", _data_dims, FLOATS, type_from="out_dtype"),
     ],
     options={"per": _PER, "out_dtype": TYPE},
-    derived=_BLOCKS,
+    derived=BLOCKS,
     kernels=[
         MapKernel(
             "quantization/dequantize.cuh.j2", name="quantization/dequantize", takes="position", function="dequantize"
         )
     ],
-    formula=lambda v: v.x * _spread(v, v.scale.double()),
-    rival=lambda v: (v.x.float() * _spread(v, v.scale)).to(TYPES[v.types["out"]].dtype),
+    formula=lambda v: v.x * _spread(v.scale.double(), v.per, v.x),
+    rival=lambda v: (v.x.float() * _spread(v.scale, v.per, v.x)).to(TYPES[v.types["out"]].dtype),
 )
 
 
@@ -369,6 +374,6 @@ QUANTIZE_BLOCKED = Operator(
     ],
     formula=_blocked,
     rival=None,
-    samples=lambda v, draw: {**_unlike_rows(v, draw), "factor": 0.1 + draw.uniform()},
+    samples=lambda v, draw: {**unlike_rows(v, draw), "factor": 0.1 + draw.uniform()},
     atol=None,
 )

@@ -21,6 +21,7 @@ from opengemm.ops import (
     norm,
     optimizer,
     quantization,
+    quantization_both_ways,
     rope,
     sampling,
     scan,
@@ -50,7 +51,7 @@ _FAMILIES = [
     sampling,
     loss,
 ]
-_FAMILIES += [moe, norm, optimizer, quantization, rope, scan, triangular]
+_FAMILIES += [moe, norm, optimizer, quantization, quantization_both_ways, rope, scan, triangular]
 
 OPS: dict[str, Op[Any]] = {op.name: op for family in _FAMILIES for op in vars(family).values() if isinstance(op, Op)}
 

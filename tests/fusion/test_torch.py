@@ -141,6 +141,17 @@ def test_steps_follow_a_product_with_a_prepared_weight(format, device):
     assert len(fused.kernels(x, weight)) == 1
 
 
+@pytest.mark.parametrize("layout", ["halves", "interleaved"])
+def test_a_gated_product_keeps_its_layout_and_has_its_gradients(layout, references):
+    def function(x, weight):
+        return og.linear(x, weight, activation="swiglu", gate_layout=layout).tanh()
+
+    args = [(torch.randn(rows, 64) / 4).bfloat16().requires_grad_() for rows in (9, 48)]
+    results = [each(*args) for each in (og.fuse(function), function)]
+    found, wanted = ([y.float(), *(g.float() for g in torch.autograd.grad(y.sum(), args))] for y in results)
+    assert_close(found, wanted, 0.02)
+
+
 @on("sm_100a")
 @pytest.mark.parametrize(
     "format",

@@ -9,7 +9,7 @@ import opengemm as og
 from tests.pytorch.calls import assert_same
 from tests.pytorch.test_gradients import assert_gradients, normal
 
-FORMATS = [None, "fp8", "fp8_frozen", "int4", "nvfp4", "mxfp4", "e4m3", "e5m2"]
+FORMATS = [None, "fp8", "fp8_training", "fp8_frozen", "int4", "nvfp4", "mxfp4", "e4m3", "e5m2"]
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -22,7 +22,7 @@ def test_state_dicts(format, launches):
     swapped = og.nn.swap_modules(copy.deepcopy(original), format)
     for other in (reloaded, swapped, pickle.loads(pickle.dumps(swapped)), copy.deepcopy(swapped).float().bfloat16()):
         assert_same(other(x), loaded(x))
-    if format in (None, "fp8"):
+    if format in (None, "fp8", "fp8_training"):
         torch.testing.assert_close(loaded.state_dict(), original.state_dict(), rtol=0, atol=0)
     else:
         assert loaded.state_dict()["weight"].itemsize == 1
@@ -38,7 +38,7 @@ def test_a_layer_made_on_meta_is_filled_later(format, launches):
     assert_same(layer(x), og.nn.swap_modules(original, format)(x))
 
 
-@pytest.mark.parametrize("format", ["fp8", "fp8_frozen", "int4"])
+@pytest.mark.parametrize("format", ["fp8", "fp8_training", "fp8_frozen", "int4"])
 def test_layers_compile_forward_and_backward(format, launches):
     layer, x = og.nn.Linear(64, 32, format=format), torch.randn(2, 5, 64, requires_grad=True)
     results = []

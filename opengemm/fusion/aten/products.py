@@ -8,7 +8,7 @@ from opengemm.expr.graph import Node
 from opengemm.formats.table import resolve_format
 from opengemm.fusion.aten.rules import Lowerer, rule
 from opengemm.fusion.refusals import Unsupported
-from opengemm.ops.gemm.epilogue_arguments import activation_name
+from opengemm.ops.gemm.epilogue_arguments import activation_name, check_gate_layout
 from opengemm.ops.gemm.problem import GATED
 
 _FLOAT_FORMATS = ("bf16", "f16", "tf32", "f32")
@@ -76,8 +76,8 @@ def _scaled_mm(b: Lowerer, x: Node, y: Node, scale_a: Node, scale_b: Node, bias:
 
 @rule("gemm")
 def _gemm(b: Lowerer, x: Node, y: Node, sfa: Node | None, sfb: Node | None, *others: Any) -> Node:
-    c, bias, scale_a, scale_b, atype, btype, _, alpha, beta, activation, *choices = others
-    if any(choices[1:]):
+    c, bias, scale_a, scale_b, atype, btype, _, alpha, beta, activation, gate_layout, _, *choices = others
+    if any(choices):
         raise Unsupported("og.fuse chooses each kernel and its config, so drop batch_invariant, portable and config")
     entry = resolve_format(x.dtype, y.dtype, sfa.dtype if sfa else None, atype, btype)
     sums = _product(b, x, y, entry.name, sfa=sfa, sfb=sfb, scale_a=scale_a, scale_b=scale_b)
@@ -86,13 +86,16 @@ def _gemm(b: Lowerer, x: Node, y: Node, sfa: Node | None, sfb: Node | None, *oth
     sums, name = _added(b, _added(b, sums, alpha, c, beta), 1, bias, 1), activation_name(activation, 0)
     if name not in GATED:
         return sums if name == "none" else b.apply(name, sums)
-    gate, up = (b.slice(sums, len(sums.shape) - 1, first, b.shape[-1], 2) for first in (0, 1))
+    check_gate_layout(name, gate_layout)
+    firsts, step = ((0, b.shape[-1]), 1) if gate_layout == "halves" else ((0, 1), 2)
+    gate, up = (b.slice(sums, len(sums.shape) - 1, first, b.shape[-1], step) for first in firsts)
     return b.apply("mul", b.apply(GATED[name], gate), up)
 
 
 @rule("gemm_dynamic_k")
-def _gemm_dynamic_k(b: Lowerer, x: Node, y: Node, offsets: Node | None, c: Node | None, *others: Any) -> Node:
-    scale_a, atype, btype, _, alpha, beta, *choices = others
-    if offsets:
+def _gemm_dynamic_k(b: Lowerer, x: Node, y: Node, offsets: Node | None, gather: Node | None, *others: Any) -> Node:
+    c, scale_a, scale_b, atype, btype, _, alpha, beta, *choices = others
+    if offsets or gather:
         raise Unsupported("it has groups")
-    return _gemm(b, x, y, None, None, c, None, scale_a, None, atype, btype, None, alpha, beta, None, False, *choices)
+    options = (atype, btype, None, alpha, beta, None, None, False, *choices)
+    return _gemm(b, x, y, None, None, c, None, scale_a, scale_b, *options)

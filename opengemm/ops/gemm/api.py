@@ -192,18 +192,20 @@ def gemm_dynamic_k(
     beta: float | None = None,
     c: torch.Tensor | None = None,
     scale_a: torch.Tensor | None = None,
+    scale_b: torch.Tensor | None = None,
     portable: bool = False,
     config: Mapping[str, Any] | None = None,
 ) -> torch.Tensor:
     """a[M, K] @ b[N, K].T for a K that changes from call to call, such as the tokens in a weight's gradient.
 
-    The operands are bf16, f16 or f32. With `offsets`, which are int32 [E + 1], the result is [E, M, N]: matrix e sums
-    over K from offsets[e] up to offsets[e + 1]. Only the GPU reads them. If they fall, or lie outside 0 to K, they stop
-    the kernel, as a device assert does. Such groups need bf16 or f16. With them, an int32 [K] `gather` makes the
-    product one of `a[:, gather]`, as in `grouped_gemm`. It has no gradient. The rest is as in `gemm`.
+    The operands are bf16, f16, f32 or e4m3; beside e4m3, `a` may be e5m2. With `offsets`, which are int32 [E + 1], the
+    result is [E, M, N]: matrix e sums over K from offsets[e] up to offsets[e + 1]. Only the GPU reads them. If they
+    fall, or lie outside 0 to K, they stop the kernel, as a device assert does. Such groups need bf16 or f16. With them,
+    an int32 [K] `gather` makes the product one of `a[:, gather]`, as in `grouped_gemm`. It has no gradient. The rest is
+    as in `gemm`.
     """
     options = (atype, btype, out_dtype, alpha, 0.0 if beta is None else beta, portable)
-    return run(GEMM_DYNAMIC_K, (a, b, offsets, gather, c_if_read(c, beta), scale_a, out), options, config)
+    return run(GEMM_DYNAMIC_K, (a, b, offsets, gather, c_if_read(c, beta), scale_a, scale_b, out), options, config)
 
 
 GEMM.function, GROUPED_GEMM.function, GEMM_DYNAMIC_K.function = gemm, grouped_gemm, gemm_dynamic_k

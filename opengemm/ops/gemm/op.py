@@ -142,9 +142,9 @@ class GroupedGemm(Gemm):
 
 class DynamicKGemm(Gemm):
     name = "gemm_dynamic_k"
-    tensor_names = ("a", "b", "offsets", "gather", "c", "scale_a", "out")
+    tensor_names = ("a", "b", "offsets", "gather", "c", "scale_a", "scale_b", "out")
     option_names = ("atype", "btype", "out_dtype", "alpha", "beta", "portable")
-    lacks = ("bias", *_ACTIVATION, *_OF_EXPERTS, "scales", "fast_accum", "batch_invariant")
+    lacks = ("bias", *_ACTIVATION, *_OF_EXPERTS, "fast_accum", "batch_invariant")
     dtypes = DYNAMIC_K_FORMATS
 
     @staticmethod
@@ -153,7 +153,8 @@ class DynamicKGemm(Gemm):
 
     def call_for(self, arch: str, dtype: object, shape: Sequence[Any], **options: Any) -> GemmCall:
         """Its operands lie as in a weight's gradient, unless `layout` says otherwise. `groups` are along K."""
-        entry, options = parse_format("dtype", dtype), {"layout": "tn", **options}
+        entry = parse_format("dtype", dtype)
+        options = {"layout": "nt" if entry.is_fp8 else "tn", **options}
         self._refuse_lacking(options)
         layouts = samples.dynamic_k_layouts(entry, shape, options)
         return self.bind(arch, layouts, atype=entry, **options)

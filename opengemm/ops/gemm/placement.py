@@ -33,7 +33,7 @@ def operand_flags(problem: GemmProblem, name: str, stack: Layout) -> dict[str, b
     if problem.grouped_k and problem.dynamic_k:  # a group may start at any K, so each value of K needs a row
         return {f"transposed_{name}": True, f"repack_{name}": not _has_aligned_rows(_transposed(stack), 16)}
     multiple = 128 if _tma_spreads(problem, name) else CHUNK if name in problem.decoded else 1
-    whole = problem.k % multiple == 0 or problem.format.is_weight_only
+    whole = multiple == 1 or problem.format.is_weight_only or (problem.k % multiple == 0 and not problem.dynamic_k)
     if problem.k == 0 or (whole and _has_aligned_rows(stack, alignment(problem, name))):
         return {}
     if _can_transpose(problem, name) and _has_aligned_rows(_transposed(stack), 16):

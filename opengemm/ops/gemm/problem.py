@@ -16,7 +16,7 @@ FLOAT_TYPES = ("f32", "bf16", "f16")
 GATED = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh"}  # and the function of the gate
 ACTIVATIONS = ("relu", "relu2", "gelu", "gelu_tanh", "silu", *GATED)
 GATE_LAYOUTS = ("interleaved", "halves")
-DYNAMIC_K_FORMATS = ("bf16", "f16", "tf32", "f32")
+DYNAMIC_K_FORMATS = ("bf16", "f16", "tf32", "f32", "e4m3", "e5m2xe4m3")
 BLACKWELL_ARCHS = ("sm_100a", "sm_103a")
 _MOST_ROWS_FOR_MMA_SYNC = 64  # up to here, decoding in registers saves more than tcgen05 would
 _SCALINGS = ("none", "tensor", "row", "block")
@@ -83,7 +83,7 @@ class GemmProblem(Problem):
     def __post_init__(self) -> None:
         if self.format.name != self.dtype:
             raise ValueError(f"dtype={self.dtype} should be {self.format.name}")
-        if self.dynamic_k and (self.dtype not in DYNAMIC_K_FORMATS or self.grouped or self.has_block_factors):
+        if self.dynamic_k and (self.dtype not in DYNAMIC_K_FORMATS or self.grouped):
             raise ValueError(f"dynamic_k is for plain products in {', '.join(DYNAMIC_K_FORMATS)}")
         if self.halves and (self.transposed_b or not self.is_gated):
             raise ValueError("halves is for a gated activation, and a b that is not read transposed")
