@@ -30,7 +30,9 @@ def by_formula(name: str, arguments: Sequence[Any], results: Any) -> Any:
         op.formula, op.values_of(call), {each: x.reshape(layouts[each].shape) for each, x in widened.items()}
     )
     made = [
-        found[each].reshape(like.shape).to(like.dtype) if each in found else torch.zeros_like(like)
+        found[each].reshape(like.shape).to(like.dtype)
+        if each in found
+        else torch.zeros(like.shape, dtype=like.dtype, device=like.device)
         for each, like in zip(schemas.results, likes, strict=True)
     ]
     return tuple(made) if isinstance(results, tuple) else made[0]
