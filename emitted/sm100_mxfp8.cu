@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, mxfp8 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_mxfp8.cu -o libsm100_mxfp8.so
 //
-// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0xf523723d checksum=4a5ce1b7
+// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0xf523723d checksum=28ab1b05
 // problem: arch=sm_100a dtype=mxfp8 out=bf16 m=512 n=4096 k=4096
 // call: m=512 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=8 cluster_m=2 cluster_n=2 pair=true
@@ -808,7 +808,9 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
     else tma_load(to, map, at, arrived);
   };
   if constexpr (Operand::kIsTransposed) {
-    for (int i = 0; i < rows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
+    for (int i = 0; i < Operand::kRows; i += kStepK) {
+      if (i == 0 || i < rows) load(stage[i + slice], depth.k + slice, first + i);
+    }
   } else {
     load(stage[slice], first + slice, depth.k);
   }

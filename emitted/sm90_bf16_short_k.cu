@@ -1,7 +1,7 @@
 // C[M, 24576] = A[M, 1536] * B[24576, 1536]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_short_k.cu -o libsm90_bf16_short_k.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x7ee83505 checksum=ce2b3a7e
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x7ee83505 checksum=ca986419
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=4096 n=24576 k=1536
 // call: m=4096 a_row_stride=1536 b_row_stride=1536 out_row_stride=24576
 // config: block_m=128 block_n=176 stages=5 cluster_m=2 alternate=true
@@ -672,7 +672,9 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
     else tma_load(to, map, at, arrived);
   };
   if constexpr (Operand::kIsTransposed) {
-    for (int i = 0; i < rows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
+    for (int i = 0; i < Operand::kRows; i += kStepK) {
+      if (i == 0 || i < rows) load(stage[i + slice], depth.k + slice, first + i);
+    }
   } else {
     load(stage[slice], first + slice, depth.k);
   }

@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, e4m3 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_e4m3_blocks.cu -o libsm90_e4m3_blocks.so
 //
-// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled pair=0x08f820a7 checksum=3a48534c
+// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled pair=0x08f820a7 checksum=49cb58ba
 // problem: arch=sm_90a dtype=e4m3 out=bf16 m=4096 n=4096 k=4096 scale_a=block scale_b=block
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 scale_a_row_stride=1 scale_a_col_stride=4096 scale_b_row_stride=32 scale_b_col_stride=1 out_row_stride=4096
 // config: block_m=256 block_n=128 stages=4 cluster_n=2
@@ -720,7 +720,9 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
     else tma_load(to, map, at, arrived);
   };
   if constexpr (Operand::kIsTransposed) {
-    for (int i = 0; i < rows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
+    for (int i = 0; i < Operand::kRows; i += kStepK) {
+      if (i == 0 || i < rows) load(stage[i + slice], depth.k + slice, first + i);
+    }
   } else {
     load(stage[slice], first + slice, depth.k);
   }

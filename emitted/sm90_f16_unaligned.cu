@@ -1,7 +1,7 @@
 // C[M, 4097] = A[M, 4093] * B[4097, 4093]^T, f16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_f16_unaligned.cu -o libsm90_f16_unaligned.so
 //
-// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xf960c445 checksum=9f7f52a3
+// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xf960c445 checksum=99ed3e99
 // problem: arch=sm_90a dtype=f16 out=f32 m=4096 n=4097 k=4093 repack_a=true repack_b=true out_order=any
 // call: m=4095 a_row_stride=4093 a_col_stride=1 b_row_stride=4093 b_col_stride=1 out_row_stride=4097 out_col_stride=1
 // config: block_m=128 block_n=128 stages=7 swap_ab=true cluster_m=2 alternate=true widths=5
@@ -733,7 +733,9 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
     else tma_load(to, map, at, arrived);
   };
   if constexpr (Operand::kIsTransposed) {
-    for (int i = 0; i < rows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
+    for (int i = 0; i < Operand::kRows; i += kStepK) {
+      if (i == 0 || i < rows) load(stage[i + slice], depth.k + slice, first + i);
+    }
   } else {
     load(stage[slice], first + slice, depth.k);
   }

@@ -1,7 +1,7 @@
 // gate_and_up, traced from torch, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_fused_gate.cu -o libsm90_fused_gate.so
 //
-// opengemm: version=1 op=fused entry=gate_and_up_bf16_4096x1024 pair=0x52ef0c29 checksum=f0e5685c
+// opengemm: version=1 op=fused entry=gate_and_up_bf16_4096x1024 pair=0x52ef0c29 checksum=4591bea6
 // problem: arch=sm_90a dtype=bf16 steps=x4b46c0d80c121335
 // call: rows=4096
 // config: kernels=1
@@ -922,7 +922,9 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
     else tma_load(to, map, at, arrived);
   };
   if constexpr (Operand::kIsTransposed) {
-    for (int i = 0; i < rows; i += kStepK) load(stage[i + slice], depth.k + slice, first + i);
+    for (int i = 0; i < Operand::kRows; i += kStepK) {
+      if (i == 0 || i < rows) load(stage[i + slice], depth.k + slice, first + i);
+    }
   } else {
     load(stage[slice], first + slice, depth.k);
   }
