@@ -246,6 +246,12 @@ def test_a_step_that_asks_the_host_is_not_captured(quick_device):
         assert_same_tokens(pair)
 
 
+def test_a_model_that_cannot_take_our_cache_takes_transformers_own_loop(quick_device):
+    stock = tiny("gpt_neox_japanese").float().to(quick_device)  # which asks for a view of its keys, head by head
+    with pytest.warns(OpenGemmWarning, match="step fails on a static cache: RuntimeError"):
+        assert_same_tokens((stock, og.nn.accelerate(copy.deepcopy(stock))))
+
+
 def test_an_assistant_and_a_call_with_no_cache_take_transformers_own_loop(pair):
     with pytest.warns(OpenGemmWarning, match="has no cache"):
         assert_same_tokens(pair, use_cache=False)

@@ -13,6 +13,7 @@ from torch.nn import Module, functional
 from transformers import Cache, DynamicCache, GenerationMixin, StaticCache, generation
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from opengemm.build.cache import FrozenError
 from opengemm.dispatch.rehearsal import current_rehearsal
 from opengemm.messages import warn_once
 from opengemm.nn.capture.graphs import fetch
@@ -199,7 +200,9 @@ class _Loop:
             step.load(state)
         try:
             self._step = step or self._new_step(state, chooser)
-        except (TypeError, ValueError, AttributeError, IndexError) as error:
+        except FrozenError:
+            raise
+        except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
             raise _Declined(f"the model's step fails on a static cache: {type(error).__name__}: {error}") from None
 
     def _capacity(self) -> int:
