@@ -79,7 +79,8 @@ def _on_tokens(model: Any, device: torch.device, is_trained: bool) -> Iterator[S
         two = {"max_new_tokens": 2, "min_new_tokens": 2, "num_beams": 1, "num_return_sequences": 1}
         for rows, samples in ((1, False), (2, True)):
             for is_captured in (True, False)[has_encoder:]:
-                given = {"attention_mask": mask[:rows], "do_sample": samples, "disable_compile": not is_captured}
+                given = {"attention_mask": mask[:rows], "disable_compile": not is_captured}
+                given["do_sample"] = samples and is_captured  # torch's sampler would assert on a made-up NaN
                 yield lambda rows=rows, given=given: model.generate(ids[:rows], **two, **given)  # type: ignore[misc]
 
 

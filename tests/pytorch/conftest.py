@@ -91,8 +91,10 @@ _WITHOUT_GPU = "sm_90a" if os.environ.get("OPENGEMM_TEST_SIMULATE") else "refere
 
 
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), _WITHOUT_GPU])
-def quick_device(request):
-    """A GPU, and then the CPU with the references for kernels."""
+def quick_device(request, monkeypatch):
+    """A GPU, and then the CPU with the references for kernels. A model builds only the kernels that a test runs."""
+    monkeypatch.setattr("opengemm.nn.acceleration.build_kernels", lambda *_: None)
+    monkeypatch.setattr("opengemm.tuning.ahead.serve_models", lambda: None)
     if request.param == "references":
         request.getfixturevalue("references")
         yield torch.device("cpu")
