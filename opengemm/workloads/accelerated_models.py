@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from opengemm.nn.acceleration import take_all
 from opengemm.nn.rehearsing import rehearse
@@ -68,4 +68,7 @@ def _give_blank_memory(model: Module) -> None:
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
         return torch.frombuffer(pages, dtype=torch.uint8)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
 
-    model._apply(blank)
+    for module in model.modules():
+        for name, old in module._parameters.items():
+            module._parameters[name] = None if old is None else Parameter(blank(old), old.requires_grad)
+        module._buffers.update({name: blank(old) for name, old in module._buffers.items() if old is not None})

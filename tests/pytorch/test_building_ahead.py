@@ -66,7 +66,11 @@ def test_no_length_or_batch_needs_another_kernel(family, training, built):
 
 @pytest.mark.parametrize(
     ("family", "format", "training"),
-    [("qwen3", "int4", False), pytest.param("qwen3_moe", None, True, marks=pytest.mark.exhaustive)],
+    [
+        ("qwen3", "int4", False),
+        pytest.param("qwen3_moe", None, True, marks=pytest.mark.exhaustive),
+        pytest.param("qwen3_moe", "int4", False, marks=pytest.mark.exhaustive),
+    ],
 )
 def test_warm_finds_them_from_the_config(family, format, training):
     model = og.nn.accelerate(tiny(family, num_hidden_layers=1), format)
