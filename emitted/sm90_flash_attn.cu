@@ -1,7 +1,7 @@
 // flash_attn of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_flash_attn.cu -o libsm90_flash_attn.so
 //
-// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0x9aff9911 checksum=ad6458c1
+// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0x9aff9911 checksum=3d3477c0
 // problem: arch=sm_90a dtype=bf16 queries=8192 heads=32 kv_heads=8 head_dim=128 causal=true out=bf16 vector=8
 // call: queries=8192 keys=8192 batch=1 q_batch_stride=33554432 q_query_stride=4096 q_head_stride=128 k_batch_stride=8388608 k_key_stride=1024 k_kv_head_stride=128 v_batch_stride=8388608 v_key_stride=1024 v_kv_head_stride=128 out_batch_stride=33554432 out_query_stride=4096 out_head_stride=128 softmax_scale=0.08838834764831843
 // config: held_rows=128 key_step=176 stages=2 persistent=true
@@ -885,19 +885,21 @@ cudaError_t enqueue_pipes(const Arguments& args, const typename Pipes::Maps& map
 
 // ---- Forward ----
 
+constexpr int kHeldStages = 1;
+
 struct Forward {
   using Work = QueryWork;
   struct Maps {
     CUtensorMap q, k, v;
   };
-  Pipe<SharedTile<kHeldRows, kHeadDim>, 1> queries;
+  Pipe<SharedTile<kHeldRows, kHeadDim>, kHeldStages> queries;
   Pipe<SharedTile<kKeyStep, kHeadDim>, kStages> keys;
   Pipe<SharedTile<kKeyStep, kValueDim>, kStages> values;
 
   __device__ void init() { queries.init(), keys.init(), values.init(); }
 
   __device__ __forceinline__ void load(const Arguments& args, const Maps& maps) {
-    Ring<1> query_ring;
+    Ring<kHeldStages> query_ring;
     Ring<kStages> key_ring, value_ring;
     const auto fill = [](auto& pipe, auto& ring, const CUtensorMap& map, Rows rows) {
       pipe.fill(ring, sizeof pipe.slots[0], [&](auto& tile, Barrier& full) { load_tile(tile, map, rows, full); });
@@ -915,15 +917,36 @@ struct Forward {
     });
   }
 
+  // A warpgroup whose rows all lie beyond the sequence leaves the tensor cores to the others, and only keeps step.
+  __device__ __forceinline__ void stand_by(int steps, int consumer, Ring<kHeldStages>& query_ring,
+                                           Ring<kStages>& key_ring, Ring<kStages>& value_ring) {
+    const auto skip = [](auto& pipe, auto& ring) {
+      pipe.take(ring);
+      __syncwarp();  // or a lane could miss this lap
+      pipe.release(ring);
+    };
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      if (step == 0) skip(queries, query_ring);
+      if (step > 0) wait_for_turn(consumer), pass_turn_to((consumer + 1) % kConsumers);
+      skip(keys, key_ring);
+      if (step > 0) skip(values, value_ring);
+    }
+    if (steps > 0) skip(values, value_ring);
+  }
+
   // `row` is the first of this warp's strip, within the tile.
   __device__ __forceinline__ void multiply(const Arguments& args, int row) {
     const float slope = slope_of(args);
-    Ring<1> query_ring;
+    Ring<kHeldStages> query_ring;
     Ring<kStages> key_ring, value_ring;
     const int consumer = row / 64;
     if (consumer == kConsumers - 1) pass_turn_to((consumer + 1) % kConsumers);
 
     for_each_work<Work>(args, [&](const Work& work) {
+      if (work.held.first + 64 * consumer >= work.held.end) {
+        return stand_by(work.steps(), consumer, query_ring, key_ring, value_ring);
+      }
       Sums sums = {};
       Softmax softmax;
       const int steps = work.steps();

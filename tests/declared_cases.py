@@ -185,7 +185,7 @@ VARIANTS = [
         "f16",
         "200x420x1x1x96x2",
         "causal=true align=top_left out_dtype=f32",
-        "held_rows=192 key_step=80 stages=3",
+        "held_rows=192 key_step=80 stages=3 persistent=true held_stages=2",
     ),
     row("flash_attn", "f16", "70x100x1x1x256x1", "softmax_scale=0.1"),
     row("flash_attn", "f16", "70x0x1x1x32x1", "with_lse=true finite_lse=true"),

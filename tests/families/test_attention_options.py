@@ -53,6 +53,19 @@ def test_nan_in_padding_and_in_hidden_keys_reaches_nothing(device, portable):
 
 
 @BOTH_KERNELS
+def test_nan_in_queries_that_pad_on_the_right_reaches_no_gradient(device, portable):
+    leaves, upstream = random_leaves(200, 200, device, batch=(3,)), torch.randn(3, 200, 2, 32, device=device)
+    key_mask = torch.arange(200, device=device) < torch.tensor([200, 131, 7], device=device)[:, None]
+    upstream[~key_mask] = 0
+    attend = functools.partial(og.flash_attn, causal=True, key_mask=key_mask, portable=portable)
+    clean_out, *clean = with_gradients(attend, leaves, upstream)
+    for each in leaves:
+        each[~key_mask] = torch.nan
+    out, *gradients = with_gradients(attend, leaves, upstream)
+    assert torch.equal(out[key_mask], clean_out[key_mask]) and all(map(torch.equal, gradients, clean))
+
+
+@BOTH_KERNELS
 def test_packed_gradients_are_those_of_each_sequence_alone_among_nans(device, portable):
     queries, keys = [3, 140, 140, 141, 290], [1, 170, 180, 180, 310]
     leaves = [*random_leaves(300, 320, device, batch=()), torch.randn(2, device=device)]

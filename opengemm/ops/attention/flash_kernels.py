@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from opengemm.ops.attention.modded import TUNED_TOKENS
 from opengemm.ops.attention.mods import MASKED, NO_MODS
 from opengemm.ops.declared.kernels import Skeleton
 from opengemm.spec.gpu import SHARED_KIB, Gpu
@@ -16,6 +17,8 @@ _STEPS = tuple(range(16, 193, 16))
 _POWERS = (16, 32, 64, 128)  # the backward pass pads its statistics to the last
 _HOPPER_REGISTERS = {128: (40, 232), 192: (32, 160)}  # of a producer's thread and a consumer's, by held rows
 _OTHER_REGISTERS = 34  # of a thread, beside its strips
+_LONGEST_SHORT = 1024  # a sequence whose tiles' edges and first loads take much of their time
+_LATENCY_IN_SCORES = 16384  # about a microsecond's worth for an SM
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class FlashConfig(Config):
     query_step: int = 0  # the same, in the pass for the keys' gradients
     strip_rows: int = 16  # of a warp
     persistent: bool = False
+    held_stages: int = 1  # with 2, a CTA's next tile is loaded while it works on this one
 
 
 @dataclass(eq=False, kw_only=True)
@@ -91,6 +95,7 @@ class FlashKernel(Skeleton):
             "query_step": _POWERS if self.backward else (0,),
             "strip_rows": (16,) if self.hopper or self.backward else (16, 32),
             "persistent": (False, True)[: 1 + self.hopper],
+            "held_stages": (1, 2) if self.hopper and not self.backward else (1,),
         }
 
     def _misfit(self, problem: Any, config: FlashConfig) -> str | None:
@@ -124,7 +129,7 @@ class FlashKernel(Skeleton):
 
     def _shared_bytes(self, problem: Any, config: FlashConfig) -> int:
         first, second = (2 * cols + (0 if self.hopper else 16) for cols in (_tile_cols(problem), _value_cols(problem)))
-        held = config.held_rows * (first + self.backward * second)
+        held = config.held_stages * config.held_rows * (first + self.backward * second)
         # On Hopper, a stage's statistics and a pipe's barriers are each padded to 1 KiB.
         statistics = self.backward * (1024 if self.hopper else 8 * config.query_step)
         barriers = self.hopper * (3 - self.backward) * 1024
@@ -139,8 +144,20 @@ class FlashKernel(Skeleton):
         traffic = 32 / config.held_rows + (0 if self.hopper else 8 / config.strip_rows)
         resident = min(SHARED_KIB[problem.arch] * 1024 // self._shared_bytes(problem, config), 1 if self.hopper else 4)
         idle_warps = max(8 - resident * config.held_rows / config.strip_rows, 0) / 16
-        idle_sms = max(gpu.sms / (problem.heads * -(-length // config.held_rows)), 1)
-        return (1 + per_step + traffic + idle_warps + config.stages / 100) * idle_sms**0.5
+        tiles, batch = -(-length // config.held_rows), 1 if self.varlen else max(TUNED_TOKENS // length, 1)
+        idle_sms = max(gpu.sms / (problem.heads * tiles * batch), 1)
+        padding = tiles * config.held_rows / length - 1 if length <= _LONGEST_SHORT else 0
+        buffers = (config.stages + config.held_stages) / 100
+        wasted = idle_warps + padding / 2 + self._waiting(problem, config)
+        return float((1 + per_step + traffic + buffers + wasted) * idle_sms**0.5)
+
+    def _waiting(self, problem: Any, config: FlashConfig) -> float:
+        """The share of a short tile's time that DRAM's latency would take. Longer ones find their keys in L2."""
+        if not self.hopper or self.backward or problem.queries > _LONGEST_SHORT:
+            return 0
+        keys = problem.queries / (1 + problem.causal)
+        loaded_ahead = config.stages * config.key_step if config.held_stages > 1 and config.persistent else 0
+        return float(max(_LATENCY_IN_SCORES / config.held_rows - loaded_ahead / 2, 0) / keys)
 
 
 def _tile_cols(problem: Any) -> int:

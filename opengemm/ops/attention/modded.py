@@ -18,6 +18,7 @@ from opengemm.ops.declared.types import NAMES
 from opengemm.spec.op import Op, Tensors
 from opengemm.spec.problem import Call
 
+TUNED_TOKENS = 4096
 _DOCUMENTS = 3  # in a table of integers that is drawn for a check
 _SIDE_OF_COMPUTED_AXES = 64  # of such a table, but for one axis that any difference of coordinates fits
 
@@ -30,6 +31,14 @@ class FlashAttention(Attention):
     # Takes a plain operator and a call's arguments, and gives the operator for its mods, and their tensors by name.
     # Tracing is the work of a layer above, which sets this.
     trace_mods: ClassVar[Callable[..., tuple["FlashAttention", dict[str, Tensor]]]]
+
+    def typical_call(self, problem: Any, rows: int | None = None) -> Call[Any]:
+        """Short sequences are tuned in a batch. One alone leaves most SMs idle, and favours too small a tile."""
+        call = super().typical_call(problem, rows)
+        if rows is not None or "batch" not in call.sizes or self.mods:  # a mod's tensors are drawn for one sequence
+            return call
+        batch = max(TUNED_TOKENS // call.sizes["queries"], 1)
+        return dataclasses.replace(call, sizes={**call.sizes, "batch": batch})
 
     def for_arguments(self, arguments: Mapping[str, Any]) -> tuple[Op[Any], dict[str, Any]]:
         others = {name: value for name, value in arguments.items() if name not in ("score_mod", "mask_mod")}
