@@ -86,6 +86,9 @@ def trace(request: Request, reachable: Reachable) -> Trace:
         with on_device, default if default.type != "cpu" else contextlib.nullcontext():
             return _Tracer(request, caller, reachable.tensor_names).run(autocast)
 
+    # With no GPU, torch 2.11 keeps its stand-in for CUDA in the first thread that asks, and crashes once that has ended.
+    if not torch.cuda.is_available() and hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
+        torch._C._ensureCUDADeviceGuardSet()
     fakes_log = logging.getLogger("torch._subclasses.fake_tensor")  # which would repeat each error, at length
     was_disabled, fakes_log.disabled = fakes_log.disabled, True
     try:
