@@ -86,7 +86,7 @@ def trace(request: Request, reachable: Reachable) -> Trace:
         with on_device, default if default.type != "cpu" else contextlib.nullcontext():
             return _Tracer(request, caller, reachable.tensor_names).run(autocast)
 
-    # With no GPU, torch 2.11 keeps its stand-in for CUDA in the first thread that asks, and crashes once that has ended.
+    # With no GPU, torch 2.11 keeps its stand-in for CUDA in the first thread that asks, and crashes once that ends.
     if not torch.cuda.is_available() and hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
         torch._C._ensureCUDADeviceGuardSet()
     fakes_log = logging.getLogger("torch._subclasses.fake_tensor")  # which would repeat each error, at length
