@@ -286,6 +286,23 @@ def portable_features(arch):
     ]
 
 
+sm120 = functools.partial(gemm, arch="sm_120")
+LARGE, NARROW = "block_m=128 block_n=128 stages=4 warps_m=4", "block_m=16 block_n=32 stages=3 warps_m=1 swap_ab=true"
+
+SM120_FEATURES = [
+    sm120("nvfp4", 264, 640, LARGE, scales="tensor", out_dtype="bf16"),
+    sm120("nvfp4", 200, 336, f"{NARROW} stream_b=true", bias=True),
+    sm120("mxfp4", 328, 448, "block_m=64 block_n=256 stages=3 warps_n=4", activation="gelu", out_dtype="f16"),
+    sm120("mxfp4", 336, 288, "block_m=32 block_n=64 stages=2", **HALVES),
+    sm120("mxfp8", 264, 352, "block_m=128 block_n=64 stages=3 swap_ab=true", column_major=True),
+    sm120("e4m3", 203, 200, LARGE, scales="row", layout="tn", batch=2),
+    sm120("e5m2", 203, 208, "block_m=128 block_n=64 stages=4 warps_m=4", beta=1.0),
+    sm120("e5m2xe4m3", 384, 400, "block_m=128 block_n=64 stages=4 warps_m=4", scales="block", **HALVES),
+    grouped("e4m3", 136, 272, 5, NARROW, arch="sm_121", scales="block"),
+    grouped("e4m3", 136, 272, 3, LARGE, arch="sm_120", out_dtype="bf16", bias=True),
+    dynamic_k("e4m3", 136, "block_m=64 block_n=64 stages=3", arch="sm_120", scales="block"),
+]
+
 # The cost model's choices, within each GPU's shared memory.
 OTHER_GPUS = [
     gemm("bf16", 264, 136, m=4096, arch="sm_86"),
@@ -293,5 +310,5 @@ OTHER_GPUS = [
     gemm("nvfp4", 136, 256, m=16, arch="sm_120"),
 ]
 
-FEATURE_CASES = HOPPER_FEATURES + BLACKWELL_FEATURES + portable_features("sm_80") + OTHER_GPUS
+FEATURE_CASES = HOPPER_FEATURES + BLACKWELL_FEATURES + SM120_FEATURES + portable_features("sm_80") + OTHER_GPUS
 GPU_FEATURES = HOPPER_FEATURES + portable_features("sm_90a")

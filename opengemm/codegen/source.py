@@ -9,14 +9,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from opengemm.files.reading import read_text
+from opengemm.spec.gpu import SM120_ARCHS
 
 LINK_PREFIX = "opengemm_folder"
 NESTED = "opengemm_inner"
 
 
 def compile_flags(arch: str) -> tuple[str, ...]:
+    target = f"{arch}a" if arch in SM120_ARCHS else arch  # only that has their block-scaled mma.sync
     # -arch=sm_90a would add a plain sm_90 pass, which rejects wgmma.
-    return ("-O3", "-std=c++20", f"-gencode=arch=compute_{arch.removeprefix('sm_')},code={arch}")
+    return ("-O3", "-std=c++20", f"-gencode=arch=compute_{target.removeprefix('sm_')},code={target}")
 
 
 @dataclass(frozen=True)

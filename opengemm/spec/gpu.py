@@ -8,6 +8,7 @@ import torch
 
 # Architectures whose kernels use instructions of that one chip, which only the "a" target has.
 _ARCH_SPECIFIC = (90, 100, 103)
+SM120_ARCHS = ("sm_120", "sm_121")
 _BY_PRODUCT = {
     "a100": "80",
     "hopper": "90",

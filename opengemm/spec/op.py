@@ -170,6 +170,10 @@ class Op(ABC, Generic[P]):
     def file_stem(self, call: Call[P]) -> str:
         return self.entry_name(call)
 
+    def has_outgrown(self, problem: P, kernel: str) -> bool:
+        """Whether an earlier release served it with the kernel of this name, and stores may still say so."""
+        return False
+
     def kernel_for(self, problem: P) -> Kernel[P, Any]:
         reasons = []
         for kernel in self.kernels:

@@ -156,7 +156,8 @@ def slot_of(entry: Any) -> str | None:
 
 
 def parse_entry(entry: Any, ops: Mapping[str, Op[Any]]) -> tuple[Op[Any], Problem, Config] | None:
-    """None if it is for an operator, kernel or revision that this opengemm lacks. Raises ValueError if it is wrong."""
+    """None if it is for an operator, kernel or revision that this opengemm lacks, or no longer uses for its problem.
+    Raises ValueError if it is wrong."""
     if (key := _key(entry)) is None:
         raise ValueError("it has no problem")
     # A name in another case, or with spaces or stops round it, is misspelt rather than another version's.
@@ -166,6 +167,8 @@ def parse_entry(entry: Any, ops: Mapping[str, Op[Any]]) -> tuple[Op[Any], Proble
         return None
     try:
         problem = from_fields(op.problem_type, entry["problem"], "problem")
+        if op.has_outgrown(problem, kernel_name):
+            return None
         config = op.kernel_for(problem).parse_config(problem, entry.get("config"))
         whole_number("sms", entry.get("sms"))
         found = _identity(op, op.in_buckets(problem))

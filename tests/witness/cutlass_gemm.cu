@@ -1,5 +1,5 @@
-// A 2-CTA CUTLASS GEMM, D[m, n] = A[m, k] * B[n, k]^T in f32, put together as any user of CUTLASS would.
-// The test defines OPERAND, ALIGNMENT, TILE_N, TILE_K, CLUSTER_N and SCALED.
+// A CUTLASS GEMM, D[m, n] = A[m, k] * B[n, k]^T in f32, put together as any user of CUTLASS would.
+// The test defines ARCH, CTAS (that share an MMA), OPERAND, ALIGNMENT, TILE_N, TILE_K, CLUSTER_N and SCALED.
 #include <cutlass/cutlass.h>
 
 #include <cute/tensor.hpp>
@@ -11,20 +11,20 @@
 using namespace cutlass;
 using cute::Int;
 
-using MmaTile = cute::Shape<Int<256>, Int<TILE_N>, Int<TILE_K>>;
-using Cluster = cute::Shape<Int<2>, Int<CLUSTER_N>, Int<1>>;
+using MmaTile = cute::Shape<Int<128 * CTAS>, Int<TILE_N>, Int<TILE_K>>;
+using Cluster = cute::Shape<Int<CTAS>, Int<CLUSTER_N>, Int<1>>;
 using Unit = std::conditional_t<SCALED, arch::OpClassBlockScaledTensorOp, arch::OpClassTensorOp>;
 
 using Epilogue = epilogue::collective::CollectiveBuilder<
-    arch::Sm100, Unit, MmaTile, Cluster, epilogue::collective::EpilogueTileAuto, float, float, void, layout::RowMajor, 4,
+    arch::ARCH, Unit, MmaTile, Cluster, epilogue::collective::EpilogueTileAuto, float, float, void, layout::RowMajor, 4,
     float, layout::RowMajor, 4, epilogue::collective::EpilogueScheduleAuto>::CollectiveOp;
 using Mainloop = gemm::collective::CollectiveBuilder<
-    arch::Sm100, Unit, OPERAND, layout::RowMajor, ALIGNMENT, OPERAND, layout::ColumnMajor, ALIGNMENT, float, MmaTile,
+    arch::ARCH, Unit, OPERAND, layout::RowMajor, ALIGNMENT, OPERAND, layout::ColumnMajor, ALIGNMENT, float, MmaTile,
     Cluster, gemm::collective::StageCountAutoCarveout<sizeof(Epilogue::SharedStorage)>,
     gemm::collective::KernelScheduleAuto>::CollectiveOp;
 using Gemm =
     gemm::device::GemmUniversalAdapter<gemm::kernel::GemmUniversal<cute::Shape<int, int, int, int>, Mainloop, Epilogue>>;
-static_assert(cute::size(Mainloop::TiledMma::AtomThrID{}) == 2, "the builder must have chosen a 2-CTA MMA");
+static_assert(cute::size(Mainloop::TiledMma::AtomThrID{}) == (CTAS == 2 ? 2 : 32), "the builder chose another MMA");
 
 template <class T>
 void point(T*& field, void* address) {

@@ -1,4 +1,4 @@
-"""CUTLASS's 2-CTA GEMMs, which run on real B200s, must be right in the simulator. Each compiles once, for minutes."""
+"""CUTLASS's GEMMs, which run on real B200s and RTX 5090s, must be right in the simulator. Each compiles for minutes."""
 
 import importlib.util
 from pathlib import Path
@@ -21,6 +21,9 @@ GEMMS = {
     "nvfp4": ("nv_float4_t<float_e2m1_t>", 32, 256, 256, 1, "e2m1", "e4m3", 16),
     "mxfp8": ("mx_float8_t<float_e4m3_t>", 16, 192, 128, 1, "e4m3", "ue8m0", 32),
     "mxfp4": ("mx_float4_t<float_e2m1_t>", 32, 128, 256, 2, "e2m1", "ue8m0", 32),
+    "nvfp4 on sm_120": ("nv_float4_t<float_e2m1_t>", 32, 128, 128, 1, "e2m1", "e4m3", 16),
+    "mxfp8 on sm_120": ("mx_float8_t<float_e4m3_t>", 16, 128, 128, 1, "e4m3", "ue8m0", 32),
+    "mxfp4 on sm_120": ("mx_float4_t<float_e2m1_t>", 32, 128, 128, 1, "e2m1", "ue8m0", 32),
 }
 
 
@@ -29,10 +32,12 @@ GEMMS = {
 def test_cutlass_gemm_is_exact(name, completion):
     *settings, element, scale, block = GEMMS[name]
     macros = zip(("OPERAND", "ALIGNMENT", "TILE_N", "TILE_K", "CLUSTER_N"), settings, strict=True)
-    flags = [f"-D{macro}={value}" for macro, value in (*macros, ("SCALED", int(bool(scale))))]
+    arch, tag, ctas = ("sm_120", "Sm120", 1) if name.endswith("sm_120") else ("sm_100a", "Sm100", 2)
+    others = {"SCALED": int(bool(scale)), "ARCH": tag, "CTAS": ctas}
+    flags = [f"-D{macro}={value}" for macro, value in (*macros, *others.items())]
     library = sim.load(
         Path(__file__).with_name("cutlass_gemm.cu"),
-        "sm_100a",
+        arch,
         flags=["--expt-relaxed-constexpr", "-DNDEBUG", *flags],
         include=[Path(PACKAGE.submodule_search_locations[0], "source", "include")],
         completion=completion,

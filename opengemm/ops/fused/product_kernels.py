@@ -19,10 +19,11 @@ from opengemm.ops.gemm.sm90 import knobs
 from opengemm.ops.gemm.sm90.kernel import HopperGemm
 from opengemm.ops.gemm.sm90.knobs import HopperConfig
 from opengemm.ops.gemm.sm100.kernel import BlackwellGemm
+from opengemm.ops.gemm.sm120.kernel import Sm120Gemm
 from opengemm.ops.gemm.tiling import SHARED_BYTES
 from opengemm.spec.gpu import Gpu
 
-_REGISTERS_AHEAD = {"sm90": 48, "sm100": 32, "portable": 16}  # for the loads of the turns to come
+_REGISTERS_AHEAD = {"sm90": 48, "sm100": 32, "sm120": 16, "portable": 16}  # for the loads of the turns to come
 _EXCHANGE_INSTRUCTIONS = 4
 _FEWEST_STAGES = 4  # beside staged inputs
 
@@ -155,7 +156,10 @@ class _Hopper(_WithSteps, HopperGemm):
 class _Blackwell(_WithSteps, BlackwellGemm): ...
 
 
+class _Sm120(_WithSteps, Sm120Gemm): ...
+
+
 class _Portable(_WithSteps, PortableGemm): ...
 
 
-KERNELS = (_Hopper(), _Blackwell(), _Portable())
+KERNELS = (_Hopper(), _Blackwell(), _Sm120(), _Portable())

@@ -9,7 +9,7 @@ from opengemm.ops.gemm.epilogue_arguments import GATE_CONSTANTS
 from opengemm.ops.gemm.operands import Operand
 from opengemm.ops.gemm.problem import GATED, GemmProblem
 from opengemm.ops.gemm.tensors import AXES, slots
-from opengemm.ops.gemm.tiling import TiledConfig, Tiling, piece_bytes, stores_by_tma, stores_row_pairs
+from opengemm.ops.gemm.tiling import STEP_BYTES, TiledConfig, Tiling, piece_bytes, stores_by_tma, stores_row_pairs
 
 
 class Store(NamedTuple):
@@ -60,6 +60,7 @@ def shared_context(
         # A kernel may change these.
         "is_persistent": False,
         "narrows": False,
+        "step_bytes": STEP_BYTES,
         "paces_epilogue": False,
         "copies_scales": False,
         "prefetched": (),

@@ -72,6 +72,9 @@ class Gemm(Op[GemmProblem]):
     def in_buckets(self, problem: GemmProblem) -> GemmProblem:
         return dataclasses.replace(problem, m=bucket(problem.m))
 
+    def has_outgrown(self, problem: GemmProblem, kernel: str) -> bool:
+        return (problem.family, kernel) == ("sm120", "gemm.portable")
+
     def in_other_buckets(self, problem: GemmProblem) -> list[GemmProblem]:
         if problem.dynamic_k:  # its tokens are its K
             return [dataclasses.replace(problem, k=k) for k in dict.fromkeys(map(k_bucket, BUCKETS))]

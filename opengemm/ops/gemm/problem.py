@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from opengemm.formats.elements import ELEMENTS, Element
 from opengemm.formats.table import DTYPES, Format, format_named
 from opengemm.ops.gemm.epilogue import Traced
+from opengemm.spec.gpu import SM120_ARCHS
 from opengemm.spec.problem import Problem
 
 LARGEST_SIZE = 2**30  # keeps every coordinate within the int that TMA takes
@@ -134,10 +135,12 @@ class GemmProblem(Problem):
 
     @functools.cached_property
     def family(self) -> str:
-        """The kernel that serves it: "sm90", "sm100" or "portable"."""
+        """The kernel that serves it: "sm90", "sm100", "sm120" or "portable"."""
         entry = self.format
         if self.portable or entry.name == "f32" or self.k == 0:
             return "portable"
+        if self.arch in SM120_ARCHS and not entry.is_weight_only and (entry.scale or entry.is_fp8):
+            return "sm120"
         if self.arch not in BLACKWELL_ARCHS:
             return "sm90" if self.arch == "sm_90a" else "portable"
         lacks_instruction = self.arch == "sm_103a" and entry.a.is_integer
@@ -148,7 +151,7 @@ class GemmProblem(Problem):
     def decoded(self) -> tuple[str, ...]:
         """The operands that this kernel's tensor cores cannot take, and that become 16-bit floats first."""
         entry, family = self.format, self.family
-        if self.k == 0:
+        if self.k == 0 or family == "sm120":
             return ()
         if entry.is_weight_only:
             return ("b",)

@@ -157,6 +157,8 @@ def _error_of_sums(problem: GemmProblem) -> tuple[float, float]:
         return rtol + drift, atol + drift * math.sqrt(k)
     # Tensor cores truncate, so each addition to an f32 sum may lose a whole step of it, always towards zero.
     products_at_once = (8 if entry.name == "tf32" else 16) // (2 if problem.arch.startswith("sm_8") else 1)
+    if problem.family == "sm120":  # its sums keep 21 or 22 bits
+        products_at_once = 8
     return _F32_STEP, (k / products_at_once + _FURTHER_ADDITIONS) * _F32_STEP * _LARGEST_SUM * math.sqrt(k) / 3
 
 

@@ -32,6 +32,18 @@ class ClusterConfig(TiledConfig):
     prefetch: int = 0  # steps of B that L2 fetches while the previous kernel ends
 
 
+@dataclass(frozen=True)
+class WarpsConfig(TiledConfig):
+    warps_m: int = 2  # warps that share out the tile
+    warps_n: int = 2
+
+
+def warp_share(config: WarpsConfig) -> tuple[int, int]:
+    """Its rows and columns of D."""
+    share = config.block_m // config.warps_m, config.block_n // config.warps_n
+    return (share[1], share[0]) if config.swap_ab else share
+
+
 class Tiling(NamedTuple):
     """A config seen from the tensor cores, whose result D is C, or its transpose under `swap_ab`."""
 

@@ -7,6 +7,7 @@ from opengemm.ops.gemm.operands import uses_workspace
 from opengemm.ops.gemm.portable import knobs, search
 from opengemm.ops.gemm.portable.knobs import PortableConfig
 from opengemm.ops.gemm.problem import GemmProblem
+from opengemm.ops.gemm.tiling import warp_share
 from opengemm.spec.gpu import SHARED_KIB, Gpu
 from opengemm.spec.kernel import Kernel
 
@@ -30,7 +31,7 @@ class PortableGemm(Kernel[GemmProblem, PortableConfig]):
         return "gemm/portable.cu.j2"
 
     def context(self, problem: GemmProblem, config: PortableConfig) -> dict[str, Any]:
-        warp_rows, warp_cols = knobs.warp_share(config)
+        warp_rows, warp_cols = warp_share(config)
         return {
             **shared_context(problem, config, config.fused_decode),
             "warp_rows": warp_rows,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from opengemm.ops.gemm import decoding
 from opengemm.ops.gemm.problem import GemmProblem
-from opengemm.ops.gemm.tiling import STEP_BYTES, TiledConfig, Tiling, problem_refusal
+from opengemm.ops.gemm.tiling import STEP_BYTES, Tiling, WarpsConfig, problem_refusal, warp_share
 from opengemm.spec.gpu import SHARED_KIB
 
 MOST_STAGES = 16
@@ -13,16 +13,8 @@ _MOST_REGISTERS = 192  # for sums and operands; the rest hold addresses
 
 
 @dataclass(frozen=True)
-class PortableConfig(TiledConfig):
-    warps_m: int = 2  # warps that share out the tile
-    warps_n: int = 2
+class PortableConfig(WarpsConfig):
     fused_decode: bool = False  # B's codes are decoded in registers, not in a pass of their own
-
-
-def warp_share(config: PortableConfig) -> tuple[int, int]:
-    """Its rows and columns of D."""
-    share = config.block_m // config.warps_m, config.block_n // config.warps_n
-    return (share[1], share[0]) if config.swap_ab else share
 
 
 def step_k(problem: GemmProblem, config: PortableConfig) -> int:

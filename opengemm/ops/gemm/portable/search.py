@@ -12,10 +12,9 @@ from opengemm.ops.gemm.portable.knobs import (
     registers,
     stage_bytes,
     step_k,
-    warp_share,
 )
 from opengemm.ops.gemm.problem import GemmProblem
-from opengemm.ops.gemm.tiling import Tiling, input_bytes, patch_count
+from opengemm.ops.gemm.tiling import Tiling, input_bytes, patch_count, warp_share
 
 # Rows and columns of D, and the warps along each.
 _TILES = (
