@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, bf16 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_large.cu -o libsm100_bf16_large.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0xa4727bb9 checksum=823ddad9
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0xa4727bb9 checksum=ac736640
 // problem: arch=sm_100a dtype=bf16 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=240 stages=7 cluster_m=2 pair=true
@@ -282,6 +282,8 @@ __device__ __forceinline__ void wait_for_cluster(Barrier& barrier, uint32_t pari
         : "memory");
   } while (!done);
 }
+
+//# On sm_120 a load that names the cluster is emulated in software.
 
 // ---- TMA ----
 //

@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, mxfp8 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_mxfp8.cu -o libsm100_mxfp8.so
 //
-// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0xf523723d checksum=28ab1b05
+// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0xf523723d checksum=74421fa7
 // problem: arch=sm_100a dtype=mxfp8 out=bf16 m=512 n=4096 k=4096
 // call: m=512 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=8 cluster_m=2 cluster_n=2 pair=true
@@ -282,6 +282,8 @@ __device__ __forceinline__ void wait_for_cluster(Barrier& barrier, uint32_t pari
         : "memory");
   } while (!done);
 }
+
+//# On sm_120 a load that names the cluster is emulated in software.
 
 // ---- TMA ----
 //
@@ -673,15 +675,27 @@ __device__ __forceinline__ void store_strip(const Strip& d, const Arguments& arg
 // ---- Block scales ----
 //
 // Scales come in atoms of 128 rows by 4 blocks of K. In global memory the atoms run along K first, and scale (r, b)
-// is byte 16*(r%32) + 4*(r/32) + b of its atom. TMA brings atoms to shared memory unchanged, and tcgen05.cp takes
-// them on to TMEM, where that scale becomes byte b of column r/32 in lane r%32.
+// is byte 16*(r%32) + 4*(r/32) + b of its atom. TMA brings atoms to shared memory unchanged.
 
 constexpr int kBlockK = 32;  // values that share a scale
-constexpr int kAtomRows = 128, kAtomBlocks = 4, kAtomCols = 4;
+constexpr int kAtomRows = 128, kAtomBlocks = 4;
 using Atom = uint8_t[kAtomRows * kAtomBlocks];
 
 constexpr int kAtomsAlongK = ceil_div(kK / kBlockK, kAtomBlocks);
-constexpr int kStepAtoms = kStepK / kBlockK / kAtomBlocks;
+constexpr int kStepAtoms = ceil_div(kStepK / kBlockK, kAtomBlocks);
+
+// TMA sees a matrix with a row for every 128 rows of the operand. It counts in 8-byte words, because a box is at
+// most 256 elements wide.
+constexpr int kAtomWords = sizeof(Atom) / 8;
+
+cudaError_t encode_scales(CUtensorMap* map, const void* scales, int64_t operand_rows, int box_rows) {
+  constexpr int64_t kRowWords = int64_t{kAtomsAlongK} * kAtomWords;
+  const Matrix atoms = {scales, ceil_div(operand_rows, kAtomRows), kRowWords, 8 * kRowWords};
+  return encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT64, atoms, box_rows, kStepAtoms * kAtomWords, 0);
+}
+
+// tcgen05.cp takes atoms on to TMEM, where scale (r, b) becomes byte b of column r/32 in lane r%32.
+constexpr int kAtomCols = 4;
 constexpr int kAtomsAcrossY = ceil_div(kTileCols, kAtomRows);
 static_assert(kTileRows == kAtomRows && kTileCols % 64 == 0, "a tile must start at the start or middle of an atom");
 
@@ -698,16 +712,6 @@ constexpr int kFirstScaleCol = kAccumulators * kAccumulatorCols;
 constexpr int kScaleSlotsThatFit = (kTmemCols - kFirstScaleCol) / kScaleSlotCols;
 constexpr int kScaleSlots = kScaleSlotsThatFit < kStages ? kScaleSlotsThatFit : kStages;
 static_assert(kScaleSlots >= 2, "with one slot, the tensor cores would idle between steps");
-
-// TMA sees a matrix with a row for every 128 rows of the operand. It counts in 8-byte words, because a box is at
-// most 256 elements wide.
-constexpr int kAtomWords = sizeof(Atom) / 8;
-
-cudaError_t encode_scales(CUtensorMap* map, const void* scales, int64_t operand_rows, int box_rows) {
-  constexpr int64_t kRowWords = int64_t{kAtomsAlongK} * kAtomWords;
-  const Matrix atoms = {scales, ceil_div(operand_rows, kAtomRows), kRowWords, 8 * kRowWords};
-  return encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT64, atoms, box_rows, kStepAtoms * kAtomWords, 0);
-}
 
 __device__ __forceinline__ void copy_to_tmem(uint32_t slot, const Scales& scales) {
 #pragma unroll

@@ -1,7 +1,7 @@
 // C[M, 24576] = A[M, 1536] * B[24576, 1536]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_short_k.cu -o libsm90_bf16_short_k.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x7ee83505 checksum=ca986419
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x7ee83505 checksum=0ea20ff4
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=4096 n=24576 k=1536
 // call: m=4096 a_row_stride=1536 b_row_stride=1536 out_row_stride=24576
 // config: block_m=128 block_n=176 stages=5 cluster_m=2 alternate=true
@@ -277,6 +277,8 @@ __device__ __forceinline__ void cluster_sync() {
 __device__ __forceinline__ void arrive_in_cta(Barrier& barrier, uint32_t rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(&barrier, rank)) : "memory");
 }
+
+//# On sm_120 a load that names the cluster is emulated in software.
 
 // ---- TMA ----
 //
