@@ -28,6 +28,7 @@ EXAMPLES = {
     "sm100_bf16_decode": "--arch sm_100a --dtype bf16 --shape 16 4096 14336 --out-dtype bf16",
     "sm100_e3m2": "--arch sm_100a --dtype e3m2 --shape 2048 2048 2048",
     "sm100_nvfp4": "--arch sm_100a --dtype nvfp4 --shape 4096 4096 4096",
+    "sm120_nvfp4": "--arch sm_120 --dtype nvfp4 --shape 4096 4096 4096 --out-dtype bf16",
     "sm100_mxfp8": "--arch sm_100a --dtype mxfp8 --shape 512 4096 4096",
 }
 

@@ -152,7 +152,7 @@ def test_a_gated_product_keeps_its_layout_and_has_its_gradients(layout, referenc
     assert_close(found, wanted, 0.02)
 
 
-@on("sm_100a")
+@on("sm_100a", "sm_120")
 @pytest.mark.parametrize(
     "format",
     ["e4m3", "mxfp8", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("s8", "nvfp4", "e3m2", "tf32"))],

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -5,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from opengemm.ops.gemm.op import GEMM
+from opengemm.ops.gemm.portable.knobs import PortableConfig
 from opengemm.ops.gemm.sm90.knobs import HopperConfig
 from opengemm.ops.registry import OPS
 from opengemm.spec.gpu import Gpu
@@ -53,6 +55,14 @@ def test_an_invalid_or_untimed_entry_displaces_nothing_and_another_versions_is_c
     assert answer["unusable"] == 1
     assert json.loads(target.read_text())["entries"] == [good, later]
     assert [reason.split(":")[0] for reason in reasons] == [f"{source}, entry {number}" for number in (1, 2, 4)]
+
+
+def test_an_entry_from_before_sm_120_had_a_kernel_is_carried_and_not_used(capfd, tmp_path, store):
+    gpu, wanted = Gpu("RTX 5090", "sm_120", 170), GEMM.call_for("sm_120", "nvfp4", (100, 256, 512)).problem
+    old = make_entry(GEMM, dataclasses.replace(wanted, portable=True), gpu, PortableConfig(64, 64, 3), 5.0)
+    del old["problem"]["portable"]
+    assert ask(capfd, "merge", write(tmp_path / "a.json", old))["invalid"] == []
+    assert json.loads(store.read_text())["entries"] == [old] and stored_config(GEMM, wanted, gpu) is None
 
 
 def test_the_targets_hand_written_entry_stays(capfd, tmp_path):
