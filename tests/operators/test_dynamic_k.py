@@ -58,7 +58,7 @@ def test_offsets_that_mean_nothing_stop_the_kernel(last):
 def test_what_it_cannot_take_is_named():
     x, offsets = torch.ones(8, 16), torch.tensor([0, 16], dtype=torch.int32)
     for arguments, cause in (
-        ((x.char(), x.char()), "takes bf16, f16, tf32, f32; got s8"),
+        ((x.char(), x.char()), "takes bf16, f16, tf32, f32, e4m3, e5m2xe4m3; got s8"),
         ((x, x, offsets), "groups along K take bf16 or f16"),
         ((x.half()[None], x.half(), offsets), r"a must be \[M, K\]"),
         ((x.half(), x.half(), offsets.long()), "must be int32"),

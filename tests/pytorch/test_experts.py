@@ -242,3 +242,16 @@ def test_the_gradients_of_grouped_gemm(quick_device, gathers, dtype, bias_shape)
 
     leaves = normal(quick_device, (11 if gathers else 23, 32), (3, 48, 32), bias_shape)
     assert_gradients(grouped, reference, [each.to(dtype) / 2 for each in leaves], roundings=3)
+
+
+def test_the_gradient_of_a_grouped_products_input_can_be_differentiated_again(references):
+    leaves = [torch.randn(shape).bfloat16().requires_grad_() for shape in ((12, 64), (2, 24, 64))]
+    offsets = torch.tensor([0, 5, 12], dtype=torch.int32)
+
+    def of_penalty(product, a, b):
+        (grad,) = torch.autograd.grad(product(a, b).square().sum(), a, create_graph=True)
+        return torch.autograd.grad(grad.double().square().sum(), (a, b))
+
+    found = of_penalty(lambda a, b: og.grouped_gemm(a, b, offsets), *leaves)
+    wanted = of_penalty(lambda a, b: torch.cat([a[:5] @ b[0].T, a[5:] @ b[1].T]), *(x.double() for x in leaves))
+    assert all((ours - true).norm() < 2**-6 * true.norm() for ours, true in zip(found, wanted, strict=True))

@@ -142,7 +142,8 @@ def test_a_penalty_on_a_gradient_is_never_dropped(example):
     loss = flat(example(tensors))[0].float().square().sum()
     for grad in torch.autograd.grad(loss, leaves, create_graph=True):
         penalty = grad.float().square().sum()
-        if example.function is og.gemm and grad.shape == leaves[0].shape:  # test_gemm_formula has its value
+        # test_gemm_formula and test_experts have its value.
+        if example.function in (og.gemm, og.grouped_gemm) and grad.shape == leaves[0].shape:
             assert torch.autograd.grad(penalty, leaves[1], retain_graph=True)[0].any()
             continue
         with pytest.raises(RuntimeError, match=r"og\.\w+ (is not differentiable|has no second derivative)"):
