@@ -52,6 +52,8 @@ def from_call(name, op, call, function, absent=()):
 
 def declared(case):
     op = case.op
+    if op.name == "quantize_fp8_both_ways":  # it lays the scales of 1x128 out by columns, and a stand-in sees strides
+        case = case._replace(options="per=128x128 transposed_per=128x128")
     absent = [tensor.name for tensor in op.tensors if tensor.optional and not isinstance(tensor, Output)]
     example = from_call(case.name, op, case._replace(gap=0).call(), getattr(og, op.function.__name__), absent)
     if op.name == "sample" and example.tensors()["state"] is example.tensors()["seeds"] is None:

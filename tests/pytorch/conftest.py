@@ -1,6 +1,5 @@
 import dataclasses
 import os
-import re
 import zlib
 
 import pytest
@@ -40,8 +39,6 @@ class Recorder:
 
     def launch(self, device, addresses, scalars):
         self.log.append((self.op.name, self.call, self.config))
-        of_outputs = re.compile(rf"({'|'.join(self.op.outputs)})_\w+_stride").fullmatch  # they change no value
-        scalars = [value for name, value in zip(self.call.scalars, scalars, strict=True) if not of_outputs(name)]
         digest, outputs = zlib.crc32(repr((self.call.problem, scalars)).encode()), []
         for name, tensor in tensors_at(self.op.layouts(self.call), addresses).items():
             tensor = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
