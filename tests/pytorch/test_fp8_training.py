@@ -1,10 +1,13 @@
 """A linear layer with all three products in fp8."""
 
+import copy
+
 import pytest
 import torch
 
 import opengemm as og
 from opengemm.formats.quantization import spread_blocks
+from tests.pytorch.families import tiny
 
 
 def rounded(x, height):
@@ -64,3 +67,14 @@ def test_an_overflow_reaches_the_gradients_so_that_a_loss_scaler_sees_it(device)
     grad[7, 3] = torch.inf
     layer(x).backward(grad)
     assert x.grad[7].isnan().all() and x.grad[8:].isfinite().all() and layer.weight.grad[3].isnan().all()
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_an_accelerated_model_has_nearly_the_stock_gradients(family, quick_device):
+    stock = tiny(family, num_hidden_layers=1).to(quick_device)
+    ours, ids = og.nn.accelerate(copy.deepcopy(stock), "fp8_training"), torch.arange(3, 43, device=quick_device)[None]
+    found, wanted = (
+        torch.cat([each.flatten() for each in torch.autograd.grad(model(ids, labels=ids).loss, [*model.parameters()])])
+        for model in (ours, stock)
+    )
+    assert 2**-6 < (found - wanted).float().norm() / wanted.float().norm() < 2**-2  # more than bf16 would leave
