@@ -28,6 +28,7 @@ class Registers(NamedTuple):
 
 
 _REGISTERS = {2: Registers(40, 232, 168), 3: Registers(32, 160, 128)}  # by the number of consumers
+_GATHERING_ALONG_K = Registers(56, 224, 168)  # the producer then finds new tokens in every step
 
 
 class HopperGemm(Kernel[GemmProblem, HopperConfig]):
@@ -79,4 +80,7 @@ def _moved_registers(problem: GemmProblem, config: HopperConfig) -> Registers | 
         return None
     needed = knobs.accumulator_registers(problem, config) + _EPILOGUE_REGISTERS * problem.has_epilogue
     needed += _DECODED_OPERAND_REGISTERS * config.wgmma
-    return None if config.multipliers == 2 and needed <= _ACCUMULATORS_AT_LAUNCH else _REGISTERS.get(config.multipliers)
+    if config.multipliers != 2:
+        return _REGISTERS.get(config.multipliers)
+    moved = _GATHERING_ALONG_K if problem.gathers and problem.dynamic_k else _REGISTERS[2]
+    return moved if needed > _ACCUMULATORS_AT_LAUNCH else None
