@@ -77,6 +77,8 @@ def problems_of(
 
 
 def read_workload(source: object) -> ModelConfig | list[tuple[int, ...]]:
+    if isinstance(source, ModelConfig):
+        return source
     if hasattr(source, "to_dict"):  # a transformers config
         source = source.to_dict()
     if isinstance(source, Mapping):

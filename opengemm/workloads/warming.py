@@ -93,11 +93,11 @@ def wanted_for(
     training: bool = False,
     **options: Any,
 ) -> list[Wanted]:
-    gpu = _target(arch)
-    problems = problems_of(source, gpu.arch, ranks, dtype, max_m, projections, **options)
-    if isinstance(config := read_workload(source), ModelConfig) and ranks == 1 and not options:
+    gpu, workload = _target(arch), read_workload(source)
+    problems = problems_of(workload, gpu.arch, ranks, dtype, max_m, projections, **options)
+    if isinstance(workload, ModelConfig) and ranks == 1 and not options:
         most = BUCKETS[-1] if max_m is None else bucket(max_m)
-        for op, call in at_every_size(calls_of(config, dtype, gpu, training)):
+        for op, call in at_every_size(calls_of(workload, dtype, gpu, training)):
             if not isinstance(op, Gemm) or call.problem.dynamic_k or call.problem.m <= most:
                 problems.setdefault((op, call.problem), [])
     elif training:

@@ -13,6 +13,7 @@ from opengemm.workloads.known_models import MODEL_TYPES, known_layers
 from opengemm.workloads.meta_models import meta_layers
 from opengemm.workloads.model_config import ModelConfig
 from opengemm.workloads.problems import problems_of
+from opengemm.workloads.warming import wanted_for
 
 transformers = pytest.importorskip("transformers")
 
@@ -134,6 +135,11 @@ def test_every_m_of_a_real_call_is_covered(dtype, monkeypatch):
             else:
                 og.linear(x[None], weight)
     assert len(met) == 17 and met <= warmed
+
+
+def test_warm_reads_its_shapes_once():
+    once, listed = (wanted_for(kind([(256, 512)]), 1, "bf16", "sm_90a", 8, "both") for kind in (iter, list))
+    assert once and once == listed
 
 
 def test_every_number_of_routed_rows_is_covered(monkeypatch):
