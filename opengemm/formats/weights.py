@@ -20,10 +20,10 @@ from opengemm.formats.scales import from_blocked, to_blocked
 from opengemm.formats.table import CHUNK, DTYPES, Format, format_named
 
 WEIGHT_FORMATS = ("int4", "nvfp4", "mxfp4", "e4m3", "e5m2")
-_DEFAULT_GROUP = 128
+DEFAULT_GROUP = 128
 _USUAL_GROUPS = (16, 32, 64, 128, 256, 512, 1024)
 _LARGEST_BLOCK = 256  # a kernel takes this many int4 values in a step; larger groups repeat their scale
-_MIDDLE_CODE = 8
+MIDDLE_CODE = 8
 _BLOCKED_ROWS = 128  # whose scales lie together
 _MOST_VALUES = 2**25  # of a stack, in one step
 _EXPONENT_BIAS = {"bf16": 127, "f16": 15}
@@ -152,7 +152,7 @@ def _stack(
         for span in spans
     ]
     if len({each.format for each in runs}) > 1:  # some f16 scales needed the room that zero points give
-        return _stack(weight, kind, options, {**tables, "zeros": torch.full_like(given["scales"], _MIDDLE_CODE)})
+        return _stack(weight, kind, options, {**tables, "zeros": torch.full_like(given["scales"], MIDDLE_CODE)})
     first, scales = runs[0], [each.scales.view(torch.uint8) for each in runs if each.scales is not None]
     factors = [
         each.factors.view(stop - start, -1, 1) if each.factors.ndim else each.factors.expand(stop - start, 1, 1)
@@ -256,7 +256,7 @@ def _int4_codes(
     exact = (high - low if zero_points else 2 * torch.maximum(high, -low)) / 15
     tops = _row_tops(exact)  # scales are stored relative to these, so they need not lie in f16's range
     steps = ((exact / tops).to(wide.dtype) * tops).float()
-    zeros = (-low / steps).nan_to_num(0).round().clamp(0, 15) if zero_points else torch.full_like(low, _MIDDLE_CODE)
+    zeros = (-low / steps).nan_to_num(0).round().clamp(0, 15) if zero_points else torch.full_like(low, MIDDLE_CODE)
     codes = ((groups / steps[..., None]).nan_to_num(0).round() + zeros[..., None]).clamp(0, 15)
     return codes.flatten(1)[:, :k].byte(), steps, zeros if zero_points else None
 
@@ -294,7 +294,7 @@ def _from_int4_codes(
     if wide.name == "f16":
         _require_f16_range(scales, "int4z")
         if zeros is None and _exceeds_f16_range(scales, "int4"):
-            zeros = torch.full_like(scales, _MIDDLE_CODE)
+            zeros = torch.full_like(scales, MIDDLE_CODE)
     return _int4_weight(codes, scales, zeros, group, wide)
 
 
@@ -341,7 +341,7 @@ def _given_codes(weight: torch.Tensor, kind: str) -> torch.Tensor:
 
 def _group_size(given: int | None, k: int, groups: int | None) -> int:
     if given is None:
-        given = k // groups if groups and k and k % groups == 0 else _DEFAULT_GROUP
+        given = k // groups if groups and k and k % groups == 0 else DEFAULT_GROUP
         if usual := [size for size in _USUAL_GROUPS if size != given and size < k and -(-k // size) == groups]:
             raise ValueError(
                 f"{groups} scales for a row of {k} may be for groups of {usual[0]}, the last one short, "
@@ -370,7 +370,7 @@ def _int4_weight(
     relative, largest_power = rounded / tops, 2.0 ** _EXPONENT_BIAS[wide.name]
     unit = largest_power * _least_subnormal(wide)
     if zeros is None or folds_zeros:
-        centres = _MIDDLE_CODE if zeros is None else zeros
+        centres = MIDDLE_CODE if zeros is None else zeros
         name, steps, offsets = "int4", relative * largest_power, relative * unit * -centres
     else:
         name, steps, offsets = "int4z", relative * _TOP_STEP, zeros.detach().double() * -unit

@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opengemm.formats.quantization import quantize
+from opengemm.formats.quantization import SCALE_BLOCK, quantize, spread_blocks
 from opengemm.formats.weights import WEIGHT_FORMATS, QuantizedWeight, prepare_weight
 
 CODED_FORMATS = ("fp8_frozen", *WEIGHT_FORMATS)
 _FORMATS = (None, "fp8", "fp8_training", *CODED_FORMATS)
-FP8_BLOCK = 128
 IN_BLOCKS = "e4m3_128x128"  # the saved name of fp8_frozen codes that have a factor for each square
 
 Parts = tuple[Tensor, Tensor | None, Tensor]  # codes, scales and factors
@@ -18,7 +17,7 @@ Parts = tuple[Tensor, Tensor | None, Tensor]  # codes, scales and factors
 
 class Encoding(NamedTuple):
     format: str
-    group_size: int | None  # for fp8_frozen, None is a factor for each row, and FP8_BLOCK one for each square
+    group_size: int | None  # for fp8_frozen, None is a factor for each row, and SCALE_BLOCK one for each square
     zero_points: bool
     input_type: torch.dtype  # what the weight-only kernel takes
     kernel_format: str
@@ -42,8 +41,8 @@ class Encoding(NamedTuple):
             values = QuantizedWeight(self.kernel_format, self.shape, codes, scales, factors).dequantize()
         else:
             if self.group_size:
-                factors = factors.repeat_interleave(FP8_BLOCK, -2).repeat_interleave(FP8_BLOCK, -1)
-            values = codes.view(torch.float8_e4m3fn).float() * factors[..., : self.shape[-2], : self.shape[-1]]
+                factors = spread_blocks(factors, SCALE_BLOCK, *self.shape[-2:])
+            values = codes.view(torch.float8_e4m3fn).float() * factors
         if self.order is not None:
             values = values[:, torch.tensor(self.order, device=values.device).argsort()]
         return (values.mT if self.is_transposed else values).contiguous()

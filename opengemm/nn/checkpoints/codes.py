@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opengemm.formats.weights import prepare_weight
+from opengemm.formats.quantization import SCALE_BLOCK
+from opengemm.formats.weights import DEFAULT_GROUP, MIDDLE_CODE, prepare_weight
 from opengemm.nn.checkpoints.methods import refusal
-from opengemm.nn.encoding import FP8_BLOCK, IN_BLOCKS, Encoding, Parts
-
-_MIDDLE_CODE = 8
-_DEFAULT_GROUP = 128
+from opengemm.nn.encoding import IN_BLOCKS, Encoding, Parts
 
 
 class Codes(NamedTuple):
@@ -31,7 +29,7 @@ class Codes(NamedTuple):
             name, shape = IN_BLOCKS if self.group_size else "e4m3", tuple(self.codes.shape)
             parts = self.codes.clone(), None, None if self.factors is None else self.factors.clone()
         else:
-            zeros = None if self.zeros is None or bool((self.zeros == _MIDDLE_CODE).all()) else self.zeros
+            zeros = None if self.zeros is None or bool((self.zeros == MIDDLE_CODE).all()) else self.zeros
             scales = self.factors if self.scales is None else self.scales
             weight: Any = prepare_weight(
                 self.codes, self.format, dtype=input_type, group_size=self.group_size, scales=scales, zeros=zeros
@@ -47,18 +45,18 @@ def encoding_named(name: str, shape: tuple[int, ...], input_type: torch.dtype, i
     """`name` is a kernel's format, which may also say the input's type."""
     if name in ("e4m3", IN_BLOCKS):
         return Encoding(
-            "fp8_frozen", FP8_BLOCK if name == IN_BLOCKS else None, False, input_type, name, shape, is_transposed
+            "fp8_frozen", SCALE_BLOCK if name == IN_BLOCKS else None, False, input_type, name, shape, is_transposed
         )
     wide, _, narrow = name.partition("x")
     kind, _, group = narrow.partition("_g")
-    group_size = int(group) if group and int(group) != _DEFAULT_GROUP else None
+    group_size = int(group) if group and int(group) != DEFAULT_GROUP else None
     input_type = torch.float16 if wide == "f16" else torch.bfloat16
     return Encoding(kind.removesuffix("z"), group_size, kind == "int4z", input_type, name, shape, is_transposed)
 
 
 def one_under_another(matrices: Sequence[Codes]) -> Codes:
-    if any(each.format == "fp8_frozen" and each.group_size and len(each.codes) % FP8_BLOCK for each in matrices[:-1]):
-        raise refusal(f"fp8 blocks in experts whose width is not a multiple of {FP8_BLOCK}")
+    if any(each.format == "fp8_frozen" and each.group_size and len(each.codes) % SCALE_BLOCK for each in matrices[:-1]):
+        raise refusal(f"fp8 blocks in experts whose width is not a multiple of {SCALE_BLOCK}")
     return _joined(torch.cat, matrices)
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from opengemm.formats.quantization import SCALE_BLOCK
 from opengemm.nn.checkpoints.saving import METHOD
-from opengemm.nn.encoding import FP8_BLOCK
 
 Config = Mapping[str, Any]
 
@@ -95,7 +95,7 @@ def _modelopt(config: Config) -> Method:
 
 
 def _require_square_blocks(sizes: Any) -> None:
-    if sizes and list(sizes) != [FP8_BLOCK, FP8_BLOCK]:
+    if sizes and list(sizes) != [SCALE_BLOCK, SCALE_BLOCK]:
         raise refusal(f"blocks of {'x'.join(map(str, sizes))}")
 
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from opengemm.formats.quantization import SCALE_BLOCK
 from opengemm.nn.checkpoints.codes import Codes
 from opengemm.nn.checkpoints.methods import Method, refusal
-from opengemm.nn.encoding import FP8_BLOCK
 
 Tensors = Mapping[str, Tensor]  # by what follows the weight's name in their keys
 
@@ -75,9 +75,9 @@ def _fp8(tensors: Tensors, method: Method, k: int) -> Codes:
     if factors.numel() == 1 or factors.shape in ((len(weight),), (len(weight), 1)):
         format = "fp8_frozen" if method.has_fp8_inputs and format == "e4m3" else format
         return Codes(format, codes, factors=factors.reshape(-1, 1).expand(len(weight), 1).contiguous())
-    if format != "e4m3" or factors.shape != tuple(-(-size // FP8_BLOCK) for size in weight.shape):
+    if format != "e4m3" or factors.shape != tuple(-(-size // SCALE_BLOCK) for size in weight.shape):
         raise refusal(f"{list(weight.shape)} codes of {format} with {list(factors.shape)} scales")
-    return Codes("fp8_frozen", codes, factors=factors, group_size=FP8_BLOCK)
+    return Codes("fp8_frozen", codes, factors=factors, group_size=SCALE_BLOCK)
 
 
 def _nvfp4(codes: Tensor, scales: Tensor, factor: Tensor) -> Codes:

@@ -2,12 +2,13 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import Module, functional
+from torch.nn import Module
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 from opengemm.dispatch.autocast import autocast_type
@@ -18,16 +19,10 @@ from opengemm.nn.sharding import is_dtensor
 from opengemm.nn.stacks import stack_names
 from opengemm.nn.subclassing import own_class
 from opengemm.ops.experts.layer import moe
-from opengemm.ops.gemm.problem import GATED
+from opengemm.ops.gemm.problem import ACTIVATIONS, GATED
+from opengemm.ops.gemm.reference import activated
 
 _OURS = {stock: f"opengemm_{stock}" for stock in ("eager", *ALL_EXPERTS_FUNCTIONS)}
-_FUNCTIONS: dict[str, Any] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-    "relu2": lambda x: functional.relu(x).square(),
-}
 
 
 class Activation(NamedTuple):
@@ -41,14 +36,9 @@ class Activation(NamedTuple):
     up_offset: float = 0.0
 
     def formula(self, x: Tensor) -> Tensor:
-        if self.activation not in GATED:
-            return _FUNCTIONS[self.activation](x)
-        gate, up = x.chunk(2, -1) if self.gate_layout == "halves" else (x[..., ::2], x[..., 1::2])
-        gate = gate if self.gate_limit is None else gate.clamp(max=self.gate_limit)
-        up = up if self.up_limit is None else up.clamp(-self.up_limit, self.up_limit)
-        return (
-            _FUNCTIONS[GATED[self.activation]](self.sigmoid_scale * gate) / self.sigmoid_scale * (up + self.up_offset)
-        )
+        given = (math.inf if each is None else each for each in self[2:])
+        constants = tuple(given) if self.activation == "swiglu" else None
+        return activated(x, self.activation, self.gate_layout == "halves", constants)
 
 
 def take(model: Module, report: Report) -> None:
@@ -98,7 +88,7 @@ def _activation_of(module: Any) -> Activation | None:
 def _candidates(module: Module) -> Iterator[Activation]:
     """The constants are sought among the module's attributes, whatever it calls them."""
     if not module.has_gate:
-        yield from map(Activation, _FUNCTIONS)
+        yield from (Activation(name) for name in ACTIVATIONS if name not in GATED)
         return
     layouts = ("halves", "interleaved")
     yield from itertools.starmap(Activation, itertools.product(GATED, layouts))
