@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_decode.cu -o libsm100_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x1f1da415 checksum=836e1997
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x1f1da415 checksum=459aaa6e
 // problem: arch=sm_100a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=128 stages=12 swap_ab=true split_k=4 stream_b=true
@@ -979,12 +979,13 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
 
   Arguments arguments;
   arguments.schedule = {kN, static_cast<int>(m)};
-  RETURN_IF_FAILED(encode_inputs(&arguments, b_matrix, a_matrix));
-  arguments.output = {static_cast<Output*>(out), out_row_stride};
 
   const int patches = arguments.schedule.patches();
   Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
   grid.cluster_size = kClusterSize;
+
+  RETURN_IF_FAILED(encode_inputs(&arguments, b_matrix, a_matrix));
+  arguments.output = {static_cast<Output*>(out), out_row_stride};
   return grid.run(gemm_kernel, arguments);
 }
 

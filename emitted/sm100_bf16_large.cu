@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, bf16 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_large.cu -o libsm100_bf16_large.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0xa4727bb9 checksum=ac736640
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0xa4727bb9 checksum=10a33e3d
 // problem: arch=sm_100a dtype=bf16 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=240 stages=7 cluster_m=2 pair=true
@@ -979,20 +979,20 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};
+
+  const int patches = arguments.schedule.patches();
+  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
+  grid.cluster_size = kClusterSize;
+  int resident;
+  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
+  grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
+
   RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix));
   constexpr int64_t kOutputBytes = sizeof(Output);
   const Matrix d = {out, m, kN, out_row_stride * kOutputBytes};
   constexpr CUtensorMapDataType kOutputType = CU_TENSOR_MAP_DATA_TYPE_UINT32;
   RETURN_IF_FAILED(encode_tensor_map(&arguments.d, kOutputType, d, kStripRows, kPieceCols, kPieceBytes));
-
-  const int patches = arguments.schedule.patches();
-  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
-  grid.cluster_size = kClusterSize;
-
-  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
-  int resident;
-  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
-  grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
   return grid.run(gemm_kernel, arguments);
 }
 

@@ -1,7 +1,7 @@
 // C[M, 2048] = A[M, 2048] * B[2048, 2048]^T, e3m2 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_e3m2.cu -o libsm100_e3m2.so
 //
-// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 pair=0xaa4b2846 checksum=0b8e9f4f
+// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 pair=0xaa4b2846 checksum=873ffa13
 // problem: arch=sm_100a dtype=e3m2 out=f32 m=2048 n=2048 k=2048
 // call: m=2048 a_row_stride=1536 b_row_stride=1536 out_row_stride=2048
 // config: block_m=128 block_n=240 stages=7 cluster_m=2 pair=true
@@ -980,20 +980,20 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};
+
+  const int patches = arguments.schedule.patches();
+  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
+  grid.cluster_size = kClusterSize;
+  int resident;
+  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
+  grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
+
   RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix));
   constexpr int64_t kOutputBytes = sizeof(Output);
   const Matrix d = {out, m, kN, out_row_stride * kOutputBytes};
   constexpr CUtensorMapDataType kOutputType = CU_TENSOR_MAP_DATA_TYPE_UINT32;
   RETURN_IF_FAILED(encode_tensor_map(&arguments.d, kOutputType, d, kStripRows, kPieceCols, kPieceBytes));
-
-  const int patches = arguments.schedule.patches();
-  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
-  grid.cluster_size = kClusterSize;
-
-  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
-  int resident;
-  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
-  grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
   return grid.run(gemm_kernel, arguments);
 }
 

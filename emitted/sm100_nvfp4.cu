@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, nvfp4 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_nvfp4.cu -o libsm100_nvfp4.so
 //
-// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0xc7301c96 checksum=b54a9911
+// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0xc7301c96 checksum=fbb3d11d
 // problem: arch=sm_100a dtype=nvfp4 out=bf16 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=2048 b_row_stride=2048 out_row_stride=4096
 // config: block_m=128 block_n=192 stages=6 cluster_m=2 pair=true
@@ -1098,20 +1098,20 @@ cudaError_t launch(const void* a, const void* b, const void* sfa, const void* sf
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};
+
+  const int patches = arguments.schedule.patches();
+  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
+  grid.cluster_size = kClusterSize;
+  int resident;
+  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
+  grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
+
   RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix, sfa, sfb));
   constexpr int64_t kOutputBytes = sizeof(Output);
   const Matrix d = {out, m, kN, out_row_stride * kOutputBytes};
   constexpr CUtensorMapDataType kOutputType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
   RETURN_IF_FAILED(encode_tensor_map(&arguments.d, kOutputType, d, kStripRows, kPieceCols, kPieceBytes));
-
-  const int patches = arguments.schedule.patches();
-  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
-  grid.cluster_size = kClusterSize;
-
-  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
-  int resident;
-  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
-  grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
   return grid.run(gemm_kernel, arguments);
 }
 

@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 4096] * B[4096, 4096]^T), bf16 in, bf16 out, for sm_80.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_80,code=sm_80 -shared -Xcompiler -fPIC sm80_bias_gelu.cu -o libsm80_bias_gelu.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu pair=0x345ea143 checksum=5d508eb9
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu pair=0x345ea143 checksum=7bf82b88
 // problem: arch=sm_80 dtype=bf16 out=bf16 m=4096 n=4096 k=4096 bias=bf16 activation=gelu
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=2
@@ -594,13 +594,14 @@ cudaError_t launch(const void* a, const void* b, const void* bias, void* out, in
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};
+
+  const int patches = arguments.schedule.patches();
+  const Launch grid = {patches, kThreads, stream, sizeof(Shared)};
+
   arguments.x = a_matrix;
   arguments.y = b_matrix;
   arguments.bias = {static_cast<const Bf16*>(bias), 0, 0, 0};
   arguments.output = {static_cast<Output*>(out), out_row_stride};
-
-  const int patches = arguments.schedule.patches();
-  const Launch grid = {patches, kThreads, stream, sizeof(Shared)};
   return grid.run(gemm_kernel, arguments);
 }
 

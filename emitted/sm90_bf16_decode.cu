@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_decode.cu -o libsm90_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x0b3a0fb3 checksum=26767dee
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x0b3a0fb3 checksum=85335f9a
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=22 swap_ab=true split_k=2 prefetch=8 multipliers=1 stream_b=true
@@ -739,6 +739,17 @@ __device__ __forceinline__ uint64_t descriptor_of(const void* rows) {
   return describe<kStepBytes>(rows) | kPanelStride<kSquareBytes<Operand>>;
 }
 
+// Starts one stage's MMAs.
+__device__ __forceinline__ void multiply_stage(Strip (&d)[kSlabs], const Stage& stage, int first_row, bool accumulate) {
+  begin_mmas();
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
+    multiply_step(d[slab], x, descriptor_of<Y>(stage.y), accumulate);
+  }
+  commit_mmas();
+}
+
 // Adds up the K ranges of a tile through the cluster's shared memory, in a fixed order. Each warp's rows are summed
 // by one of the CTAs; returns whether that is this one. A cluster has only one patch to do, so the stages are free
 // to hold the partial sums.
@@ -802,14 +813,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     uint32_t previous_slot = 0;
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
-      const Stage& stage = shared.stages[ring.slot];
-      begin_mmas();
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
-        multiply_step(d[slab], x, descriptor_of<Y>(stage.y), step > steps.first);
-      }
-      commit_mmas();
+      multiply_stage(d, shared.stages[ring.slot], first_row, step > steps.first);
       wait_for_mmas<1>();
       if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
       previous_slot = ring.slot;
@@ -878,12 +882,13 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
 
   Arguments arguments;
   arguments.schedule = {kN, static_cast<int>(m)};
-  RETURN_IF_FAILED(encode_inputs(&arguments, b_matrix, a_matrix));
-  arguments.output = {static_cast<Output*>(out), out_row_stride};
 
   const int patches = arguments.schedule.patches();
   Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
   grid.cluster_size = kClusterSize;
+
+  RETURN_IF_FAILED(encode_inputs(&arguments, b_matrix, a_matrix));
+  arguments.output = {static_cast<Output*>(out), out_row_stride};
   return grid.run(gemm_kernel, arguments);
 }
 

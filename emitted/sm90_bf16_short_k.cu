@@ -1,7 +1,7 @@
 // C[M, 24576] = A[M, 1536] * B[24576, 1536]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_short_k.cu -o libsm90_bf16_short_k.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x7ee83505 checksum=0ea20ff4
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x7ee83505 checksum=cd8d8b83
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=4096 n=24576 k=1536
 // call: m=4096 a_row_stride=1536 b_row_stride=1536 out_row_stride=24576
 // config: block_m=128 block_n=176 stages=5 cluster_m=2 alternate=true
@@ -764,6 +764,17 @@ __device__ __forceinline__ uint64_t descriptor_of(const void* rows) {
   return describe<kStepBytes>(rows) | kPanelStride<kSquareBytes<Operand>>;
 }
 
+// Starts one stage's MMAs.
+__device__ __forceinline__ void multiply_stage(Strip (&d)[kSlabs], const Stage& stage, int first_row, bool accumulate) {
+  begin_mmas();
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
+    multiply_step(d[slab], x, descriptor_of<Y>(stage.y), accumulate);
+  }
+  commit_mmas();
+}
+
 // `warp` counts from the first consumer warp.
 __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const Work& work, Shared& shared, int warp) {
   const int lane = threadIdx.x % 32;
@@ -786,14 +797,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     uint32_t previous_slot = 0;
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
-      const Stage& stage = shared.stages[ring.slot];
-      begin_mmas();
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
-        multiply_step(d[slab], x, descriptor_of<Y>(stage.y), step > steps.first);
-      }
-      commit_mmas();
+      multiply_stage(d, shared.stages[ring.slot], first_row, step > steps.first);
       wait_for_mmas<1>();
       if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
       previous_slot = ring.slot;
@@ -863,20 +867,20 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};
+
+  const int patches = arguments.schedule.patches();
+  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
+  grid.cluster_size = kClusterSize;
+  int resident;
+  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
+  grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
+
   RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix));
   constexpr int64_t kOutputBytes = sizeof(Output);
   const Matrix d = {out, m, kN, out_row_stride * kOutputBytes};
   constexpr CUtensorMapDataType kOutputType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
   RETURN_IF_FAILED(encode_tensor_map(&arguments.d, kOutputType, d, kStripRows, kPieceCols, kPieceBytes));
-
-  const int patches = arguments.schedule.patches();
-  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
-  grid.cluster_size = kClusterSize;
-
-  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
-  int resident;
-  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
-  grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
   return grid.run(gemm_kernel, arguments);
 }
 

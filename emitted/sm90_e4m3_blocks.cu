@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, e4m3 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_e4m3_blocks.cu -o libsm90_e4m3_blocks.so
 //
-// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled pair=0x08f820a7 checksum=332b7e4b
+// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled pair=0x08f820a7 checksum=7846b433
 // problem: arch=sm_90a dtype=e4m3 out=bf16 m=4096 n=4096 k=4096 scale_a=block scale_b=block
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 scale_a_row_stride=1 scale_a_col_stride=4096 scale_b_row_stride=32 scale_b_col_stride=1 out_row_stride=4096
 // config: block_m=256 block_n=128 stages=4 cluster_n=2
@@ -974,6 +974,15 @@ cudaError_t launch(const void* a, const void* b, const void* scale_a, const void
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};
+
+  const int patches = arguments.schedule.patches();
+  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
+  grid.cluster_size = kClusterSize;
+  int resident;
+  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
+  grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
+
   RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix));
   arguments.scale_a = {static_cast<const float*>(scale_a), 0, scale_a_row_stride, scale_a_col_stride};
   arguments.scale_b = {static_cast<const float*>(scale_b), 0, scale_b_row_stride, scale_b_col_stride};
@@ -981,15 +990,6 @@ cudaError_t launch(const void* a, const void* b, const void* scale_a, const void
   const Matrix d = {out, m, kN, out_row_stride * kOutputBytes};
   constexpr CUtensorMapDataType kOutputType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
   RETURN_IF_FAILED(encode_tensor_map(&arguments.d, kOutputType, d, kStripRows, kPieceCols, kPieceBytes));
-
-  const int patches = arguments.schedule.patches();
-  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
-  grid.cluster_size = kClusterSize;
-
-  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
-  int resident;
-  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
-  grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
   return grid.run(gemm_kernel, arguments);
 }
 

@@ -1,7 +1,7 @@
 // C[M, 4097] = A[M, 4093] * B[4097, 4093]^T, f16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_f16_unaligned.cu -o libsm90_f16_unaligned.so
 //
-// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xf960c445 checksum=9a869af8
+// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xf960c445 checksum=2881a314
 // problem: arch=sm_90a dtype=f16 out=f32 m=4096 n=4097 k=4093 repack_a=true repack_b=true out_order=any
 // call: m=4095 a_row_stride=4093 a_col_stride=1 b_row_stride=4093 b_col_stride=1 out_row_stride=4097 out_col_stride=1
 // config: block_m=128 block_n=128 stages=7 swap_ab=true cluster_m=2 alternate=true widths=5
@@ -827,10 +827,10 @@ __device__ __forceinline__ uint64_t descriptor_of(const void* rows) {
 
 // Starts one stage's MMAs. An instruction's width is fixed, so there is a branch for each.
 template <int kWidth = kTileCols>
-__device__ __forceinline__ void multiply_stage(Strip (&d)[kSlabs], const Stage& stage, int first_row, int width,
-                                               bool accumulate) {
+__device__ __forceinline__ void multiply_stage(Strip (&d)[kSlabs], const Stage& stage, int first_row, bool accumulate,
+                                               int width) {
   if constexpr (kWidth > kNarrowest) {
-    if (width < kWidth) return multiply_stage<kWidth - kWidthStep>(d, stage, first_row, width, accumulate);
+    if (width < kWidth) return multiply_stage<kWidth - kWidthStep>(d, stage, first_row, accumulate, width);
   }
   begin_mmas();
 #pragma unroll
@@ -862,8 +862,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     uint32_t previous_slot = 0;
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
-      const Stage& stage = shared.stages[ring.slot];
-      multiply_stage(d, stage, first_row, arguments.schedule.width, step > steps.first);
+      multiply_stage(d, shared.stages[ring.slot], first_row, step > steps.first, arguments.schedule.width);
       wait_for_mmas<1>();
       if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
       previous_slot = ring.slot;
@@ -1020,19 +1019,19 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
 
   Arguments arguments;
   arguments.schedule = {kN, static_cast<int>(m)};
-  Launch grid = {kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
+
+  int patches = arguments.schedule.patches();
+  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
   grid.cluster_size = kClusterSize;
   int resident;
   RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
   arguments.schedule.width = best_width(arguments.schedule.rows, arguments.schedule.cols, resident);
-  RETURN_IF_FAILED(encode_inputs(&arguments, b_matrix, a_matrix));
-  arguments.output = {static_cast<Output*>(out), out_col_stride, out_row_stride};
-
-  const int patches = arguments.schedule.patches();
-  grid.blocks = int64_t{patches} * kClusterSize;
-
+  patches = arguments.schedule.patches();
   // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
   grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
+
+  RETURN_IF_FAILED(encode_inputs(&arguments, b_matrix, a_matrix));
+  arguments.output = {static_cast<Output*>(out), out_col_stride, out_row_stride};
   return grid.run(gemm_kernel, arguments);
 }
 

@@ -1,7 +1,7 @@
 // gate_and_up, traced from torch, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_fused_gate.cu -o libsm90_fused_gate.so
 //
-// opengemm: version=1 op=fused entry=gate_and_up_bf16_4096x1024 pair=0x52ef0c29 checksum=148161c9
+// opengemm: version=1 op=fused entry=gate_and_up_bf16_4096x1024 pair=0x52ef0c29 checksum=f0e8f7e5
 // problem: arch=sm_90a dtype=bf16 steps=x4b46c0d80c121335
 // call: rows=4096
 // config: kernels=1
@@ -1015,6 +1015,17 @@ __device__ __forceinline__ uint64_t descriptor_of(const void* rows) {
   return describe<kStepBytes>(rows) | kPanelStride<kSquareBytes<Operand>>;
 }
 
+// Starts one stage's MMAs.
+__device__ __forceinline__ void multiply_stage(Strip (&d)[kSlabs], const Stage& stage, int first_row, bool accumulate) {
+  begin_mmas();
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
+    multiply_step(d[slab], x, descriptor_of<Y>(stage.y), accumulate);
+  }
+  commit_mmas();
+}
+
 // `warp` counts from the first consumer warp.
 __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const Work& work, Shared& shared, int warp) {
   const int lane = threadIdx.x % 32;
@@ -1036,14 +1047,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     uint32_t previous_slot = 0;
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
-      const Stage& stage = shared.stages[ring.slot];
-      begin_mmas();
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
-        multiply_step(d[slab], x, descriptor_of<Y>(stage.y), step > steps.first);
-      }
-      commit_mmas();
+      multiply_stage(d, shared.stages[ring.slot], first_row, step > steps.first);
       wait_for_mmas<1>();
       if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
       previous_slot = ring.slot;
@@ -1112,19 +1116,19 @@ cudaError_t launch(const void* a, const void* b, void* traced_out, int64_t m, in
 
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};
-  RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix));
-  arguments.tensors = {
-      static_cast<Bf16*>(traced_out),
-  };
 
   const int patches = arguments.schedule.patches();
   Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
   grid.cluster_size = kClusterSize;
-
-  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
   int resident;
   RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
   grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
+
+  RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix));
+  arguments.tensors = {
+      static_cast<Bf16*>(traced_out),
+  };
   return grid.run(gemm_kernel, arguments);
 }
 

@@ -1,7 +1,7 @@
 // C[M, 768] = epilogue(A[M, 2048] * B[1536, 2048]^T), by groups of rows, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_grouped_swiglu.cu -o libsm90_grouped_swiglu.so
 //
-// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=d30dd2a4
+// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=3c841acd
 // problem: arch=sm_90a dtype=bf16 out=f32 m=32 n=1536 k=2048 batch=128 shared_a=true grouped=true activation=swiglu
 // call: m=4096 batch=128 a_row_stride=2048 b_batch_stride=3145728 b_row_stride=2048 out_row_stride=768
 // config: block_m=64 block_n=128 stages=8 alternate=true stream_b=true
@@ -911,6 +911,17 @@ __device__ __forceinline__ uint64_t descriptor_of(const void* rows) {
   return describe<kStepBytes>(rows) | kPanelStride<kSquareBytes<Operand>>;
 }
 
+// Starts one stage's MMAs.
+__device__ __forceinline__ void multiply_stage(Strip (&d)[kSlabs], const Stage& stage, int first_row, bool accumulate) {
+  begin_mmas();
+#pragma unroll
+  for (int slab = 0; slab < kSlabs; ++slab) {
+    const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
+    multiply_step(d[slab], x, descriptor_of<Y>(stage.y), accumulate);
+  }
+  commit_mmas();
+}
+
 // `warp` counts from the first consumer warp.
 __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const Work& work, Shared& shared, int warp) {
   const int lane = threadIdx.x % 32;
@@ -933,14 +944,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     uint32_t previous_slot = 0;
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
-      const Stage& stage = shared.stages[ring.slot];
-      begin_mmas();
-#pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
-        multiply_step(d[slab], x, descriptor_of<Y>(stage.y), step > steps.first);
-      }
-      commit_mmas();
+      multiply_stage(d, shared.stages[ring.slot], first_row, step > steps.first);
       wait_for_mmas<1>();
       if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
       previous_slot = ring.slot;
@@ -1030,20 +1034,20 @@ cudaError_t launch(const void* a, const void* b, const void* offsets, void* out,
 
   Arguments arguments;
   arguments.schedule = {{static_cast<int>(m), kN}, static_cast<int>(batch), groups};
+
+  const int patches = arguments.schedule.most_patches();
+  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
+  int resident;
+  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
+  grid.blocks = min(patches, resident) * kClusterSize;  // `patches` is only a bound
+
   RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix));
   arguments.output = {static_cast<Output*>(out), out_row_stride};
   constexpr int64_t kOutputBytes = sizeof(Output);
   const Matrix d = {out, m, kN / 2, out_row_stride * kOutputBytes};
   constexpr CUtensorMapDataType kOutputType = CU_TENSOR_MAP_DATA_TYPE_UINT32;
   RETURN_IF_FAILED(encode_tensor_map(&arguments.d, kOutputType, d, kStripRows, kPieceCols, kPieceBytes));
-
-  const int patches = arguments.schedule.most_patches();
-  Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
-
-  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
-  int resident;
-  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
-  grid.blocks = min(patches, resident) * kClusterSize;  // `patches` is only a bound
   return grid.run(gemm_kernel, arguments);
 }
 

@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 14336] * B[4096, 14336]^T), bf16xint4_g128 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_int4_decode.cu -o libsm90_int4_decode.so
 //
-// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=da6736d6
+// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=645d6967
 // problem: arch=sm_90a dtype=bf16xint4_g128 out=bf16 m=16 n=4096 k=14336 scale_b=row
 // call: m=16 a_row_stride=14336 b_row_stride=7168 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 prefetch=2 alternate=true stream_b=true fused_decode=true
@@ -974,14 +974,15 @@ cudaError_t launch(const void* a, const void* b, const void* sfb, const void* sc
 
   Arguments arguments;
   arguments.schedule = {kN, static_cast<int>(m)};
-  RETURN_IF_FAILED(encode_inputs(&arguments, b_matrix, a_matrix));
-  arguments.x_scales = static_cast<const Atom*>(sfb);
-  arguments.scale_b = {static_cast<const float*>(scale_b), 0, 0, 0};
-  arguments.output = {static_cast<Output*>(out), out_row_stride};
 
   const int patches = arguments.schedule.patches();
   Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
   grid.cluster_size = kClusterSize;
+
+  RETURN_IF_FAILED(encode_inputs(&arguments, b_matrix, a_matrix));
+  arguments.x_scales = static_cast<const Atom*>(sfb);
+  arguments.scale_b = {static_cast<const float*>(scale_b), 0, 0, 0};
+  arguments.output = {static_cast<Output*>(out), out_row_stride};
   return grid.run(gemm_kernel, arguments);
 }
 

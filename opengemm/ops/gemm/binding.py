@@ -63,8 +63,7 @@ def bind(
     a, b = placement.stacked(tensors["a"]), placement.stacked(tensors["b"])
     entry = resolve_format(a.dtype, b.dtype, tensors["sfa"].dtype if "sfa" in tensors else None, atype, btype, sftype)
     m, n, k = _sizes(groups.gathered(tensors, entry, dynamic_k), tensors["b"], entry)
-    is_block_scaled = entry.scale and not entry.is_weight_only
-    if grouped and is_block_scaled:
+    if grouped and entry.scale and not entry.is_weight_only:
         raise ValueError(
             f"grouped_gemm takes no block-scaled format such as {entry.name}; use prepared weights, or fp8 with factors"
         )

@@ -6,7 +6,7 @@ from opengemm.ops.gemm import wording
 from opengemm.ops.gemm.decoding import Decoding
 from opengemm.ops.gemm.epilogue import Epilogue, Input, Step
 from opengemm.ops.gemm.epilogue_arguments import GATE_CONSTANTS
-from opengemm.ops.gemm.operands import Operand
+from opengemm.ops.gemm.operands import Operand, copies_scales
 from opengemm.ops.gemm.problem import GATED, GemmProblem
 from opengemm.ops.gemm.tensors import AXES, slots
 from opengemm.ops.gemm.tiling import STEP_BYTES, TiledConfig, Tiling, piece_bytes, stores_by_tma, stores_row_pairs
@@ -54,6 +54,7 @@ def shared_context(
         "boxed": ["x", "y"] if not problem.gathers else ["x"] if config.swap_ab else ["y"],
         "decode": Decoding.of(problem) if problem.decoded else None,
         "decodes_in_registers": fused,
+        "copies_scales": copies_scales(problem),
         "epilogue": epilogue,
         "inputs": [*block_factors, *epilogue.inputs],
         "store": _store(problem, config, piece_buffers),
@@ -62,7 +63,6 @@ def shared_context(
         "narrows": False,
         "step_bytes": STEP_BYTES,
         "paces_epilogue": False,
-        "copies_scales": False,
         "prefetched": (),
         "staged": (),
     }

@@ -8,6 +8,8 @@ from opengemm.ops.gemm.decoding import decoded_first
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.tiling import STEP_BYTES
 
+_MMA_BYTES = 32  # along K
+
 
 class Operand(NamedTuple):
     name: str  # "a" or "b"
@@ -48,5 +50,12 @@ class Operand(NamedTuple):
         )
 
 
+def copies_scales(problem: GemmProblem) -> bool:
+    """Where the tensor cores take block scales: to pair B's halves, or to clear the padding if K ends inside an MMA."""
+    entry = problem.mma_format
+    return entry.scale is not None and (problem.halves or problem.k % (8 * _MMA_BYTES // entry.bits) != 0)
+
+
 def uses_workspace(problem: GemmProblem, fused: bool) -> bool:
-    return problem.repack_a or problem.repack_b or problem.grouped or bool(decoded_first(problem, fused))
+    copies = problem.repack_a or problem.repack_b or copies_scales(problem)
+    return copies or problem.grouped or bool(decoded_first(problem, fused))

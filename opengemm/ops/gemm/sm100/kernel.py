@@ -45,7 +45,7 @@ class BlackwellGemm(Kernel[GemmProblem, BlackwellConfig]):
         return knobs.config_refusal(problem, config)
 
     def needs_workspace(self, problem: GemmProblem, config: BlackwellConfig) -> bool:
-        return uses_workspace(problem, fused=False) or knobs.copies_scales(problem)
+        return uses_workspace(problem, fused=False)
 
     def template(self, problem: GemmProblem, config: BlackwellConfig) -> str:
         return "gemm/sm100.cu.j2"
@@ -57,7 +57,6 @@ class BlackwellGemm(Kernel[GemmProblem, BlackwellConfig]):
             **shared_context(problem, config, piece_buffers=knobs.piece_buffers(problem, config)),
             "is_clustered": tiling.shares or not is_persistent,
             "is_persistent": is_persistent,
-            "copies_scales": knobs.copies_scales(problem),
             "mma": _mma(problem.mma_format, config.swap_ab),
             "gather_warps": knobs.gather_warps(problem, config),
             "step_k": knobs.step_k(problem.mma_format),

@@ -44,12 +44,6 @@ def k_steps(problem: GemmProblem) -> int:
     return -(-problem.k // step_k(problem.mma_format))
 
 
-def copies_scales(problem: GemmProblem) -> bool:
-    """To pair B's halves; or to clear the padding, if K ends inside an MMA, of which a step has four."""
-    entry = problem.mma_format
-    return entry.scale is not None and (problem.halves or problem.k % (step_k(entry) // 4) != 0)
-
-
 def accumulators(problem: GemmProblem, config: BlackwellConfig) -> int:
     """Two of 256 columns would leave no tensor memory for scales, and split-K gives a CTA only one tile."""
     return 1 if config.split_k > 1 or (problem.mma_format.scale and Tiling.of(config).cols > 192) else 2

@@ -28,7 +28,7 @@ class Sm120Gemm(Kernel[GemmProblem, Sm120Config]):
         return knobs.config_refusal(problem, config)
 
     def needs_workspace(self, problem: GemmProblem, config: Sm120Config) -> bool:
-        return uses_workspace(problem, fused=False) or knobs.copies_scales(problem)
+        return uses_workspace(problem, fused=False)
 
     def template(self, problem: GemmProblem, config: Sm120Config) -> str:
         return "gemm/sm120.cu.j2"
@@ -41,7 +41,6 @@ class Sm120Gemm(Kernel[GemmProblem, Sm120Config]):
             "store": context["store"]._replace(piece_bytes=piece_bytes(problem, warp_cols)),
             "is_clustered": False,
             "is_persistent": True,
-            "copies_scales": knobs.copies_scales(problem),
             "warp_rows": warp_rows,
             "warp_cols": warp_cols,
             "step_bytes": knobs.STEP_BYTES,

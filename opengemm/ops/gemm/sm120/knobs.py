@@ -32,11 +32,6 @@ def step_k(problem: GemmProblem) -> int:
     return 8 * STEP_BYTES // problem.format.bits
 
 
-def copies_scales(problem: GemmProblem) -> bool:
-    """To pair B's halves; or to clear the padding, if K ends inside an MMA, of which a step has two."""
-    return problem.format.scale is not None and (problem.halves or problem.k % (step_k(problem) // 2) != 0)
-
-
 def stage_bytes(problem: GemmProblem, config: Sm120Config) -> int:
     atoms = -(-problem.format.scale_columns(step_k(problem)) // 4)
     sides = config.block_m, config.block_n
