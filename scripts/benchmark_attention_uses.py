@@ -96,7 +96,8 @@ def speedup_of(row: Row) -> float:
     device = torch.device("cuda", 0)
     noise = functools.partial(torch.randn, row.shape, dtype=torch.bfloat16, device=device)
     sets = [[noise(requires_grad=row.trains) for _ in "qkv"] for _ in range(SETS)]
-    runs = [functools.partial(step, each, [noise()] * row.trains) for each in (row.ours, row.peer)]
+    grads = [noise()] * row.trains
+    runs = [functools.partial(step, each, grads) for each in (row.ours, row.peer)]
     for found, wanted in zip(*(run(sets[0]) for run in runs), strict=True):
         if not (found - wanted).float().norm() <= 2**-6 * wanted.float().norm():
             raise ValueError(f"{row.name}: our result and the peer's differ")

@@ -65,6 +65,7 @@ WIDE = "row_threads=64 ctas=4"  # a cluster shares the row
 LONG = "row_threads=4"  # the row does not fit in registers
 KDA_STAGE = "per_channel=true chunk_size=128 cu_seqlens=true"
 ALL_OPTIONS = "softcap=7.5 sinks=f32 key_mask=true"
+ONE_PASS = "one_pass=true stages=2 key_step={0} query_step={0}"
 VARIANTS = [
     # Runs that end within a vector and within a block
     row("add", "bf16", "1x8203", knobs="threads=64 slots=8"),
@@ -204,6 +205,18 @@ VARIANTS = [
         "280x200x2x1x128x1",
         "causal=true",
         "held_rows=128 key_step=128 query_step=64 stages=2 persistent=true",
+    ),
+    *(
+        row(name, "bf16", shape, options, f"held_rows=128 persistent=true {knobs}")
+        for name, shape, options, knobs in (
+            ("flash_attn", "330x330x7x7x32x3", "causal=true", "key_step=128 stages=2 held_stages=2"),
+            ("flash_attn", "70x150x8x2x64x2", "causal=true", "key_step=64 stages=2 held_stages=2 packed_heads=4"),
+            ("flash_attn_varlen", "200x230x4x2x32x4", "sinks=true", "key_step=64 stages=2 packed_heads=2"),
+            ("flash_attn_backward", "330x330x7x7x32x3", "causal=true", ONE_PASS.format(128)),
+            ("flash_attn_backward", "210x170x2x1x128x2", "", ONE_PASS.format(64)),
+            ("flash_attn_backward", "300x410x2x1x72x2", f"{ALL_OPTIONS} window_size=150:20", ONE_PASS.format(64)),
+            ("flash_attn_varlen_backward", "410x370x2x2x64x4", "causal=true", ONE_PASS.format(128)),
+        )
     ),
     row("flash_attn_backward", "f16", "70x150x1x1x256x2", "causal=true align=top_left"),
     row("flash_attn_backward", "f16", "70x90x1x1x192x1", "causal=true", arch="sm_120"),

@@ -17,6 +17,11 @@ class Config:
     def __str__(self) -> str:
         return format_fields(to_fields(self))
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether each run gives the same bits."""
+        return True
+
 
 C = TypeVar("C", bound=Config)
 

@@ -28,7 +28,7 @@ _tuned_here: dict[tuple[Problem, Gpu], Config] = {}  # outlives a store that can
 
 def untuned_config(op: Op[Any], problem: Problem, gpu: Gpu) -> Config:
     """Never tunes, and needs no GPU."""
-    return _stored(op, problem, gpu) or op.kernel_for(problem).candidates(problem, gpu)[0]
+    return _stored(op, problem, gpu) or _candidates(op, problem, gpu)[0]
 
 
 def built_config(op: Op[Any], problem: Problem, gpu: Gpu) -> Config:
@@ -41,7 +41,7 @@ def built_config(op: Op[Any], problem: Problem, gpu: Gpu) -> Config:
         if has_library(jit_source(op, call, config := untuned_config(op, problem, each))):
             return config
     wanted = untuned_config(op, problem, gpu)
-    for config in dict.fromkeys(config for each in gpus for config in op.kernel_for(problem).candidates(problem, each)):
+    for config in dict.fromkeys(config for each in gpus for config in _candidates(op, problem, each)):
         if has_library(jit_source(op, call, config)):
             warn_once(
                 f"the build cache lacks {op.name} {op.label(call)} with {wanted}, so {config} serves, which may be "
@@ -86,7 +86,16 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 def _stored(op: Op[Any], problem: Problem, gpu: Gpu) -> Config | None:
     """Configs sum in different orders. So a deterministic run takes none that was timed here, even by another run."""
-    return stored_config(op, problem, gpu, timed=not torch.are_deterministic_algorithms_enabled())
+    config = stored_config(op, problem, gpu, timed=not torch.are_deterministic_algorithms_enabled())
+    return config if config and _may_serve(config) else None
+
+
+def _candidates(op: Op[Any], problem: Problem, gpu: Gpu) -> list[Config]:
+    return list(filter(_may_serve, op.kernel_for(problem).candidates(problem, gpu)))
+
+
+def _may_serve(config: Config) -> bool:
+    return config.is_repeatable or not torch.are_deterministic_algorithms_enabled()
 
 
 def _tune_and_store(op: Op[Any], problem: Problem, device: torch.device) -> Config:

@@ -89,6 +89,8 @@ class _Recorder(TorchDispatchMode):
         if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags):
             return True
         devices = {each.device for each in _leaves(returned) if isinstance(each, Tensor)}
+        if self._device in devices:  # such as torch's attention, which also returns a seed that is on the host
+            devices = {self._device}
         # A kernel takes a number of the host's by value. A copy would read it at each replay.
         takes_numbers = operator.overloadpacket not in (aten._to_copy, aten.copy_)
         given = (each for each in _leaves(arguments) if isinstance(each, Tensor))

@@ -12,10 +12,11 @@ from opengemm.ops.declared.kernels import Skeleton
 from opengemm.spec.gpu import SHARED_KIB, Gpu
 from opengemm.spec.kernel import Config
 
-_WIDEST_IN_ONE_PASS = 128  # a head size; beyond it, the gradients of keys and values are made one after the other
+_WIDEST_TOGETHER = 128  # a head size; beyond it, the gradients of keys and values are made one after the other
 _STEPS = tuple(range(16, 193, 16))
 _POWERS = (16, 32, 64, 128)  # the backward pass pads its statistics to the last
 _HOPPER_REGISTERS = {128: (40, 232), 192: (32, 160)}  # of a producer's thread and a consumer's, by held rows
+_PART_COLS = 64  # of dQ, which a warpgroup multiplies in the one pass
 _OTHER_REGISTERS = 34  # of a thread, beside its strips
 _LONGEST_SHORT = 1024  # a sequence whose tiles' edges and first loads take much of their time
 _LATENCY_IN_SCORES = 16384  # about a microsecond's worth for an SM
@@ -30,6 +31,12 @@ class FlashConfig(Config):
     strip_rows: int = 16  # of a warp
     persistent: bool = False
     held_stages: int = 1  # with 2, a CTA's next tile is loaded while it works on this one
+    packed_heads: int = 1  # of one group, among which a tile's rows are shared
+    one_pass: bool = False  # the pass for the keys' gradients also adds up the queries'
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not self.one_pass
 
 
 @dataclass(eq=False, kw_only=True)
@@ -63,8 +70,7 @@ class FlashKernel(Skeleton):
         return self._misfit(problem, config)
 
     def needs_workspace(self, problem: Any, config: FlashConfig) -> bool:
-        mods = problem.op.mods
-        return self.backward or problem.key_mask != "none" or (mods is not None and MASKED in mods.results)
+        return self.backward or problem.key_mask != "none" or _has_mask_mod(problem)
 
     def context(self, problem: Any, config: FlashConfig) -> dict[str, Any]:
         context = super().context(problem, config)
@@ -79,8 +85,10 @@ class FlashKernel(Skeleton):
             "hopper": self.hopper,
             "mods": NO_MODS if problem.op.mods is None else problem.op.mods.context(self.backward),
             "tile_cols": tile_cols,
+            "parts": 1 + (_tile_cols(problem) > _PART_COLS),
+            "part_cols": min(_tile_cols(problem), _PART_COLS),
             "strips": config.strip_rows // 16,
-            "splits_key_pass": _tile_cols(problem) > _WIDEST_IN_ONE_PASS,
+            "splits_key_pass": _tile_cols(problem) > _WIDEST_TOGETHER,
             "panel_cols": 32 if any(cols % 64 for cols in tile_cols) else 64,
             "steps_of_dots": sorted({config.key_step, config.query_step} - {0}),
             "registers": _HOPPER_REGISTERS.get(config.held_rows),
@@ -96,11 +104,21 @@ class FlashKernel(Skeleton):
             "strip_rows": (16,) if self.hopper or self.backward else (16, 32),
             "persistent": (False, True)[: 1 + self.hopper],
             "held_stages": (1, 2) if self.hopper and not self.backward else (1,),
+            "packed_heads": (1, 2, 3, 4, 8) if self.hopper and not self.backward else (1,),
+            "one_pass": (False, True)[: 1 + (self.hopper and self.backward)],
         }
 
     def _misfit(self, problem: Any, config: FlashConfig) -> str | None:
         if config.strip_rows > config.held_rows:
             return "strip_rows may not exceed held_rows"
+        if problem.heads // problem.kv_heads % config.packed_heads or config.held_rows % (16 * config.packed_heads):
+            return "packed_heads must divide the heads of a group, and leave each a multiple of 16 rows"
+        if config.packed_heads > 1 and _has_mask_mod(problem):
+            return "heads cannot be packed under a mask_mod"
+        step = 64 if _tile_cols(problem) > _PART_COLS else 128
+        is_one_pass_tile = (config.held_rows, config.key_step, config.query_step) == (128, step, step)
+        if config.one_pass and (not is_one_pass_tile or _tile_cols(problem) > _WIDEST_TOGETHER):
+            return f"one_pass needs heads of up to {_WIDEST_TOGETHER}, held_rows=128, and both steps of {step}"
         if (size := self._shared_bytes(problem, config)) > SHARED_KIB[problem.arch] * 1024:
             return f"it needs {size} bytes of shared memory, and {problem.arch} has {SHARED_KIB[problem.arch]} KiB"
         if self._strip_registers(problem, config) + _OTHER_REGISTERS > self._usable_registers(problem, config):
@@ -124,7 +142,7 @@ class FlashKernel(Skeleton):
                 config.strip_rows / 16 * (_value_cols(problem) / 2 + config.key_step * (0.75 if self.hopper else 0.5))
             )
         return max(
-            sums + config.key_step, sums * (1 + (_tile_cols(problem) <= _WIDEST_IN_ONE_PASS)) + config.query_step
+            sums + config.key_step, sums * (1 + (_tile_cols(problem) <= _WIDEST_TOGETHER)) + config.query_step
         )
 
     def _shared_bytes(self, problem: Any, config: FlashConfig) -> int:
@@ -134,7 +152,8 @@ class FlashKernel(Skeleton):
         statistics = self.backward * (1024 if self.hopper else 8 * config.query_step)
         barriers = self.hopper * (3 - self.backward) * 1024
         stage = max(config.key_step, config.query_step) * (first + second) + statistics
-        return held + config.stages * stage + barriers
+        exchange = config.held_rows * 2 * (config.query_step + 2 * min(_tile_cols(problem), _PART_COLS)) + 1024
+        return held + config.stages * stage + barriers + config.one_pass * exchange
 
     def _cost(self, problem: Any, config: FlashConfig, gpu: Gpu) -> float:
         """Roughly the time of a score, relative to the tensor cores' own. It only ranks candidates."""
@@ -158,6 +177,10 @@ class FlashKernel(Skeleton):
         keys = problem.queries / (1 + problem.causal)
         loaded_ahead = config.stages * config.key_step if config.held_stages > 1 and config.persistent else 0
         return float(max(_LATENCY_IN_SCORES / config.held_rows - loaded_ahead / 2, 0) / keys)
+
+
+def _has_mask_mod(problem: Any) -> bool:
+    return problem.op.mods is not None and MASKED in problem.op.mods.results
 
 
 def _tile_cols(problem: Any) -> int:
