@@ -5,6 +5,7 @@ A pair is a token and one of its `top_k` slots, and has the id token * top_k + s
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,9 +25,11 @@ from opengemm.ops.declared import (
     Values,
     require,
 )
+from opengemm.ops.declared.kernels import BlockConfig
 from opengemm.ops.declared.types import TYPES
 from opengemm.ops.elementwise import gathered
 from opengemm.ops.layout import moving
+from opengemm.spec.gpu import Gpu
 
 _MOST_EXPERTS, _MOST_GROUPS = 2048, 512  # a gate keeps their keys in shared memory
 _LOGITS = Input("logits", "*rows experts")
@@ -185,6 +188,13 @@ def _by_expert(v: Values) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return sorted_ids, offsets, sorted_ids // v.top_k, torch.where(is_named, ids.argsort(), -1).view(v.indices.shape)
 
 
+class _PermutationKernel(PlainKernel):
+    def candidates(self, problem: Any, gpu: Gpu) -> list[BlockConfig]:
+        """Every block reads all the pairs, so the best is the smallest that needs few rounds for them."""
+        configs = BlockConfig(128, 2), BlockConfig(512, 4), BlockConfig(1024, 8)
+        return sorted(configs, key=lambda each: -(-problem.rows * problem.top_k // (2 * each.threads * each.slots)))
+
+
 COMPUTE_PERMUTATION = Operator(
     compute_permutation,
     tensors=[
@@ -201,7 +211,7 @@ COMPUTE_PERMUTATION = Operator(
     positive=("experts",),
     vector_along=(),
     check=_check_pairs,
-    kernels=[PlainKernel("moe/permutation.cuh.j2", name="moe/permutation", configs=((1024, 8), (512, 4), (128, 2)))],
+    kernels=[_PermutationKernel("moe/permutation.cuh.j2", name="moe/permutation")],
     formula=_by_expert,
     samples=lambda v, draw: {"indices": draw.indices(v.experts, v.rows, v.top_k, past_end=True)},
 )

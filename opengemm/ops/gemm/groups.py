@@ -52,6 +52,8 @@ def gathered(tensors: Mapping[str, Layout], entry: Format, along_k: bool) -> Lay
         raise ValueError(f"gather has shape {list(gather.shape)}, and must be a contiguous vector")
     if gather.numel and not 0 < a.shape[along_k] <= LARGEST_SIZE:
         raise ValueError(f"a is {list(a.shape)}, and gather needs from 1 to {LARGEST_SIZE} lines of it to choose from")
+    if max(a.strides) >= 2**31:
+        raise ValueError(f"a has strides {list(a.strides)}, and gather takes them below 2^31; pass a.contiguous()")
     return a._replace(shape=(a.shape[0], gather.numel) if along_k else (gather.numel, a.shape[1]))
 
 

@@ -43,4 +43,17 @@ const Instruction kCommitOrWait("cp.async.commit_group cp.async.wait_group cp.as
   });
 });
 
+const Instruction kArrive("cp.async.mbarrier.arrive", [](Decoder& d) {
+  d.need("noinc"), d.need("shared shared::cta"), d.skip("b64");
+  d.runs([address = d.address(d.operand(0))](Group& group) {
+    Warp& warp = group.warp;
+    Clock landed;
+    landed.advance(warp.state<Copies>().agent, warp.state<Copies>().issued);
+    group.for_each_team(address.base, kZeroSlot, [&](Mask lanes, int lane) {
+      const u64 place = group.registers.address(address, lane);
+      find_mbarrier(warp, place, Space::kSharedCta, warp.clock(lanes)).arrive(count_of(lanes), landed);
+    });
+  });
+});
+
 }  // namespace

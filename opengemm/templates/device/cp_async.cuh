@@ -24,6 +24,11 @@ __device__ __forceinline__ void copy_piece_if(bool wanted, uint32_t to, const vo
 
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
+// This thread arrives on the mbarrier at this address when its copies so far have landed.
+__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Returns when all but this thread's latest kPending groups have landed.
 template <int kPending = 0>
 __device__ __forceinline__ void wait_for_copies() {

@@ -51,7 +51,7 @@ def accumulators(problem: GemmProblem, config: BlackwellConfig) -> int:
 
 def gather_warps(problem: GemmProblem, config: BlackwellConfig) -> int:
     """Beyond twelve warps in all, the storers would have too few registers; for the widest tiles, beyond eight."""
-    return min(2 if Tiling.of(config).cols > 192 else 10 - config.storers, config.stages) * problem.gathers
+    return (2 if Tiling.of(config).cols > 192 or config.storers > 4 else 5) * problem.gathers
 
 
 def operand_bytes(rows: int, cols: int, pair: bool) -> int:

@@ -61,10 +61,7 @@ def tile_warps(config: HopperConfig) -> int:
 
 
 def gather_warps(problem: GemmProblem, config: HopperConfig) -> int:
-    """Consumers that alternate free stages out of order. Each warp then needs stages of its own, or it could mistake
-    one lap for another."""
-    fits_three = config.stages % 3 == 0 if config.alternate else config.stages >= 3
-    return (3 if fits_three and not config.fused_decode else 2) * problem.gathers
+    return (2 if config.fused_decode and not config.wgmma else 3) * problem.gathers
 
 
 def sum_registers(config: HopperConfig) -> int:
@@ -91,8 +88,7 @@ def most_stages(problem: GemmProblem, config: HopperConfig) -> int:
     tile_bytes = out_bytes(problem, config.block_m * config.block_n)
     one_each = 4 * max(config.multipliers, 2) * _WIDEST_PIECE_BYTES
     staging = min(tile_bytes, one_each) if stores_by_tma(problem, config.swap_ab) else 0
-    stages = min(_MOST_STAGES, (SHARED_BYTES - BARRIER_BYTES - staging) // stage_bytes(problem, config))
-    return stages - bool(problem.gathers and config.alternate and stages % 2 and stages % 3)
+    return min(_MOST_STAGES, (SHARED_BYTES - BARRIER_BYTES - staging) // stage_bytes(problem, config))
 
 
 def piece_buffers(problem: GemmProblem, config: HopperConfig) -> int:
@@ -144,8 +140,6 @@ def _tile_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
         return "a multicast slice (block_m / cluster_n, block_n / cluster_m) must be a multiple of 8 rows"
     if config.split_k > k_steps(problem, config):
         return f"split_k is more than K's {k_steps(problem, config)} steps of {step_k(problem, config)} values"
-    if problem.gathers and config.alternate and config.stages % gather_warps(problem, config):
-        return "with gather and alternate, stages must be a multiple of 2 or 3"
     fewest_stages = _FACTOR_WARPS if problem.has_block_factors else 2
     if not fewest_stages <= config.stages <= _MOST_STAGES:
         return f"stages must be from {fewest_stages} to {_MOST_STAGES}"
