@@ -89,7 +89,8 @@ def _library_flags(toolchain: Toolchain) -> list[str]:
 
 def _nvcc(folder: Path, source: Source, toolchain: Toolchain, flags: Sequence[str]) -> subprocess.CompletedProcess[str]:
     file = str(source.write_to(folder).relative_to(folder))
-    return toolchain.run(folder, [*source.flags, *source.include_flags, file, *flags, "-o", "output"])
+    own = *source.flags, *source.time_saving_flags, *source.include_flags
+    return toolchain.run(folder, [*own, file, *flags, "-o", "output"])
 
 
 def _torch_can_build_with(toolchain: Toolchain) -> bool:
@@ -123,7 +124,13 @@ def _compile_through_torch(source: Source, toolchain: Toolchain) -> bytes:
                 name,
                 [str(source.write_to(folder))],
                 # --keep puts nvcc's temporary files into the folder, so that they go with it.
-                extra_cuda_cflags=[*source.flags, "--keep", _HIDE_SYMBOLS, *_KEEP_HALF_CONVERSIONS],
+                extra_cuda_cflags=[
+                    *source.flags,
+                    *source.time_saving_flags,
+                    "--keep",
+                    _HIDE_SYMBOLS,
+                    *_KEEP_HALF_CONVERSIONS,
+                ],
                 extra_ldflags=["-Wl,--as-needed", f"-Wl,-rpath,{toolchain.runtime.parent}"],
                 build_directory=str(folder),
                 with_cuda=True,

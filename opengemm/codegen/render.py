@@ -30,7 +30,8 @@ _SHARED_FOLDERS = ("device/", "skeletons/")  # whose files know nothing of the k
 def jit_source(op: Op[Any], call: Call[Any], config: Config) -> Source:
     """What `render_pair` gives, less its head and fixed-shape entry. It is the same for every run-time size."""
     values = _values(op, call, config)
-    return Source(_render(op, "entry.cu.j2", values, general=JIT_ENTRY, fixed=None), call.problem.arch)
+    cu = _render(op, "entry.cu.j2", values, general=JIT_ENTRY, fixed=None)
+    return Source(cu, call.problem.arch, is_ours=op.templates is None)
 
 
 def render_pair(

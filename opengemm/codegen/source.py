@@ -31,6 +31,7 @@ class Source:
     name: str = "kernel.cu"  # what diagnostics call it
     folders: tuple[Path, ...] = ()  # of a user's file: its own, and then its include folders
     extra_flags: tuple[str, ...] = ()
+    is_ours: bool = False  # made of the package's own templates alone
 
     @classmethod
     def from_file(cls, path: Path, arch: str) -> "Source":
@@ -39,6 +40,11 @@ class Source:
     @property
     def flags(self) -> tuple[str, ...]:
         return (*compile_flags(self.arch), *self.extra_flags)
+
+    @property
+    def time_saving_flags(self) -> tuple[str, ...]:
+        """They change nothing in the product. A quarter of nvcc's time goes on <cmath>'s Bessel functions and kin."""
+        return ("-D_GLIBCXX_BITS_SPECFUN_H",) * self.is_ours
 
     @property
     def digest(self) -> str:

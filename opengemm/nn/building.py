@@ -1,5 +1,6 @@
 """Builds all of a model's kernels before its first call."""
 
+import contextlib
 import sys
 
 import torch
@@ -22,11 +23,12 @@ def build_kernels(model: Module, device: torch.device, gpu: Gpu, training: bool,
         eager.forget()  # or the rehearsal would not see calls that have run before
     elif receipts.is_built(purpose):
         return
-    calls = rehearse(model, device, training).calls.values()
-    for op, call in ahead.at_every_size(calls) if tune else ():
-        if not isinstance(op, Stage):  # which can be timed only at the size that it was made for
-            tuned_config(op, call.problem, device)
-    receipts.write(purpose, ahead.build_ahead(calls, gpu))
+    with contextlib.closing(rehearse(model, device, training)) as scenes:  # compilers start while it goes on
+        calls = list(scenes) if tune else scenes
+        for op, call in ahead.at_every_size(calls) if tune else ():
+            if not isinstance(op, Stage):  # which can be timed only at the size that it was made for
+                tuned_config(op, call.problem, device)
+        receipts.write(purpose, ahead.build_ahead(calls, gpu))
 
 
 def _described(model: Module, gpu: Gpu, training: bool) -> str:

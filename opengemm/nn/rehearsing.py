@@ -2,20 +2,22 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from opengemm.dispatch.rehearsal import Rehearsal, rehearsing
+from opengemm.dispatch.rehearsal import rehearsing
 from opengemm.messages import muted, warn_once
 from opengemm.nn import probing
 from opengemm.nn.linear import LinearBase
 from opengemm.nn.mlp import FusedMlp
 from opengemm.nn.norm import FusedNorm, LayerNorm, RMSNorm
 from opengemm.nn.sharding import sharded_modules
+from opengemm.spec.op import Op
+from opengemm.spec.problem import Call
 
 _TOKENS = 6
 _LARGEST_SAVED_BUFFER = 2**20
@@ -24,9 +26,11 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 Scene = Callable[[], object]
 
 
-def rehearse(model: Module, device: torch.device, training: bool, is_blank: bool = False) -> Rehearsal:
-    """The model is left as it was, and its hooks see nothing."""
-    failures = []
+def rehearse(
+    model: Module, device: torch.device, training: bool, is_blank: bool = False
+) -> Generator[tuple[Op[Any], Call[Any]], None, None]:
+    """Gives each scene's calls before it plays the next. The model ends as it was, and its hooks see nothing."""
+    failures, given = [], 0
     with rehearsing(is_blank) as rehearsal, _undisturbed(model, device):
         for is_trained in (False, True)[: 1 + training]:
             for module in model.modules():
@@ -37,9 +41,10 @@ def rehearse(model: Module, device: torch.device, training: bool, is_blank: bool
                         _differentiate(model, scene())
                 except Exception as error:  # the model may need inputs that only its user can make
                     failures.append(f"{type(error).__name__}: {error}".splitlines()[0])
+                yield from list(rehearsal.calls.values())[given:]
+                given = len(rehearsal.calls)
     if failures:
         warn_once(f"{type(model).__name__} did not run on made-up inputs, so its first call may compile: {failures[0]}")
-    return rehearsal
 
 
 def _scenes(model: Any, device: torch.device, is_trained: bool) -> Iterator[Scene]:

@@ -41,12 +41,14 @@ def config_built_ahead(op: Op[Any], call: Call[Any], gpu: Gpu) -> Config | None:
     return config
 
 
-def at_every_size(calls: Calls) -> list[tuple[Op[Any], Call[Any]]]:
+def at_every_size(calls: Calls) -> Calls:
     """One for each problem. Only its problem is of the other size, which is all that a source depends on."""
-    found = {
-        problem: (op, call) for op, call in calls for problem in (call.problem, *op.in_other_buckets(call.problem))
-    }
-    return [(op, replace(call, problem=problem)) for problem, (op, call) in found.items()]
+    seen = set()
+    for op, call in calls:
+        for problem in (call.problem, *op.in_other_buckets(call.problem)):
+            if problem not in seen:
+                seen.add(problem)
+                yield op, replace(call, problem=problem)
 
 
 def build_ahead(calls: Calls, gpu: Gpu) -> list[str]:

@@ -36,8 +36,8 @@ def calls_of(config: ModelConfig, dtype: object, gpu: Gpu, training: bool) -> It
         take_all(model, **options)
         _give_blank_memory(model)
         with standing_for(gpu):
-            calls = rehearse(model, torch.device("cpu"), training, is_blank=True).calls
-        yield from calls.values()
+            calls = list(rehearse(model, torch.device("cpu"), training, is_blank=True))
+        yield from calls
 
 
 def _swaps(config: ModelConfig, dtype: object) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -116,7 +116,7 @@ def test_finding_them_leaves_the_model_as_it_was():
     model.transformer.h[0].register_forward_hook(lambda *given: seen.append(given))
     saved, random = {name: x.clone() for name, x in model.state_dict().items()}, torch.get_rng_state()
     with og.simulator("sm_90a"):
-        assert rehearse(model, CPU, training=True).calls
+        assert list(rehearse(model, CPU, training=True))
     torch.testing.assert_close(model.state_dict(), saved, rtol=0, atol=0)
     assert model.training and not seen and model.transformer.h[0]._forward_hooks
     assert torch.equal(torch.get_rng_state(), random) and all(x.grad is None for x in model.parameters())

@@ -141,9 +141,7 @@ class FlashKernel(Skeleton):
             return (
                 config.strip_rows / 16 * (_value_cols(problem) / 2 + config.key_step * (0.75 if self.hopper else 0.5))
             )
-        return max(
-            sums + config.key_step, sums * (1 + (_tile_cols(problem) <= _WIDEST_TOGETHER)) + config.query_step
-        )
+        return max(sums + config.key_step, sums * (1 + (_tile_cols(problem) <= _WIDEST_TOGETHER)) + config.query_step)
 
     def _shared_bytes(self, problem: Any, config: FlashConfig) -> int:
         first, second = (2 * cols + (0 if self.hopper else 16) for cols in (_tile_cols(problem), _value_cols(problem)))

@@ -1,10 +1,21 @@
 """A model of the Hopper kernel's time. It only has to rank the configs of one problem."""
 
+import statistics
+from dataclasses import replace
 from typing import NamedTuple
 
 from opengemm.ops.gemm import decoding
 from opengemm.ops.gemm.problem import GemmProblem
-from opengemm.ops.gemm.sm90.knobs import HopperConfig, k_steps, promotes, resident_ctas, stage_bytes, step_k
+from opengemm.ops.gemm.sm90.knobs import (
+    OVERHEAD_COLS,
+    HopperConfig,
+    k_steps,
+    promotes,
+    resident_ctas,
+    stage_bytes,
+    step_k,
+    widths,
+)
 from opengemm.ops.gemm.tiling import (
     SHARED_BYTES,
     STEP_BYTES,
@@ -14,6 +25,7 @@ from opengemm.ops.gemm.tiling import (
     stores_by_tma,
     stores_row_pairs,
 )
+from opengemm.spec.problem import BUCKETS
 
 
 class Rates(NamedTuple):
@@ -88,6 +100,29 @@ def estimated_cycles(problem: GemmProblem, config: HopperConfig, sms: int, rates
     prefetched = config.prefetch * config.block_n // config.cluster_m * STEP_BYTES * busy_sms / sms
     start -= rates.prefetch_gain * min(prefetched / _FULL_PREFETCH, 1) ** 0.5 * dram / body
     return start + body + epilogue
+
+
+def share_inside_bucket(problem: GemmProblem, config: HopperConfig, sms: int) -> float:
+    """Its mean time at smaller values of M in the problem's bucket, over that at the bucket's end."""
+    start = max((top for top in BUCKETS if top < problem.m), default=0)
+    smaller = (replace(problem, m=start + (problem.m - start) * sixths // 6) for sixths in (1, 3, 5))
+    inside = statistics.geometric_mean(estimated_cycles(x, _as_launched(x, config, sms), sms) for x in smaller)
+    return inside / estimated_cycles(problem, config, sms)
+
+
+def _as_launched(problem: GemmProblem, config: HopperConfig, sms: int) -> HopperConfig:
+    """With the width that the launcher would choose."""
+    cluster = config.cluster_m * config.cluster_n * config.split_k
+    resident = max(sms * _USABLE_OF_132[cluster] // 132 // cluster, 1)
+
+    def time(width: int) -> int:
+        m, n = (width, config.block_n) if config.swap_ab else (config.block_m, width)
+        return -(-patch_count(problem, m * config.cluster_m, n * config.cluster_n) // resident) * (
+            width + OVERHEAD_COLS
+        )
+
+    width = min(widths(config), key=time)
+    return replace(config, block_m=width) if config.swap_ab else replace(config, block_n=width)
 
 
 def _step(problem: GemmProblem, config: HopperConfig, rates: Rates, busy_sms: float, ctas_per_sm: int) -> float:

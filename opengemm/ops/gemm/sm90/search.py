@@ -7,7 +7,7 @@ from dataclasses import replace
 from opengemm.ops.gemm.decoding import MOST_FUSED_ROWS
 from opengemm.ops.gemm.operands import uses_workspace
 from opengemm.ops.gemm.problem import GemmProblem
-from opengemm.ops.gemm.sm90.cost import estimated_cycles
+from opengemm.ops.gemm.sm90.cost import estimated_cycles, share_inside_bucket
 from opengemm.ops.gemm.sm90.knobs import (
     MOST_WIDTHS,
     NARROWEST,
@@ -41,6 +41,8 @@ _TILES_KEPT = 16  # only the likeliest tiles are tried with multicast, fewer sta
 _PREFETCHED_KIB = (32, 64)
 _FUSED_PREFETCHED_KIB = (16, 32)
 _MOST_ROWS_TO_PREFETCH = 1024  # beyond these, the gap between two kernels is lost in the rest
+_FEWEST_ROWS_THAT_VARY = 128  # with fewer, reading B takes the time
+_RANKED_AGAIN, _TOLERATED_INSIDE = 64, 1.03
 _SAME_TILE_PENALTY = 0.025  # the model errs alike for configs of one tile, so other tiles go before its third or fourth
 
 
@@ -60,7 +62,17 @@ def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
     for _, tile in by_estimate(tiles)[:_TILES_KEPT]:
         family = by_estimate(valid(_with_prefetch(problem, [tile, *_variants(problem, tile)])))
         ranked += [(cycles * (1 + _SAME_TILE_PENALTY * place), config) for place, (cycles, config) in enumerate(family)]
-    return [_with_widths(problem, config) for _, config in sorted(ranked, key=lambda pair: pair[0])]
+    ranked.sort(key=lambda pair: pair[0])
+    return _for_whole_bucket(problem, [(cycles, _with_widths(problem, config)) for cycles, config in ranked], sms)
+
+
+def _for_whole_bucket(problem: GemmProblem, ranked: list[tuple[float, HopperConfig]], sms: int) -> list[HopperConfig]:
+    """The tuner times a config at its bucket's end, so it gets only those that suit the rest of the bucket too."""
+    if problem.m <= _FEWEST_ROWS_THAT_VARY or problem.batch or problem.dynamic_k:
+        return [config for _, config in ranked]
+    inside = {config: share_inside_bucket(problem, config, sms) for _, config in ranked[:_RANKED_AGAIN]}
+    configs = [config for _, config in sorted(ranked[:_RANKED_AGAIN], key=lambda x: x[0] * inside[x[1]] ** 0.5)]
+    return [config for config in configs if inside[config] <= _TOLERATED_INSIDE * inside[configs[0]]]
 
 
 def _tiles(problem: GemmProblem, sms: int) -> Iterator[HopperConfig]:
