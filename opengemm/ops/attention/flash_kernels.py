@@ -164,7 +164,7 @@ class FlashKernel(Skeleton):
         tiles, batch = -(-length // config.held_rows), 1 if self.varlen else max(TUNED_TOKENS // length, 1)
         idle_sms = max(gpu.sms / (problem.heads * tiles * batch), 1)
         padding = tiles * config.held_rows / length - 1 if length <= _LONGEST_SHORT else 0
-        buffers = (config.stages + config.held_stages) / 100
+        buffers = (config.stages + config.held_stages) / 100 - config.one_pass * (0.3 + config.stages / 50)
         wasted = idle_warps + padding / 2 + self._waiting(problem, config)
         return float((1 + per_step + traffic + buffers + wasted) * idle_sms**0.5)
 

@@ -117,9 +117,8 @@ def _as_launched(problem: GemmProblem, config: HopperConfig, sms: int) -> Hopper
 
     def time(width: int) -> int:
         m, n = (width, config.block_n) if config.swap_ab else (config.block_m, width)
-        return -(-patch_count(problem, m * config.cluster_m, n * config.cluster_n) // resident) * (
-            width + OVERHEAD_COLS
-        )
+        rounds = -(-patch_count(problem, m * config.cluster_m, n * config.cluster_n) // resident)
+        return rounds * (width + OVERHEAD_COLS)
 
     width = min(widths(config), key=time)
     return replace(config, block_m=width) if config.swap_ab else replace(config, block_n=width)
