@@ -34,6 +34,7 @@ _OPERATORS = (*flash.BACKWARD_OF, *flash.BACKWARD_OF.values())
 _TAKEN = frozenset([*TAKEN_NAMES, "mods", "vector", "count", "dtype", "arch", "types", "traced", "config", "shapes"])
 _TAKEN |= {name for op in _OPERATORS for name in (*op.tensor_names, *op.option_names, *op.size_names)}
 _TAKEN |= {part for op in _OPERATORS for extra in op.extras.values() for part in extra.parts}
+_TAKEN |= {"value_dim", "sequence"}
 _LINEAR = ("add", "sub", "neg", "cast", "copy", "reshape", "expand", "where")
 
 

@@ -137,7 +137,8 @@ def _is_obstructed(module: Module, report: Report) -> bool:
 
 
 def _take_mlps(swap: Swap, report: Report) -> None:
-    recipe_of = probing.once_for_each_kind(lambda module: recipe_for(module, swap.layers))
+    adapted = {x: swap.layers[base] for x in report.names if (base := x._modules.get("base_layer")) in swap.layers}
+    recipe_of = probing.once_for_each_kind(lambda module: recipe_for(module, swap.layers | adapted))
     for module in report.names:
         if not isinstance(module, FusedMlp) and "forward" not in vars(module) and (recipe := recipe_of(module)):
             become(module, FusedMlp)
@@ -162,4 +163,5 @@ def _take_attention(report: Report) -> None:
 
 
 def _is_f32(module: Module) -> bool:
-    return any(each.dtype == torch.float32 and each.ndim > 1 for each in module.parameters())
+    """peft's adapters are in f32 whatever the model's type."""
+    return any(x.dtype == torch.float32 and x.ndim > 1 for name, x in module.named_parameters() if "lora_" not in name)

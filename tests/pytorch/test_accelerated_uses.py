@@ -10,6 +10,7 @@ import transformers
 
 import opengemm as og
 from opengemm.nn.hugging_face.step import idle_steps
+from opengemm.nn.mlp import FusedMlp
 from tests.pytorch.families import Trio, given, gradients, padded, tiny, tokens
 
 pytestmark = pytest.mark.filterwarnings("error::opengemm.messages.OpenGemmWarning")
@@ -226,6 +227,7 @@ def test_lora_trains_generates_and_merges(family, format, is_first, quick_device
     else:
         ours = og.nn.accelerate(copy.deepcopy(stock), format)
         values, ours = og.nn.dequantize(copy.deepcopy(ours)), with_lora(ours)
+    assert any(isinstance(each, FusedMlp) for each in ours.modules())
     stock.load_state_dict(values.state_dict())
     trio = Trio(with_lora(stock).eval(), quick_device)
     trio.ours = ours.eval()

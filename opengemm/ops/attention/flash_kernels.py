@@ -1,8 +1,10 @@
 """The knobs of the flash attention kernels, what limits them, and their templates' values."""
 
 import dataclasses
+import functools
 import itertools
 import math
+import statistics
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +21,10 @@ _HOPPER_REGISTERS = {128: (40, 232), 192: (32, 160)}  # of a producer's thread a
 _PART_COLS = 64  # of dQ, which a warpgroup multiplies in the one pass
 _OTHER_REGISTERS = 34  # of a thread, beside its strips
 _LONGEST_SHORT = 1024  # a sequence whose tiles' edges and first loads take much of their time
-_LATENCY_IN_SCORES = 16384  # about a microsecond's worth for an SM
+_LONGEST_RAGGED = 8192  # beyond it, edges no longer tell tiles apart
+_SHARES_OF_BUCKET = (1, 1, 0.77, 0.59, 0.5, 0.375)  # round lengths are the most common
+_TOLERATED = 1.06
+_ROWS_THAT_REPAY_SUMS = 512
 
 
 @dataclass(frozen=True)
@@ -52,15 +57,18 @@ class FlashKernel(Skeleton):
         every = (FlashConfig(**dict(zip(knobs, each, strict=True))) for each in itertools.product(*knobs.values()))
         # Packed sequences differ in cost, which the GPU's own scheduler evens out.
         fitting = (each for each in every if each.persistent == (self.hopper and not self.varlen))
-        ranked = sorted(
-            (each for each in fitting if not self._misfit(problem, each)),
-            key=lambda each: self._cost(problem, each, gpu),
-        )
+        costs = {each: self._cost(problem, each, gpu) for each in fitting if not self._misfit(problem, each)}
+        ranked = sorted(costs, key=costs.__getitem__)
+        if self.hopper and not self.backward and problem.queries <= _LONGEST_SHORT:
+            # The tuner times a bucket's end, where a tile that suits no shorter length may win.
+            ranked = [each for each in ranked if costs[each] <= _TOLERATED * costs[ranked[0]]]
         # The model is rough, so the tuner gets unlike tiles and not one tile's near twins.
-        by_tile: dict[tuple[int, int], list[FlashConfig]] = {}
+        by_tile: dict[tuple[int, int], dict[object, FlashConfig]] = {}
         for each in ranked:
-            by_tile.setdefault((each.held_rows, each.strip_rows), []).append(each)
-        chosen = sorted((each for alike in by_tile.values() for each in alike[:3]), key=ranked.index)[:7]
+            steps = each.key_step, each.query_step, each.one_pass, 0 if self.hopper else each.stages
+            by_tile.setdefault((each.held_rows, each.strip_rows), {}).setdefault(steps, each)
+        firsts = (each for alike in by_tile.values() for each in list(alike.values())[:3])
+        chosen = sorted(firsts, key=ranked.index)[:7]
         return chosen + [dataclasses.replace(chosen[0], persistent=not chosen[0].persistent)] * self.hopper
 
     def config_refusal(self, problem: Any, config: FlashConfig) -> str | None:
@@ -155,26 +163,44 @@ class FlashKernel(Skeleton):
 
     def _cost(self, problem: Any, config: FlashConfig, gpu: Gpu) -> float:
         """Roughly the time of a score, relative to the tensor cores' own. It only ranks candidates."""
+        tiles = -(-problem.queries // config.held_rows)
+        batch = 1 if self.varlen else max(TUNED_TOKENS // problem.queries, 1)
+        idle_sms = max(gpu.sms / (problem.heads * tiles * batch), 1)
+        per_score = _hopper_forward_cost(problem, config) if self.hopper and not self.backward else None
+        return float((per_score or self._cost_of_passes(problem, config)) * idle_sms**0.5)
+
+    def _cost_of_passes(self, problem: Any, config: FlashConfig) -> float:
         steps = [config.key_step, *[config.query_step] * self.backward]
         length = problem.queries
-        per_step = sum(16 / step + (1 + problem.causal) * step / 2 / length for step in steps) / len(steps)
+        latency = 48 if self.hopper else 16  # in rows that take as long
+        per_step = statistics.mean(latency / step + (1 + problem.causal) * step / 2 / length for step in steps)
         traffic = 32 / config.held_rows + (0 if self.hopper else 8 / config.strip_rows)
         resident = min(SHARED_KIB[problem.arch] * 1024 // self._shared_bytes(problem, config), 1 if self.hopper else 4)
         idle_warps = max(8 - resident * config.held_rows / config.strip_rows, 0) / 16
-        tiles, batch = -(-length // config.held_rows), 1 if self.varlen else max(TUNED_TOKENS // length, 1)
-        idle_sms = max(gpu.sms / (problem.heads * tiles * batch), 1)
-        padding = tiles * config.held_rows / length - 1 if length <= _LONGEST_SHORT else 0
-        buffers = (config.stages + config.held_stages) / 100 - config.one_pass * (0.3 + config.stages / 50)
-        wasted = idle_warps + padding / 2 + self._waiting(problem, config)
-        return float((1 + per_step + traffic + buffers + wasted) * idle_sms**0.5)
+        padding = -length % config.held_rows / length if length <= _LONGEST_SHORT else 0
+        # The one pass spares two products, and has to clear and round its sums.
+        of_sums = config.one_pass * (_ROWS_THAT_REPAY_SUMS / length - 1) / 3
+        return float(1 + per_step + traffic + (config.stages + 1) / 100 + idle_warps + padding / 2 + of_sums)
 
-    def _waiting(self, problem: Any, config: FlashConfig) -> float:
-        """The share of a short tile's time that DRAM's latency would take. Longer ones find their keys in L2."""
-        if not self.hopper or self.backward or problem.queries > _LONGEST_SHORT:
-            return 0
-        keys = problem.queries / (1 + problem.causal)
-        loaded_ahead = config.stages * config.key_step if config.held_stages > 1 and config.persistent else 0
-        return float(max(_LATENCY_IN_SCORES / config.held_rows - loaded_ahead / 2, 0) / keys)
+
+def _hopper_forward_cost(problem: Any, config: FlashConfig) -> float:
+    """Over the lengths of a bucket. The constants follow times on an H200."""
+    rows, step = config.held_rows // config.packed_heads, config.key_step
+    between_tiles = 32 if config.held_stages > 1 else 80  # in keys that take as long
+    lengths = (max(round(share * min(problem.queries, _LONGEST_RAGGED)), 1) for share in _SHARES_OF_BUCKET)
+    waste = statistics.geometric_mean(_waste(length, rows, step, between_tiles, problem.causal) for length in lengths)
+    # Small heads are bound by the softmax, which more warpgroups hide better.
+    warpgroups = {64: 1.4, 128: 1, 192: 0.9 if _tile_cols(problem) <= 64 else 1}[config.held_rows]
+    buffers = (-1 if problem.queries <= _LONGEST_SHORT else 1) * config.stages / 500
+    per_step = 24 / step + (8192 / (max(config.held_rows, 128) * step)) ** 3 / 4  # latency shows in small ones
+    return waste * warpgroups * (1 + per_step + 32 / config.held_rows + buffers + config.packed_heads / 500)
+
+
+@functools.cache
+def _waste(length: int, rows: int, step: int, between_tiles: int, is_causal: bool) -> float:
+    """The scores of whole tiles, over those that are needed."""
+    ends = (min(first + rows, length) if is_causal else length for first in range(0, length, rows))
+    return sum(end + -end % step + between_tiles for end in ends) * rows * (1 + is_causal) / length**2
 
 
 def _has_mask_mod(problem: Any) -> bool:

@@ -194,7 +194,9 @@ class RowKernel(Skeleton):
             if config.ctas > 1 and problem.rows > gpu.sms:
                 # Several small CTAs on an SM overlap loads and stores. Those that sum rows do so by themselves.
                 misfit += 0.1 * config.ctas if self.sums_rows else 1.1 * math.log2(config.row_threads / 256)
-            return misfit + 1.5 * (config.ctas > 1) + 0.6 * (config.row_threads == 1024) + 3 * rereads(config)
+            is_alone = config.row_threads == 1024  # on its SM, so that nothing overlaps its loads and stores
+            misfit += is_alone * (1.2 if problem.rows > gpu.sms and not self.sums_rows else 0.6)
+            return misfit + 1.5 * (config.ctas > 1) + 3 * rereads(config)
 
         def rereads(config: RowConfig) -> bool:
             return not self._keeps_row(problem, config)

@@ -92,9 +92,11 @@ class RowsKernel(Kernel[RowsProblem, RowsConfig]):
         cost += 4 * (team * self._vector < min(self._vectors * self._vector, 64))  # it would leave sectors half used
         if not self._reduces:
             return cost + 0.1 * abs(math.log2(config.row_threads / 128))
-        if config.ctas > 1 and problem.rows > gpu.sms:
-            cost += 1.1 * math.log2(config.row_threads / 256)  # several small CTAs on an SM overlap loads and stores
-        return cost + 1.5 * (config.ctas > 1) + 0.6 * (config.row_threads == 1024)
+        if problem.rows <= gpu.sms or not (config.ctas > 1 or self._has_later_pass):
+            return cost + 1.5 * (config.ctas > 1) + 0.6 * (config.row_threads == 1024)
+        # Several small CTAs on an SM overlap loads and stores. Each further CTA of a row adds a wait.
+        cost += 1.1 * max(math.log2(config.row_threads / 256), 0) + (slots > _MOST_LOADED_AT_ONCE)
+        return cost + math.log2(config.ctas) ** 1.5
 
     def _team_counts(self, problem: RowsProblem, config: RowsConfig, gpu: Gpu) -> list[int]:
         """About as many as the GPU holds at once, and fewer, which leave less to fold."""
@@ -135,6 +137,15 @@ class RowsKernel(Kernel[RowsProblem, RowsConfig]):
     def _keeps(self, config: RowsConfig) -> bool:
         return not self._streams(config) and self._registers(config) <= {1024: 32, 512: 80}.get(config.row_threads, 128)
 
+    def _resident_blocks(self, config: RowsConfig) -> int | None:
+        """Left to itself, ptxas saves registers on a long kept row by putting off its loads."""
+        if self._body.folds:
+            return 1
+        registers = self._registers(config)
+        if not (self._has_later_pass and self._keeps(config) and registers >= _MOST_UNPACKED and config.ctas > 1):
+            return None
+        return max(int(_SM_REGISTERS / config.row_threads / (registers + 1.5 * _OTHER_REGISTERS)), 1)
+
     def config_refusal(self, problem: RowsProblem, config: RowsConfig) -> str | None:
         if config.row_threads not in _POWERS_OF_TWO or config.ctas not in (1, 2, 4, 8):
             return "row_threads must be a power of two up to 1024, and ctas 1, 2, 4 or 8"
@@ -168,7 +179,7 @@ class RowsKernel(Kernel[RowsProblem, RowsConfig]):
             "fold_cols": self._fold_cols(config),
             "in_warp": config.row_threads <= 32,
             "in_cluster": config.ctas > 1,
-            "resident_blocks": 1 if body.folds else None,
+            "resident_blocks": self._resident_blocks(config),
             "dependent_launch": problem.arch not in BEFORE_HOPPER,
         }
 

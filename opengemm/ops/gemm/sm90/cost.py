@@ -68,6 +68,7 @@ _USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120
 # Not fitted: cycles of an SM for each element that the epilogue finishes, and for each instruction that decodes.
 _INPUT_CYCLES, _ACTIVATION_CYCLES = 0.04, 0.12
 _DECODE_CYCLES = _INSTRUCTION_CYCLES = 0.0105
+_DECODE_CYCLES_BESIDE_WGMMA = 0.017  # from the time of a step of int4, on an H200
 _MMA_SYNC_CYCLES = 1 / 1365  # per product; it does not overlap decoding
 _CROWDING = 1.25  # CTAs that start early take whatever room is free, and double up although other SMs have none
 _LONE_WARP = 1.25  # with one warp to a scheduler, latency shows
@@ -130,7 +131,7 @@ def _step(problem: GemmProblem, config: HopperConfig, rates: Rates, busy_sms: fl
     b_bytes, shared_bytes = config.block_n * STEP_BYTES, slabs * (64 + cols) * STEP_BYTES
     if config.wgmma:
         values = step_k(problem, config)
-        decode = rows * values * decoding.instructions_per_value(problem) * _DECODE_CYCLES
+        decode = rows * values * decoding.instructions_per_value(problem) * _DECODE_CYCLES_BESIDE_WGMMA
         decode *= _LONE_WARP if config.multipliers == 1 else 1
         tensor_cores = _overlapped(_DECODE_SHARPNESS[config.multipliers], slabs * cols * values / 32, decode)
         rows_of_a *= values // 64

@@ -60,7 +60,7 @@ def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
         tiles = [tile for tile in tiles if tile.fused_decode] or tiles
     ranked = []
     for _, tile in by_estimate(tiles)[:_TILES_KEPT]:
-        family = by_estimate(valid(_with_prefetch(problem, [tile, *_variants(problem, tile)])))
+        family = by_estimate(valid(_with_prefetch(problem, [tile, *_variants(problem, tile)], sms)))
         ranked += [(cycles * (1 + _SAME_TILE_PENALTY * place), config) for place, (cycles, config) in enumerate(family)]
     ranked.sort(key=lambda pair: pair[0])
     return _for_whole_bucket(problem, [(cycles, _with_widths(problem, config)) for cycles, config in ranked], sms)
@@ -138,14 +138,17 @@ def _with_widths(problem: GemmProblem, config: HopperConfig) -> HopperConfig:
     """A config is timed at the end of its bucket. With fewer rows of tiles, narrower ones fill the last round."""
     cols = Tiling.of(config).cols
     gains = (config.wgmma or cols > 64) if config.swap_ab else (problem.m > config.block_m or problem.transposed_b)
+    gains &= config.swap_ab or problem.activation in ("none", "relu")  # a test of the width slows a long epilogue
     count = min((cols - max(cols // 2, NARROWEST)) // WIDTH_STEP + 1, MOST_WIDTHS) if gains else 1
     narrowing = replace(config, widths=count)
     return narrowing if config_refusal(problem, narrowing) is None else config
 
 
-def _with_prefetch(problem: GemmProblem, configs: Iterable[HopperConfig]) -> Iterator[HopperConfig]:
+def _with_prefetch(problem: GemmProblem, configs: Iterable[HopperConfig], sms: int) -> Iterator[HopperConfig]:
     for config in configs:
         yield config
+        if config.wgmma and patch_count(problem, config.block_m, config.block_n) > sms:
+            continue  # over several rounds it only loses
         # Where a copy into the workspace goes first, the previous kernel is that.
         if problem.m <= _MOST_ROWS_TO_PREFETCH and not uses_workspace(problem, config.fused_decode):
             sizes = _FUSED_PREFETCHED_KIB if config.fused_decode else _PREFETCHED_KIB
