@@ -15,3 +15,11 @@ def device_fixture(request):
 
 
 device = pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "sm_90a"])(device_fixture)
+
+
+@pytest.fixture
+def portable(request, monkeypatch):
+    """True or False; or "one_pass", for the Hopper kernel that only longer sequences would get."""
+    if request.param == "one_pass":
+        monkeypatch.setattr("opengemm.ops.attention.flash_kernels._ROWS_THAT_REPAY_SUMS", -(10**6))
+    return request.param is True

@@ -1,5 +1,6 @@
 """Attention with every option, written as plainly as torch allows. Autograd gives its gradients."""
 
+import pytest
 import torch
 
 
@@ -57,3 +58,8 @@ def assert_same_with_gradients(ours, plain, leaves):
     exact = with_gradients(plain, [each.double() for each in leaves], upstream)
     for result, wanted in zip(with_gradients(ours, leaves, upstream), exact, strict=True):
         torch.testing.assert_close(result.double(), wanted, rtol=0, atol=2**-9 * max(wanted.abs().max().item(), 1))
+
+
+EACH_KERNEL = pytest.mark.parametrize(
+    "portable", [False, "one_pass", pytest.param(True, marks=pytest.mark.exhaustive)], indirect=True
+)

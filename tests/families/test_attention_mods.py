@@ -15,6 +15,7 @@ from opengemm.ops.attention.flash import FLASH_ATTN
 from opengemm.ops.attention.mods import MASKED, MODDED, SLOPE
 from tests.commands import ask
 from tests.families.plain_attention import (
+    EACH_KERNEL,
     assert_same_with_gradients,
     on_grid,
     plain_attention,
@@ -22,7 +23,6 @@ from tests.families.plain_attention import (
     with_gradients,
 )
 
-BOTH_KERNELS = pytest.mark.parametrize("portable", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 SIZES = 2, 4, 9, 11
 SHIFT, EMPTY = 1.0, torch.zeros(0)
 
@@ -79,7 +79,7 @@ def assert_as_plain(leaves, portable, **options):
     assert_same_with_gradients(ours, lambda *x: plain_attention(*x, **options)[0], leaves)
 
 
-@BOTH_KERNELS
+@EACH_KERNEL
 def test_both_mods_forward_and_backward(device, portable):
     for length in (390, 77):
         assert_as_plain(random_leaves(length, length, device), portable, **alibi_and_documents(device, length))
@@ -124,7 +124,7 @@ def test_packed_mods_count_from_the_start_of_each_sequence(device, portable):
     assert all(each.isnan().all() for each in with_gradients(ours, leaves, leaves[0]))
 
 
-@BOTH_KERNELS
+@EACH_KERNEL
 def test_tiles_that_a_mask_hides_are_never_read(device, portable):
     """A weight of 0 would keep the NaN. No tile has more than 192 keys."""
     q, k, v = random_leaves(40, 900, device, batch=(1,))

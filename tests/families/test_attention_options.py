@@ -8,9 +8,17 @@ import pytest
 import torch
 
 import opengemm as og
-from tests.families.plain_attention import assert_same_with_gradients, plain_attention, random_leaves, with_gradients
-
-BOTH_KERNELS = pytest.mark.parametrize("portable", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+from opengemm.ops.registry import find_op
+from opengemm.spec.gpu import typical_gpu
+from opengemm.tuning.selection import untuned_config
+from opengemm.verify.timing import capture
+from tests.families.plain_attention import (
+    EACH_KERNEL,
+    assert_same_with_gradients,
+    plain_attention,
+    random_leaves,
+    with_gradients,
+)
 
 
 def random_call(seed, device):
@@ -26,7 +34,7 @@ def random_call(seed, device):
     return leaves, {"window_size": window, "softcap": chance.choice([1.5, 50.0]), "key_mask": key_mask}
 
 
-@BOTH_KERNELS
+@EACH_KERNEL
 @pytest.mark.parametrize(
     "more", [{}, pytest.param({"causal": True, "align": "top_left"}, marks=pytest.mark.exhaustive)]
 )
@@ -38,7 +46,7 @@ def test_all_options_together(device, portable, more):
         assert_same_with_gradients(lambda *x: ours(*x[:3], sinks=x[3]), lambda *x: plain(*x)[0], leaves)  # noqa: B023
 
 
-@BOTH_KERNELS
+@EACH_KERNEL
 def test_nan_in_padding_and_in_hidden_keys_reaches_nothing(device, portable):
     leaves, upstream = random_leaves(200, 200, device, batch=(3,)), torch.randn(3, 200, 2, 32, device=device)
     key_mask = torch.ones(3, 200, dtype=torch.bool, device=device)
@@ -52,7 +60,7 @@ def test_nan_in_padding_and_in_hidden_keys_reaches_nothing(device, portable):
     assert all(map(torch.equal, with_gradients(attend, leaves, upstream), clean))
 
 
-@BOTH_KERNELS
+@EACH_KERNEL
 def test_nan_in_queries_that_pad_on_the_right_reaches_no_gradient(device, portable):
     leaves, upstream = random_leaves(200, 200, device, batch=(3,)), torch.randn(3, 200, 2, 32, device=device)
     key_mask = torch.arange(200, device=device) < torch.tensor([200, 131, 7], device=device)[:, None]
@@ -65,7 +73,7 @@ def test_nan_in_queries_that_pad_on_the_right_reaches_no_gradient(device, portab
     assert torch.equal(out[key_mask], clean_out[key_mask]) and all(map(torch.equal, gradients, clean))
 
 
-@BOTH_KERNELS
+@EACH_KERNEL
 def test_packed_gradients_are_those_of_each_sequence_alone_among_nans(device, portable):
     queries, keys = [3, 140, 140, 141, 290], [1, 170, 180, 180, 310]
     leaves = [*random_leaves(300, 320, device, batch=()), torch.randn(2, device=device)]
@@ -126,7 +134,7 @@ def test_dropout_follows_torchs_generator_and_shows_no_pattern(device):
         assert abs(products.mean()) < 6 / kept.numel() ** 0.5
 
 
-@BOTH_KERNELS
+@EACH_KERNEL
 def test_the_backward_pass_drops_the_same_weights(device, portable):
     kept = kept_weights(device, 7, 0.5, size=50, portable=portable)
 
@@ -181,3 +189,26 @@ def test_decode_over_a_plain_cache(device):
         alone = q[seq, None].double(), *(each[seq, None, :length].double() for each in (k, v))
         expected, _ = plain_attention(*alone, sinks, key_mask=key_mask[seq, None, :length], **options)
         torch.testing.assert_close(out[seq].double(), expected[0], rtol=0, atol=2**-9)
+
+
+def test_a_deterministic_run_gets_a_backward_pass_that_sums_in_order():
+    op, gpu = find_op("flash_attn_backward"), typical_gpu("sm_90a")
+    problem = op.call_for("sm_90a", "bf16", (4096, 4096, 16, 16, 128, 1), causal=True).problem
+    assert untuned_config(op, problem, gpu).one_pass
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert not untuned_config(op, problem, gpu).one_pass
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.gpu
+def test_a_graph_of_both_packed_passes_follows_new_bounds():
+    leaves, upstream = random_leaves(1500, 1500, "cuda", batch=()), torch.randn(1500, 2, 32, device="cuda")
+    bounds = torch.tensor([0, 700, 701, 1500], dtype=torch.int32, device="cuda")
+    attend = functools.partial(og.flash_attn_varlen, cu_seqlens_q=bounds, cu_seqlens_k=bounds, causal=True)
+    results = []
+    graph = capture(bounds.device, lambda _: results.append(with_gradients(attend, leaves, upstream)), [{}])
+    bounds.copy_(torch.tensor([3, 90, 1200, 1400]))
+    graph.replay()
+    torch.testing.assert_close(results[-1], with_gradients(attend, leaves, upstream))
