@@ -193,7 +193,10 @@ def _error(got: Tensor, wanted: Tensor) -> float:
 ROWS: dict[str, Callable[[Bench], Figures]] = {
     "start": lambda bench: bench.start("Llama-3-8B"),
     "8b": lambda bench: bench.generate("Llama-3-8B", None, 1),
-    "8b-int4": lambda bench: bench.generate("Llama-3-8B", "int4", 1),
+    **{
+        f"8b-{format}": functools.partial(Bench.generate, name="Llama-3-8B", format=format, rows=1)
+        for format in ("int4", "nvfp4", "mxfp4", "e4m3")
+    },
     "8b-batch": lambda bench: bench.generate("Llama-3-8B", None, 16),
     "1b": lambda bench: bench.generate("Llama-3.2-1B", None, 1),
     "experts": lambda bench: bench.generate("OLMoE-1B-7B", None, 1),

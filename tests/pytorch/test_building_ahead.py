@@ -1,5 +1,7 @@
 """`accelerate` and `warm` find every kernel that a model will need. Nothing is compiled here."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -11,6 +13,7 @@ from opengemm.dispatch.rehearsal import rehearsing
 from opengemm.nn import building
 from opengemm.nn.rehearsing import rehearse
 from opengemm.spec.gpu import typical_gpu
+from opengemm.spec.problem import BUCKETS
 from opengemm.tuning import ahead
 from opengemm.tuning.selection import untuned_config
 from opengemm.workloads.warming import wanted_for
@@ -148,3 +151,12 @@ def test_nothing_is_compiled_after_accelerate(monkeypatch):
     for inputs in ({"input_ids": tokens(1, 300, "cuda")}, padded("left", 70, "cuda")):
         made = model.generate(**inputs, min_new_tokens=4, max_new_tokens=4)
         assert made.shape[1] == inputs["input_ids"].shape[1] + 4
+
+
+@pytest.mark.gpu
+def test_tuning_on_request_stores_a_config_for_every_size(store, monkeypatch):
+    monkeypatch.setenv("OPENGEMM_AUTOTUNE", "1")
+    monkeypatch.setattr("opengemm.tuning.selection._MOST_CANDIDATES", 2)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 128, bias=False)).to("cuda", torch.bfloat16).eval()
+    og.nn.accelerate(model, tune=True)
+    assert sorted(entry["problem"]["m"] for entry in json.loads(store.read_text())["entries"]) == list(BUCKETS)
