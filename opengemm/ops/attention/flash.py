@@ -23,7 +23,8 @@ from opengemm.ops.attention.common import (
     rounding_error,
     scale_for,
 )
-from opengemm.ops.attention.flash_kernels import flash_kernels
+from opengemm.ops.attention.flash_kernels import FlashKernel, flash_kernels
+from opengemm.ops.attention.flash_sm100 import blackwell_flash
 from opengemm.ops.attention.modded import FlashAttention
 from opengemm.ops.declared import (
     BUCKETED,
@@ -112,6 +113,10 @@ def _key_mask(keys: str) -> Input:
     return Input("key_mask", keys.removesuffix(" kv_heads head_dim"), ("bool",), optional=True)
 
 
+def _kernels(backward: bool, varlen: bool) -> list[FlashKernel]:
+    return [blackwell_flash(backward, varlen), *flash_kernels(backward, varlen)]
+
+
 def _forward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, **more: Any) -> FlashAttention:
     return _flash(
         function,
@@ -127,7 +132,7 @@ def _forward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, *
             Output("lse", lse, ("f32",), when="with_lse"),
         ],
         options=_FORWARD_OPTIONS,
-        kernels=flash_kernels(backward=False, varlen=bool(bounds)),
+        kernels=_kernels(backward=False, varlen=bool(bounds)),
         multiplications=lambda v: _scores(v) * (v.head_dim + v.value_dim),
         atol=lambda v: {"out": _weight_error(v), "lse": 1e-5},
         **more,
@@ -191,7 +196,7 @@ def flash_attn(
         score_mod, mask_mod: Torch functions, as FlexAttention takes them. See [mods](operators.md#mods).
         dropout_p: The chance that a weight is dropped. The others grow to make up for it.
         dropout_seed: Int64 `[1]`. By default it is drawn from torch's generator.
-        portable: Use the mma.sync kernel on Hopper too.
+        portable: Use the mma.sync kernel on Hopper and Blackwell too.
         with_lse: Also return the natural log-sum-exp of the scaled scores, as f32 `[batch, heads, queries]`.
         finite_lse: Give the lowest finite f32 in place of minus infinity.
         out_dtype: q's type, or f32.
@@ -297,7 +302,7 @@ def _backward(function: Any, queries: str, keys: str, lse: str, *bounds: Input, 
             Output("grad_sinks", "heads", ("f32",), when="sinks"),
         ],
         options=_OPTIONS,
-        kernels=flash_kernels(backward=True, varlen=bool(bounds)),
+        kernels=_kernels(backward=True, varlen=bool(bounds)),
         multiplications=lambda v: _scores(v) * (3 * v.head_dim + 2 * v.value_dim),
         samples=formulas.backward_inputs,
         atol=_gradient_errors,

@@ -91,6 +91,7 @@ class FlashKernel(Skeleton):
             "varlen": self.varlen,
             "count": "bounds" if self.varlen else "batch",  # the size that counts the sequences
             "hopper": self.hopper,
+            "blackwell": False,
             "mods": NO_MODS if problem.op.mods is None else problem.op.mods.context(self.backward),
             "tile_cols": tile_cols,
             "parts": 1 + (_tile_cols(problem) > _PART_COLS),
@@ -129,6 +130,9 @@ class FlashKernel(Skeleton):
             return f"one_pass needs heads of up to {_WIDEST_TOGETHER}, held_rows=128, and both steps of {step}"
         if (size := self._shared_bytes(problem, config)) > SHARED_KIB[problem.arch] * 1024:
             return f"it needs {size} bytes of shared memory, and {problem.arch} has {SHARED_KIB[problem.arch]} KiB"
+        return self._register_misfit(problem, config)
+
+    def _register_misfit(self, problem: Any, config: FlashConfig) -> str | None:
         if self._strip_registers(problem, config) + _OTHER_REGISTERS > self._usable_registers(problem, config):
             return "its strips do not fit in registers"
         return None

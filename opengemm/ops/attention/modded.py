@@ -40,6 +40,9 @@ class FlashAttention(Attention):
         batch = max(TUNED_TOKENS // call.sizes["queries"], 1)
         return dataclasses.replace(call, sizes={**call.sizes, "batch": batch})
 
+    def has_outgrown(self, problem: Any, kernel: str) -> bool:
+        return self.kernel_for(problem).name == f"{kernel}.sm100"
+
     def for_arguments(self, arguments: Mapping[str, Any]) -> tuple[Op[Any], dict[str, Any]]:
         others = {name: value for name, value in arguments.items() if name not in ("score_mod", "mask_mod")}
         if arguments.get("score_mod") is None and arguments.get("mask_mod") is None:
