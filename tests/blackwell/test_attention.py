@@ -163,7 +163,7 @@ FAULTS = {
     "dropped wait for tcgen05.st": (FORWARD, "tcgen05.wait::st.sync.aligned;", "", "race"),
     "sums never rescaled": (FORWARD, "softmax.rescale(sums);", "", "wrong"),
     "weights in another layout": (FORWARD, "16x128b.x4", "16x256b.x2", "wrong"),
-    "statistics overwritten unfenced": (BACKWARD, "        hand_over_to_tma();\n", "", "missing-fence"),
+    "statistics overwritten unfenced": (BACKWARD, "      hand_over_to_tma();\n", "", "missing-fence"),
 }
 
 
