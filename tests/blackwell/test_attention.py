@@ -9,7 +9,7 @@ import torch
 
 import opengemm as og
 from opengemm.codegen.render import JIT_ENTRY, jit_source
-from opengemm.ops.attention.flash_sm100 import BlackwellFlash
+from opengemm.ops.attention.flash_sm100 import BlackwellFlash, BlackwellFlashConfig
 from opengemm.ops.registry import OPS
 from opengemm.runtime.plan import load_plan
 from opengemm.sim import SimulationError
@@ -74,8 +74,8 @@ def device(request, monkeypatch):
     ranked = BlackwellFlash.candidates
 
     def candidates(self, problem, gpu):
-        best = ranked(self, problem, gpu)[0]
-        return [best if self.backward else dataclasses.replace(best, held_rows=request.param, packed_heads=1)]
+        forward = BlackwellFlashConfig(request.param, key_step=128, stages=2, persistent=True, polynomial=2)
+        return ranked(self, problem, gpu) if self.backward else [forward]
 
     monkeypatch.setattr(BlackwellFlash, "candidates", candidates)
     torch.manual_seed(0)
