@@ -97,10 +97,15 @@ def test_dot_is_exact(arch, instruction, name, tile, stages, transposed):
 @pytest.mark.parametrize(
     ("arch", "instruction"), [("sm_90a", r"wgmma.mma_async.*\}, \{"), ("sm_100a", r"tcgen05.mma.*\], \[")]
 )
-def test_dot_with_a_in_registers_or_tensor_memory(arch, instruction):
+@pytest.mark.parametrize(("columns", "transposed"), [(128, False), (128, True), (32, True)])
+def test_dot_with_a_in_registers_or_tensor_memory(arch, instruction, columns, transposed):
+    """With B transposed, it is attention's product of weights and values, in each of its two swizzles."""
     random = np.random.default_rng(0)
     (a, a_bytes), (b, b_bytes) = operand(random, M, K, "f16"), operand(random, N, K, "f16")
-    types, constants = ["*fp16"] * 4 + ["*fp32"], {"TILE": (128, 128, 64), "A": (K, 1, 1), "B": (K, 1)}
+    if transposed:
+        b_bytes = aligned(b_bytes.reshape(N, K, -1).swapaxes(0, 1))
+    types = ["*fp16"] * 4 + ["*fp32"]
+    constants = {"TILE": (128, columns, 64), "A": (K, 1, 1), "B": (1, N) if transposed else (K, 1)}
     for d in simulate(dot, arch, 2, types, [a_bytes, b_bytes, None, None], instruction, **constants):
         np.testing.assert_array_equal(d, -a @ b.T)
 
