@@ -26,6 +26,7 @@ EXAMPLES = {
     "sm90_fused_gate": f"--arch sm_90a --function {SUITE}:gate_and_up --shape 4096x1024 --shape 4096x1024",
     "sm100_bf16_large": "--arch sm_100a --dtype bf16 --shape 4096 4096 4096",
     "sm100_bf16_decode": "--arch sm_100a --dtype bf16 --shape 16 4096 14336 --out-dtype bf16",
+    "sm100_flash_attn": "--arch sm_100a --op flash_attn --shape 8192 8192 32 8 128 1 --set causal=true",
     "sm100_e3m2": "--arch sm_100a --dtype e3m2 --shape 2048 2048 2048",
     "sm100_nvfp4": "--arch sm_100a --dtype nvfp4 --shape 4096 4096 4096",
     "sm120_nvfp4": "--arch sm_120 --dtype nvfp4 --shape 4096 4096 4096 --out-dtype bf16",

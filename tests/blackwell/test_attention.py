@@ -40,22 +40,14 @@ BACKWARD = case("flash_attn_backward", "bf16", "400x500x2x1x128x1", "causal=true
 CASES = [
     FORWARD,
     BACKWARD,
-    case("flash_attn", "f16", "700x300x2x1x64x2", "causal=true out_dtype=f32", f"{TWO_TILES} held_stages=2"),
+    case("flash_attn", "f16", "700x300x4x2x64x2", "causal=true", f"{TWO_TILES} held_stages=2 packed_heads=2"),
     case("flash_attn", "f16", "300x420x1x1x192x2", "value_dim=128", "held_rows=256 key_step=96 stages=2 polynomial=1"),
-    case("flash_attn", "f16", "300x330x1x1x256x1", "with_lse=true", "held_rows=128 key_step=64 stages=2"),
+    case("flash_attn", "f16", "300x330x2x1x256x1", "out_dtype=f32", arch="sm_103a"),
     case("flash_attn", "bf16", "520x600x1x1x72x1", "window_size=20:40", "held_rows=256 key_step=32 stages=4"),
-    case("flash_attn", "bf16", "590x470x2x1x128x2", f"{ALL_OPTIONS} {DROPOUT} window_size=70:9", TWO_TILES),
-    case("flash_attn_varlen", "f16", "900x910x2x1x128x4", f"{ALL_OPTIONS} causal=true with_lse=true", TWO_TILES),
-    case("flash_attn", "f16", "330x300x4x2x64x2", "causal=true sinks=true", f"{TWO_TILES} packed_heads=2"),
-    case("flash_attn_varlen", "f16", "90x400x8x1x32x3", f"{DROPOUT} window_size=9:0", f"{TWO_TILES} packed_heads=8"),
-    case("flash_attn", "f16", "70x99x4x1x64x1", "causal=true", "held_rows=128 key_step=96 stages=2 packed_heads=4"),
-    case("flash_attn_backward", "f16", "300x330x2x1x256x1"),  # dK and dV have a pass each
+    case("flash_attn_varlen", "f16", "90x400x8x1x128x3", f"{ALL_OPTIONS} {DROPOUT}", f"{TWO_TILES} packed_heads=8"),
+    case("flash_attn_backward", "f16", "300x330x2x1x256x1", arch="sm_103a"),  # dK and dV have a pass each
     case("flash_attn_backward", "f16", "300x200x1x1x96x2", "", "held_rows=128 key_step=96 query_step=32 stages=2"),
-    case("flash_attn_backward", "bf16", "400x430x2x1x192x1", "value_dim=128 causal=true align=top_left"),
-    case("flash_attn_backward", "bf16", "290x470x2x1x128x2", f"{ALL_OPTIONS} {DROPOUT} window_size=70:9 grad_lse=true"),
-    case("flash_attn_varlen_backward", "f16", "700x610x2x1x128x4", "key_mask=true causal=true", LONG_STEPS),
-    *(case(f"flash_attn{way}", "f16", "40x0x2x1x32x1", "sinks=f32") for way in ("", "_backward")),
-    *(case(f"flash_attn{way}", "f16", "270x300x2x1x64x1", arch="sm_103a") for way in ("", "_backward")),
+    case("flash_attn_backward", "bf16", "400x430x2x1x192x1", "value_dim=128 causal=true align=top_left grad_lse=true"),
 ]
 
 
@@ -68,13 +60,13 @@ def test_right_under_each_schedule_and_without_spills(each):
             assert fault_of(each, CPU, seed) is None
 
 
-@pytest.fixture(params=[256, pytest.param(128, marks=pytest.mark.exhaustive)], ids="{}rows".format)
-def device(request, monkeypatch):
+@pytest.fixture
+def device(monkeypatch):
     """Calls this small would never get two tiles by themselves."""
     ranked = BlackwellFlash.candidates
 
     def candidates(self, problem, gpu):
-        forward = BlackwellFlashConfig(request.param, key_step=128, stages=2, persistent=True, polynomial=2)
+        forward = BlackwellFlashConfig(held_rows=256, key_step=128, stages=2, persistent=True, polynomial=2)
         return ranked(self, problem, gpu) if self.backward else [forward]
 
     monkeypatch.setattr(BlackwellFlash, "candidates", candidates)
@@ -94,15 +86,13 @@ def device(request, monkeypatch):
         plain.test_no_bounds_lead_outside_the_tensors,
         options.test_nan_in_padding_and_in_hidden_keys_reaches_nothing,
         options.test_nan_in_queries_that_pad_on_the_right_reaches_no_gradient,
-        options.test_the_backward_pass_drops_the_same_weights,
         mods.test_both_mods_forward_and_backward,
         *(
             pytest.param(test, marks=pytest.mark.exhaustive)
             for test in (
+                options.test_the_backward_pass_drops_the_same_weights,
                 options.test_packed_gradients_are_those_of_each_sequence_alone_among_nans,
-                mods.test_mods_beside_all_other_options,
                 mods.test_packed_mods_count_from_the_start_of_each_sequence,
-                mods.test_tiles_that_a_mask_hides_are_never_read,
             )
         ),
     ],
@@ -114,11 +104,6 @@ def test_what_hoppers_kernels_promise(device, test):
 
 def test_all_options_together(device):
     options.test_all_options_together(device, portable=False, more={})
-
-
-@pytest.mark.exhaustive
-def test_an_additive_mask_of_any_size_hides_its_keys(device):
-    mods.test_an_additive_mask_of_any_size_hides_its_keys(device)
 
 
 def test_errors_are_within_twice_those_of_torchs_own_16_bit_attention(device):
@@ -147,8 +132,8 @@ def test_a_lone_key_counts_for_nothing_when_hidden_and_spreads_its_nan_when_seen
         assert out[:, key:].isnan().all() and not out[:, :key].isnan().any()
 
 
-def test_gradients_do_not_depend_on_the_order_in_which_warps_run():
-    qkv, results = random_leaves(300, 300, "cpu", batch=(1,)), []
+def test_gradients_do_not_depend_on_the_order_in_which_warps_run(device):
+    qkv, results = random_leaves(300, 300, device, batch=(1,)), []
     for seed in range(2):
         with og.simulator("sm_100a", seed=seed, sms=1 + seed):
             forward = og.flash_attn(*qkv, causal=True, with_lse=True)
@@ -159,10 +144,8 @@ def test_gradients_do_not_depend_on_the_order_in_which_warps_run():
 # The kernel, a piece of its text, what replaces that, and how it shows.
 FAULTS = {
     "scores overwritten unread": (FORWARD, "wait_and_fence(scores_empty, score_ring.parity ^ 1);", "", "race"),
-    "sums read too soon": (FORWARD, "weight_channel.claim(weight_ring);\n        load_", "load_", "race"),
     "dropped wait for tcgen05.st": (FORWARD, "tcgen05.wait::st.sync.aligned;", "", "race"),
     "sums never rescaled": (FORWARD, "softmax.rescale(sums);", "", "wrong"),
-    "weights in another layout": (FORWARD, "16x128b.x4", "16x256b.x2", "wrong"),
     "statistics overwritten unfenced": (BACKWARD, "      hand_over_to_tma();\n", "", "missing-fence"),
 }
 

@@ -220,6 +220,10 @@ def _value_cols(problem: Any) -> int:
     return 32 * math.ceil((problem.value_dim or problem.head_dim) / 32)
 
 
+def padded_sizes(problem: Any) -> tuple[int, int]:
+    return _tile_cols(problem), _value_cols(problem)
+
+
 def tensor_core_values(problem: Any) -> dict[str, Any]:
     return {
         "scalar_access": True,  # it has no use for the skeletons' vectors

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opengemm.ops.attention.flash_kernels import FlashConfig, FlashKernel, _tile_cols, _value_cols
+from opengemm.ops.attention.flash_kernels import FlashConfig, FlashKernel, padded_sizes
 from opengemm.ops.attention.modded import TUNED_TOKENS
 from opengemm.ops.attention.mods import MODDED
 from opengemm.spec.gpu import Gpu
@@ -60,7 +60,8 @@ class BlackwellFlash(FlashKernel):
             for name in ("polynomial", "persistent", "held_stages")
             for value in self._knobs()[name]
         ]
-        return [each for each in dict.fromkeys([*list(by_tile.values())[:4], *varied]) if not self._misfit(problem, each)]
+        chosen = dict.fromkeys([*list(by_tile.values())[:4], *varied])
+        return [each for each in chosen if not self._misfit(problem, each)]
 
     def context(self, problem: Any, config: FlashConfig) -> dict[str, Any]:
         context = super().context(problem, config)
@@ -79,7 +80,7 @@ class BlackwellFlash(FlashKernel):
             "held_rows": (128,) if self.backward else (128, 256),
             "key_step": (32, 64, 96, 128),
             "query_step": (32, 64, 128) if self.backward else (0,),
-            "strip_rows": (16,),
+            "strip_rows": (16,),  # held_rows decides
             "persistent": (False, True),
             "held_stages": (1,) if self.backward else (1, 2),
             "packed_heads": (1,) if self.backward else (1, 2, 4, 8),
@@ -87,7 +88,7 @@ class BlackwellFlash(FlashKernel):
         }
 
     def _register_misfit(self, problem: Any, config: FlashConfig) -> str | None:
-        if config.held_rows > _TILE_ROWS and _value_cols(problem) > _WIDEST_FOR_TWO_TILES:
+        if config.held_rows > _TILE_ROWS and padded_sizes(problem)[1] > _WIDEST_FOR_TWO_TILES:
             return f"held_rows must be {_TILE_ROWS} for values of more than {_WIDEST_FOR_TWO_TILES} columns"
         mods = problem.op.mods
         # These read both dot products before they weigh either.
@@ -97,7 +98,7 @@ class BlackwellFlash(FlashKernel):
         return None
 
     def _passes(self, problem: Any, config: FlashConfig) -> list[_Pass]:
-        first, second = _tile_cols(problem), _value_cols(problem)
+        first, second = padded_sizes(problem)
         if not self.backward:
             return [_Pass(config.key_step, first, second)]
         of_queries, step = _Pass(config.key_step, first + second, first), config.query_step
@@ -106,7 +107,7 @@ class BlackwellFlash(FlashKernel):
         return [of_queries, _Pass(step, first, second), _Pass(step, first + second, first)]
 
     def _shared_bytes(self, problem: Any, config: FlashConfig) -> int:
-        first, second = 2 * _tile_cols(problem), 2 * _value_cols(problem)
+        first, second = (2 * cols for cols in padded_sizes(problem))
         step = max(config.key_step, config.query_step)
         held = config.held_stages * config.held_rows * (first + self.backward * second)
         streamed = step * (config.stages * first + (config.stages - self.backward) * second)
@@ -127,14 +128,14 @@ class BlackwellFlash(FlashKernel):
 
     def _step_cycles(self, problem: Any, config: Any, work: _Pass) -> float:
         tiles, scores = config.held_rows // _TILE_ROWS, config.held_rows * work.step
-        loaded = work.step * (_tile_cols(problem) + _value_cols(problem))
+        loaded = work.step * sum(padded_sizes(problem))
         read = tiles * ((_TILE_ROWS + work.step) * work.dots + work.step * work.sums)
         share = config.polynomial / 8
         weighing = scores * max((1 - share) / _EXPONENTIALS[problem.arch], 1 / _WEIGHTS + share / _POLYNOMIALS)
         # With one tile, all warps wait for TMEM at the same time.
         weighing += _TMEM_CYCLES / tiles
         multiplying = max(scores * (work.dots + work.sums) / _PRODUCTS, 2 * (read + loaded) / _SHARED_BYTES)
-        return float(max(weighing, multiplying) + weighing / 100 + _STEP_CYCLES)
+        return float(max(weighing, multiplying) + weighing / 100 + _STEP_CYCLES)  # of equals, the one with slack
 
 
 def blackwell_flash(backward: bool, varlen: bool) -> BlackwellFlash:
