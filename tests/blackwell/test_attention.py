@@ -169,7 +169,10 @@ def test_a_planted_fault_is_caught(fault):
 @pytest.mark.parametrize(
     "each, message",
     [
-        (FORWARD._replace(shape=(9, 9, 1, 1, 256, 1)), "held_rows must be 128 for values of more than 128"),
+        (
+            case("flash_attn", shape="9x9x1x1x160x1", knobs="held_rows=256 key_step=32 stages=2"),
+            "held_rows must be 128 for values of more than 128",
+        ),
         (FORWARD._replace(knobs="held_rows=256 key_step=128 stages=4"), "bytes of shared memory"),
         (FORWARD._replace(knobs="held_rows=64 key_step=64 stages=2"), r"held_rows must be one of \[128, 256\]"),
         (BACKWARD._replace(options="softcap=3"), "a query_step above 64 does not fit in registers"),
