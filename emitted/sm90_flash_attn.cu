@@ -1,13 +1,13 @@
 // flash_attn of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_flash_attn.cu -o libsm90_flash_attn.so
 //
-// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0x9aff9911 checksum=58a2542b
+// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0xf7c4d352 checksum=477967bd
 // problem: arch=sm_90a dtype=bf16 queries=8192 heads=32 kv_heads=8 head_dim=128 causal=true out=bf16 vector=8
 // call: queries=8192 keys=8192 batch=1 q_batch_stride=33554432 q_query_stride=4096 q_head_stride=128 k_batch_stride=8388608 k_key_stride=1024 k_kv_head_stride=128 v_batch_stride=8388608 v_key_stride=1024 v_kv_head_stride=128 out_batch_stride=33554432 out_query_stride=4096 out_head_stride=128 softmax_scale=0.08838834764831843
-// config: held_rows=128 key_step=176 stages=2 persistent=true
+// config: held_rows=128 key_step=160 stages=2 persistent=true held_stages=2 packed_heads=4
 
 #include "sm90_flash_attn.cuh"
-#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x9aff9911
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xf7c4d352
 #error "this file and its header were emitted for different kernels; emit the pair again"
 #endif
 
@@ -171,6 +171,7 @@ cudaError_t enqueue_with_shared(int64_t blocks, int threads, cudaStream_t stream
 //
 // To keep the tensor cores busy during the softmax, a warpgroup starts a step's scores together with the previous
 // step's product with the values, and the warpgroups take turns at starting theirs.
+// That goes on from one tile to the next: a tile's last product runs beside the first scores of the one after it.
 
 // ---- Strips ----
 //
@@ -206,6 +207,18 @@ struct Strips {
       const int c = i / 2 * 8 + i % 2;
 #pragma unroll
       for (int r = 0; r < kLaneRows; ++r) body(at(r, c), r, c);
+    }
+  }
+
+  // Sets row r to minus infinity but from c = first up to c = end. Bits make several predicates in one instruction.
+  __device__ __forceinline__ void hide_outside(int r, int first, int end) {
+    const auto bits_before = [](int c, int word) {
+      return __funnelshift_lc(~0u, 0, max((c >> 3) * 2 + min(c & 7, 2) - 32 * word, 0));
+    };
+#pragma unroll
+    for (int i = 0; i < kCols / 4; ++i) {
+      const uint32_t shown = bits_before(end, i / 32) & ~bits_before(first, i / 32);
+      if (!(shown & 1u << i % 32)) at(r, i / 2 * 8 + i % 2) = -INFINITY;
     }
   }
 };
@@ -352,7 +365,9 @@ __device__ __forceinline__ Sequence sequence_at(const Arguments& args, int numbe
 // ---- Work ----
 
 constexpr int kHeldRows = 128;  // a CTA holds these rows of one head, while the other side's pass by
-constexpr int kKeyStep = 176;
+constexpr int kPackedHeads = 4;  // or rather, it shares them among so many heads that have the same keys
+constexpr int kTileRows = kHeldRows / kPackedHeads;  // that a tile has of each head
+constexpr int kKeyStep = 160;
 constexpr int kStages = 2;
 
 // A tile's columns. Those past a head's end are zeros.
@@ -377,7 +392,7 @@ struct QueryWork {
   __device__ int start(int step) const { return sequence.keys_seen_by(held.first).first + step * kStep; }
 
   __device__ int steps() const {
-    const int end = sequence.keys_seen_by(min(held.first + kHeldRows, held.end) - 1).end;
+    const int end = sequence.keys_seen_by(min(held.first + kTileRows, held.end) - 1).end;
     return end > start(0) ? ceil_div(end - start(0), kStep) : 0;
   }
 
@@ -399,18 +414,54 @@ struct QueryWork {
   }
 };
 
-// Under the mask, tiles differ in cost. An item is one from each end of its sequence, so that all cost the same.
-constexpr int kItemRows = 2 * kHeldRows;
+// ---- Schedule ----
+//
+// The tiles lie in lines, one for each head of each sequence. CTAs that run together have the same few lines, whose
+// streamed rows then stay in L2.
 
 template <typename Work>
-__host__ __device__ int64_t items_per_head(const Arguments& args) {
+constexpr int kLinesOfHeads = Work::kHoldsKeys ? kKvHeads : kHeads / kPackedHeads;
+
+template <typename Work>
+__host__ __device__ int64_t lines_in(const Arguments& args) { return kLinesOfHeads<Work> * args.batch; }
+
+template <typename Work>
+__host__ __device__ int64_t tiles_in_line(const Arguments& args) {
   const int64_t rows = Work::kHoldsKeys ? args.keys : args.queries;
-  return ceil_div(rows, kItemRows);
+  return ceil_div(rows, kTileRows);
 }
 
+struct Item {
+  uint32_t line, tile;
+};
+
+// Under the mask, tiles differ in cost. In two laps a CTA takes opposite ones of two lines, which together always cost
+// the same. The last lines go by falling cost, so that all CTAs end together. Here a line starts with its cheapest tile.
+struct Order {
+  uint32_t lines, tiles, ctas, pairs;
+
+  __host__ __device__ Order(uint32_t lines, uint32_t tiles, uint32_t ctas = 128)
+      : lines(lines), tiles(tiles), ctas(ctas), pairs((max(lines / 2 * tiles / ctas, 1u) - 1) * ctas) {}
+
+  // The places among the last lines whose tiles are in pairs. They stay empty.
+  __host__ __device__ uint32_t gaps() const { return pairs % max(tiles, 1u) * 2; }
+
+  __device__ Item at(uint32_t place) const {
+    if (place < 2 * pairs) {
+      const uint32_t second = place / ctas % 2, pair = place / ctas / 2 * ctas + place % ctas;
+      return {pair / tiles * 2 + second, second ? pair % tiles : tiles - 1 - pair % tiles};
+    }
+    const uint32_t first = pairs / tiles * 2, rank = place - 2 * pairs;
+    const uint32_t line = first + rank % (lines - first), tile = tiles - 1 - rank / (lines - first);
+    const bool is_paired = line / 2 * tiles + (line % 2 ? tile : tiles - 1 - tile) < pairs;
+    return {is_paired ? lines : line, tile};
+  }
+};
+
 template <typename Work>
-__host__ __device__ int64_t items_in(const Arguments& args) {
-  return items_per_head<Work>(args) * (Work::kHoldsKeys ? kKvHeads : kHeads) * args.batch;
+int64_t items_in(const Arguments& args) {
+  const int64_t lines = lines_in<Work>(args), tiles = tiles_in_line<Work>(args);
+  return lines * tiles + Order(lines, tiles).gaps();
 }
 
 template <typename Work>
@@ -420,25 +471,27 @@ __device__ __forceinline__ Sequence whole_sequence(const Arguments& args, int nu
 
 template <typename Work>
 __device__ __forceinline__ Work work_at(const Sequence& sequence, int head, int tile) {
-  if (Work::kHoldsKeys) return {sequence, {sequence.key_batch, head, tile * kHeldRows, sequence.keys}};
-  return {sequence, {sequence.query_batch, head, tile * kHeldRows, sequence.queries}};
+  if (Work::kHoldsKeys) return {sequence, {sequence.key_batch, head, tile * kTileRows, sequence.keys}};
+  return {sequence, {sequence.query_batch, head, tile * kTileRows, sequence.queries}};
 }
 
-// CTAs that run together have the same few heads, whose keys and values then stay in L2.
 template <typename Work, typename Body>
 __device__ __forceinline__ void for_each_work(const Arguments& args, Body body) {
-  constexpr int kHeldHeads = Work::kHoldsKeys ? kKvHeads : kHeads;
-  const uint32_t per_head = items_per_head<Work>(args), items = items_in<Work>(args);
-  for (uint32_t index = blockIdx.x; index < items; index += gridDim.x) {
-    const int head = index / per_head % kHeldHeads;
-    const int item = index % per_head, number = index / per_head / kHeldHeads;
+  const uint32_t lines = lines_in<Work>(args), tiles = tiles_in_line<Work>(args);
+  const Order order(lines, tiles, gridDim.x);
+  const uint32_t places = lines * tiles + order.gaps();
+  for (uint32_t lap = 0; lap * gridDim.x < places; ++lap) {
+    // Every other lap goes backwards, so that the CTA with the dearest tile gets the cheapest.
+    const bool is_reversed = lap % 2 && lap * gridDim.x >= 2 * order.pairs;
+    const uint32_t place = lap * gridDim.x + (is_reversed ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    if (place >= places) break;
+    const Item item = order.at(place);
+    if (item.line == lines) continue;
+    const int head = item.line % kLinesOfHeads<Work> * kPackedHeads;
+    int tile = item.tile;
+    const int number = item.line / kLinesOfHeads<Work>;
     const Sequence sequence = whole_sequence<Work>(args, number);
-    const int rows = Work::kHoldsKeys ? sequence.keys : sequence.queries;
-    const int partner = ceil_div(rows, kHeldRows) - 1 - item;
-#pragma unroll 1
-    for (int tile = item; tile <= partner; tile += max(partner - item, 1)) {
-      body(work_at<Work>(sequence, head, tile));
-    }
+    body(work_at<Work>(sequence, head, tile));
   }
 }
 
@@ -455,10 +508,11 @@ template <typename Work>
 __device__ __forceinline__ void adjust_scores(const Arguments& args, Strips<Work::kStep>& scores, const Work& work,
                                               int step, int row) {
   if (work.sees_all(step, row)) return;
-  scores.for_each([&](float& score, int r, int c) {
+#pragma unroll
+  for (int r = 0; r < kLaneRows; ++r) {
     const Span seen = work.seen(step, row + lane_row(r));
-    if (c < seen.first || c >= seen.end) score = -INFINITY;
-  });
+    scores.hide_outside(r, seen.first, seen.end);
+  }
 }
 
 // `row` is the strip's first, within the tile.
@@ -689,17 +743,16 @@ template <uint32_t kPanelBytes>
 constexpr uint32_t kPanelStride = kPanelBytes / 16 << 16;
 
 // d = x * y^T, plus d if `accumulate`.
-__device__ __forceinline__ void mma(float (&d)[88], uint64_t x, uint64_t y, bool accumulate) {
+__device__ __forceinline__ void mma(float (&d)[80], uint64_t x, uint64_t y, bool accumulate) {
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %90, 0;"
-      "wgmma.mma_async.sync.aligned.m64n176k16.f32.bf16.bf16 {"
+      "{ .reg .pred p; setp.ne.u32 p, %82, 0;"
+      "wgmma.mma_async.sync.aligned.m64n160k16.f32.bf16.bf16 {"
       "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
       "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
       "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
       "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
-      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
-      "%80, %81, %82, %83, %84, %85, %86, %87"
-      "}, %88, %89, p, 1, 1, 0, 0; }"
+      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+      "}, %80, %81, p, 1, 1, 0, 0; }"
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
         "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
         "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
@@ -711,8 +764,7 @@ __device__ __forceinline__ void mma(float (&d)[88], uint64_t x, uint64_t y, bool
         "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]),
         "+f"(d[63]), "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]),
         "+f"(d[70]), "+f"(d[71]), "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]),
-        "+f"(d[77]), "+f"(d[78]), "+f"(d[79]), "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]),
-        "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87])
+        "+f"(d[77]), "+f"(d[78]), "+f"(d[79])
       : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
 }
 
@@ -776,10 +828,11 @@ struct alignas(1024) SharedTile {
 
 // Describes an input to TMA, which then copies one panel of a tile at a time.
 template <int kRows, int kDim>
-cudaError_t encode_input(CUtensorMap* map, Input input, int64_t batches, int64_t rows, int heads) {
+cudaError_t encode_input(CUtensorMap* map, Input input, int64_t batches, int64_t rows, int heads,
+                         int heads_in_tile = 1) {
   const auto bytes = [&](int axis) { return input.strides[axis] * int64_t{sizeof(Value)}; };
   const Matrix matrix = {input.data, rows, kDim, bytes(1), heads, bytes(2), batches, bytes(0)};
-  return encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, matrix, kRows, kPanelCols, 2 * kPanelCols);
+  return encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, matrix, kRows, kPanelCols, 2 * kPanelCols, heads_in_tile);
 }
 
 template <typename Tile>
@@ -887,14 +940,15 @@ cudaError_t enqueue_pipes(const Arguments& args, const typename Pipes::Maps& map
 
 // ---- Forward ----
 
-constexpr int kHeldStages = 1;
+constexpr int kHeldStages = 2;
+using Queries = SharedTile<kHeldRows, kHeadDim>;
 
 struct Forward {
   using Work = QueryWork;
   struct Maps {
     CUtensorMap q, k, v;
   };
-  Pipe<SharedTile<kHeldRows, kHeadDim>, kHeldStages> queries;
+  Pipe<Queries, kHeldStages> queries;
   Pipe<SharedTile<kKeyStep, kHeadDim>, kStages> keys;
   Pipe<SharedTile<kKeyStep, kValueDim>, kStages> values;
 
@@ -918,86 +972,112 @@ struct Forward {
       }
     });
   }
+};
 
-  // A warpgroup whose rows all lie beyond the sequence leaves the tensor cores to the others, and only keeps step.
-  __device__ __forceinline__ void stand_by(int steps, int consumer, Ring<kHeldStages>& query_ring,
-                                           Ring<kStages>& key_ring, Ring<kStages>& value_ring) {
-    const auto skip = [](auto& pipe, auto& ring) {
-      pipe.take(ring);
-      __syncwarp();  // or a lane could miss this lap
-      pipe.release(ring);
-    };
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      if (step == 0) skip(queries, query_ring);
-      if (step > 0) wait_for_turn(consumer), pass_turn_to((consumer + 1) % kConsumers);
-      skip(keys, key_ring);
-      if (step > 0) skip(values, value_ring);
-    }
-    if (steps > 0) skip(values, value_ring);
+// The warps that multiply. Each has a strip of the held rows, from `row` on.
+struct Consumer {
+  const Arguments& args;
+  Forward& pipes;
+  const int row;
+  Ring<kHeldStages> query_ring;
+  Ring<kStages> key_ring, value_ring;
+  // Of the open tile, whose latest weights have not yet met their values.
+  bool is_open = false;
+  Rows strip;
+  Sums sums;
+  Softmax softmax;
+  Operand<kKeyStep> weights;
+
+  __device__ int warpgroup() const { return row / 64; }
+  __device__ void pass_turn() const { pass_turn_to((warpgroup() + 1) % kConsumers); }
+
+  __device__ __forceinline__ void multiply() {
+    if (warpgroup() == kConsumers - 1) pass_turn();
+    for_each_work<Forward::Work>(args, [&](Forward::Work work) {
+      work.held.head += row / kTileRows;
+      take(work);
+    });
+    close();
+    if (warpgroup() == 0) wait_for_turn(0);  // the last one that was passed
   }
 
-  // `row` is the first of this warp's strip, within the tile.
-  __device__ __forceinline__ void multiply(const Arguments& args, int row) {
-    const float slope = slope_of(args);
-    Ring<kHeldStages> query_ring;
-    Ring<kStages> key_ring, value_ring;
-    const int consumer = row / 64;
-    if (consumer == kConsumers - 1) pass_turn_to((consumer + 1) % kConsumers);
+  __device__ __forceinline__ void take(const Forward::Work& work) {
+    const int steps = work.steps();
+    Softmax fresh;
+    if (steps == 0) {
+      Sums none = {};
+      return store_output(args, work.held, row % kTileRows, none, fresh);
+    }
 
-    for_each_work<Work>(args, [&](const Work& work) {
-      if (work.held.first + 64 * consumer >= work.held.end) {
-        return stand_by(work.steps(), consumer, query_ring, key_ring, value_ring);
-      }
-      Sums sums = {};
-      Softmax softmax;
-      const int steps = work.steps();
-      const auto weigh = [&](Strips<kKeyStep>& scores, int step) {
-        keys.release(key_ring);
-        adjust_scores(args, scores, work, step, row);
-        softmax.weigh(scores, slope);
-        // Waiting for the next keys here makes a branch. Without it, ptxas would wait for the values' product before
-        // the exponentials, and not after them.
-        pin(scores);
-        if (step + 1 < steps) keys.take(key_ring);
-      };
-      if (steps > 0) {
-        const SharedTile<kHeldRows, kHeadDim>& held = queries.take(query_ring);
-        Strips<kKeyStep> first_scores;
-        start_dots(first_scores, held, row, keys.take(key_ring));
-        finish<0>(first_scores);
-        weigh(first_scores, 0);
-        Operand<kKeyStep> weights = rounded(first_scores);
+    const Queries& held = pipes.queries.take(query_ring);
+    pipes.keys.take(key_ring);
+    if (is_open) {
+      Strips<kKeyStep> scores;
+      overlap(scores, held, [&] { weigh(scores, fresh, work, 0, steps); });
+      weights = rounded(scores);
+      store_output(args, strip, row % kTileRows, sums, softmax);
+    } else {
+      begin(held, fresh, work, steps);
+    }
+    is_open = true, strip = work.held, sums = {}, softmax = fresh;
 
 #pragma unroll 1
-        for (int step = 1; step < steps; ++step) {
-          Strips<kKeyStep> scores;
-          pin(sums), pin(weights);
-          wait_for_turn(consumer);
-          start_dots(scores, held, row, keys.slots[key_ring.slot]);
-          start_mix(sums, weights, values.take(value_ring));
-          pass_turn_to((consumer + 1) % kConsumers);
-          finish<1>(scores);
-          weigh(scores, step);
-          finish<0>(sums);
-          values.release(value_ring);
-          softmax.rescale(sums);
-          weights = rounded(scores);
-        }
+    for (int step = 1; step < steps; ++step) {
+      Strips<kKeyStep> scores;
+      overlap(scores, held, [&] { weigh(scores, softmax, work, step, steps); });
+      softmax.rescale(sums);
+      weights = rounded(scores);
+    }
+    pipes.queries.release(query_ring);
+  }
 
-        queries.release(query_ring);
-        pin(sums);
-        start_mix(sums, weights, values.take(value_ring));
-        finish<0>(sums);
-        values.release(value_ring);
-      }
-      store_output(args, work.held, row, sums, softmax);
-    });
-    if (consumer == 0) wait_for_turn(consumer);  // the last one that was passed
+  __device__ __forceinline__ void begin(const Queries& held, Softmax& fresh, const Forward::Work& work, int steps) {
+    Strips<kKeyStep> scores;
+    wait_for_turn(warpgroup());
+    start_dots(scores, held, row, pipes.keys.slots[key_ring.slot]);
+    pass_turn();
+    finish<0>(scores);
+    weigh(scores, fresh, work, 0, steps);
+    weights = rounded(scores);
+  }
+
+  // Makes the next scores, and runs `meanwhile` beside the product of the weights and their values.
+  template <typename Meanwhile>
+  __device__ __forceinline__ void overlap(Strips<kKeyStep>& scores, const Queries& held, Meanwhile meanwhile) {
+    pin(sums), pin(weights);
+    wait_for_turn(warpgroup());
+    start_dots(scores, held, row, pipes.keys.slots[key_ring.slot]);
+    start_mix(sums, weights, pipes.values.take(value_ring));
+    pass_turn();
+    finish<1>(scores);
+    meanwhile();
+    finish<0>(sums);
+    pipes.values.release(value_ring);
+  }
+
+  __device__ __forceinline__ void weigh(Strips<kKeyStep>& scores, Softmax& state, const Forward::Work& work, int step,
+                                        int steps) {
+    pipes.keys.release(key_ring);
+    adjust_scores(args, scores, work, step, row % kTileRows);
+    state.weigh(scores, slope_of(args));
+    // Waiting for the next keys here makes a branch. Without it, ptxas would wait for the values' product before the
+    // exponentials, and not after them.
+    pin(scores);
+    if (step + 1 < steps) pipes.keys.take(key_ring);
+  }
+
+  __device__ __forceinline__ void close() {
+    if (!is_open) return;
+    pin(sums);
+    start_mix(sums, weights, pipes.values.take(value_ring));
+    finish<0>(sums);
+    pipes.values.release(value_ring);
+    store_output(args, strip, row % kTileRows, sums, softmax);
+    is_open = false;
   }
 };
 
-// Warpgroup 0 is the producer, of which one thread works. Each warp of the others has a strip of the held rows.
+// Warpgroup 0 is the producer, of which one thread works.
 __global__ void __launch_bounds__(kThreads, 1)
     flash_attn_kernel(const Arguments args, const __grid_constant__ Forward::Maps maps) {
   Forward& pipes = shared_memory<Forward>();
@@ -1014,14 +1094,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (warp == 0 && elect_one()) pipes.load(args, maps);
   } else {
     take_registers<232>();
-    pipes.multiply(args, (warp - 4) * kWarpRows);
+    Consumer{args, pipes, (warp - 4) * kWarpRows}.multiply();
   }
 }
 
 cudaError_t enqueue_all(const Arguments& args, cudaStream_t stream) {
   RETURN_IF_FAILED((allow_shared_memory<flash_attn_kernel, sizeof(Forward)>()));  // encoding needs its context
   Forward::Maps maps = {};
-  RETURN_IF_FAILED((encode_input<kHeldRows, kHeadDim>(&maps.q, batched(args.q), args.batch, args.queries, kHeads)));
+  RETURN_IF_FAILED((encode_input<kTileRows, kHeadDim>(&maps.q, batched(args.q), args.batch, args.queries, kHeads,
+                                                      kHeldRows / kTileRows)));
   if (args.keys > 0) {
     RETURN_IF_FAILED(
         (encode_input<kKeyStep, kHeadDim>(&maps.k, batched(args.k), args.batch, args.keys, kKvHeads)));
