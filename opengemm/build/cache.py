@@ -60,9 +60,9 @@ def build_library(source: Source) -> Path:
     return cached(source, ".so", compile_library)
 
 
-def has_library(source: Source) -> bool:
-    """From any compiler."""
-    return _find(cache_folder(), build_key(source), ".so", None, _any) is not None
+def has_library(source: Source, toolchain: Toolchain | None = None) -> bool:
+    """By default, from any compiler."""
+    return _find(cache_folder(), build_key(source), ".so", toolchain, _any) is not None
 
 
 def build_key(source: Source) -> str:

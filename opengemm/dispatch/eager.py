@@ -186,7 +186,7 @@ def plan_for(op: Op[Any], call: Call[Any], gpu: Gpu, device: torch.device, given
     """The plan, and whether it is the one to keep using. A rehearsal gets none."""
     problem = call.problem
     if rehearsal := current_rehearsal():
-        rehearsal.calls.setdefault(problem, (op, call))
+        rehearsal.calls.setdefault((problem, op.spelling), (op, call))
         return None, False
     config = None if given is None else op.kernel_for(problem).parse_config(problem, given)
     if device.type == "cpu":

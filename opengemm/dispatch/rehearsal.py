@@ -15,7 +15,7 @@ from opengemm.spec.problem import Call, Problem
 @dataclass
 class Rehearsal:
     is_blank: bool = False  # whether the weights are memory that was never written, and should not be read
-    calls: dict[Problem, tuple[Op[Any], Call[Any]]] = field(default_factory=dict)
+    calls: dict[tuple[Problem, object], tuple[Op[Any], Call[Any]]] = field(default_factory=dict)
     recipes: dict[Any, Any] = field(default_factory=dict)  # which no real call may find
 
 

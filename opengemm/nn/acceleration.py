@@ -9,7 +9,7 @@ import torch
 from torch.nn import Module
 
 from opengemm.messages import note
-from opengemm.nn import lora, probing, rebinding
+from opengemm.nn import lora, probing, rebinding, residual_norm
 from opengemm.nn.attention import IN_F32, MultiheadAttention
 from opengemm.nn.building import build_kernels
 from opengemm.nn.linear import LinearBase
@@ -71,6 +71,7 @@ def take_all(
     _take_spared_layers(swap, report)
     _take_norms(report)
     _take_mlps(swap, report)
+    _take_residual_norms(swap, report)
     _take_attention(report)
     lora.take(report)
     transformers = sys.modules.get("transformers")
@@ -145,6 +146,15 @@ def _take_mlps(swap: Swap, report: Report) -> None:
             vars(module).update(_recipe=recipe)
         if isinstance(module, FusedMlp):
             report.take(module, f"MLP, with {module._recipe.activation or 'a generated kernel'}")
+
+
+def _take_residual_norms(swap: Swap, report: Report) -> None:
+    parts_of = probing.once_for_each_kind(lambda module: residual_norm.parts_of(module, swap.layers))
+    for module in report.names:
+        if "forward" not in vars(module) and not isinstance(module, FusedMlp) and (parts := parts_of(module)):
+            become(module, residual_norm.FusedResidualNorm)
+            vars(module).update(_parts=parts)
+            report.take(module, "residual sum, within its layer norm")
 
 
 def _take_attention(report: Report) -> None:

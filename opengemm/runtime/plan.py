@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from opengemm.build.bundles import bundled_entry
 from opengemm.build.cache import FrozenError, build_key
 from opengemm.build.loader import load_library
 from opengemm.codegen.render import JIT_ENTRY, jit_source
@@ -117,6 +118,8 @@ def load_plan(
 ) -> Plan:
     simulated = device is not None and device.type == "cpu"
     library = _simulated_library(source) if simulated else load_library(source)
+    if not simulated and hasattr(library, bundled_entry(source)):
+        name = bundled_entry(source)
     plan = bind_entry(library, source, name, op, call, takes_scalars)
     return SimulatedPlan(**vars(plan), layouts=op.layouts(call)) if simulated else plan
 

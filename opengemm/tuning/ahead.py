@@ -1,15 +1,16 @@
 """Builds kernels before they are needed, for every size at once, so that a model never waits at a new length."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, as_completed
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from opengemm.build.cache import build_library, can_compile, has_library, is_frozen
+from opengemm.build.bundles import build_bundle
+from opengemm.build.cache import can_compile, has_library, is_frozen
+from opengemm.build.toolchain import find_toolchain
 from opengemm.codegen.render import jit_source
 from opengemm.codegen.source import Source
 from opengemm.environment import switch
@@ -22,6 +23,10 @@ from opengemm.tuning.tuner import compilers
 
 Calls = Iterable[tuple[Op[Any], Call[Any]]]
 
+Job = TypeVar("Job")
+Built = TypeVar("Built")
+
+_BUNDLED = 4  # more would save little, and leave cores idle at the end
 _serves_models = False
 
 
@@ -46,24 +51,41 @@ def at_every_size(calls: Calls) -> Calls:
     seen = set()
     for op, call in calls:
         for problem in (call.problem, *op.in_other_buckets(call.problem)):
-            if problem not in seen:
-                seen.add(problem)
+            if (problem, op.spelling) not in seen:
+                seen.add((problem, op.spelling))
                 yield op, replace(call, problem=problem)
 
 
 def build_ahead(calls: Calls, gpu: Gpu) -> list[str]:
     """Returns the sources' digests. A build that fails is reported by the call that needs it."""
-    sources = (jit_source(op, call, untuned_config(op, call.problem, gpu)) for op, call in at_every_size(calls))
-    return list(build_together(sources, build_library))
+    digests: dict[str, None] = {}
+
+    def bundles() -> Iterator[tuple[Source, ...]]:
+        waiting: list[Source] = []
+        for op, call in at_every_size(calls):
+            source = jit_source(op, call, untuned_config(op, call.problem, gpu))
+            if source.digest not in digests and not has_library(source, find_toolchain(gpu.arch)):
+                if op.compiles_slowly or not source.is_ours:
+                    yield (source,)
+                else:
+                    waiting.append(source)
+            digests[source.digest] = None
+            if len(waiting) == _BUNDLED:
+                yield tuple(waiting)
+                waiting.clear()
+        yield from [tuple(waiting)] * bool(waiting)
+
+    build_together(((each[0].digest, each) for each in bundles()), build_bundle)
+    return list(digests)
 
 
-def build_together(sources: Iterable[Source], build: Callable[[Source], Path]) -> Mapping[str, Future[Path]]:
-    """On all cores, by digest. Unless frozen, the first failure cancels those that have not begun."""
-    builds: dict[str, Future[Path]] = {}
+def build_together(jobs: Iterable[tuple[str, Job]], build: Callable[[Job], Built]) -> Mapping[str, Future[Built]]:
+    """On all cores, once for each key. Unless frozen, the first failure cancels those that have not begun."""
+    builds: dict[str, Future[Built]] = {}
     with compilers() as pool:
-        for source in sources:  # the first are compiled while the others are written
-            if source.digest not in builds:
-                builds[source.digest] = pool.submit(build, source)
+        for key, job in jobs:  # the first are compiled while the others are written
+            if key not in builds:
+                builds[key] = pool.submit(build, job)
         # disable=None shows the bar on a terminal only.
         options: dict[str, Any] = {"leave": False, "file": sys.stderr, "disable": None, "delay": 0.5}
         for each in tqdm(as_completed(builds.values()), "[opengemm] building", len(builds), **options):

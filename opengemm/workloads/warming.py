@@ -117,7 +117,7 @@ def wanted_by_shipped_configs(arch: str | None) -> list[Wanted]:
 
 def build_all(wanted: Sequence[Wanted]) -> list[WarmKernel]:
     sources = [each.source() for each in wanted]
-    builds = build_together(sources, _build_in_cache)
+    builds = build_together(((each.digest, each) for each in sources), _build_in_cache)
     for build in builds.values():
         if not is_frozen() and not build.cancelled():
             build.result()

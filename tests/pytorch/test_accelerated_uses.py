@@ -11,6 +11,7 @@ import transformers
 import opengemm as og
 from opengemm.nn.hugging_face.step import idle_steps
 from opengemm.nn.mlp import FusedMlp
+from opengemm.nn.norm import LayerNorm
 from tests.pytorch.families import Trio, given, gradients, padded, tiny, tokens
 
 pytestmark = pytest.mark.filterwarnings("error::opengemm.messages.OpenGemmWarning")
@@ -250,3 +251,17 @@ def test_only_plain_lora_is_added_inside_a_product(options, quick_device, monkey
     monkeypatch.setattr("opengemm.nn.lora.gemm", lambda *x, **y: sums.append("c" in y) or og.gemm(*x, **y))
     trio.assert_agree(lambda model: trained(model, quick_device))
     assert sum(sums) == (0 if "use_dora" in options else 7)
+
+
+def test_an_encoders_residual_sums_go_into_its_norms_unless_a_hook_would_miss_them(quick_device, monkeypatch):
+    trio, seen = Trio(tiny("bert", num_hidden_layers=1), quick_device), []
+    inputs, forward = padded("right", device=quick_device), LayerNorm.forward
+    monkeypatch.setattr(LayerNorm, "forward", lambda self, x: seen.append(self) or forward(self, x))
+    norms = [each for each in trio.ours.modules() if isinstance(each, LayerNorm)]
+    with torch.no_grad():
+        trio.assert_agree(lambda model: model(**inputs)[0][inputs["attention_mask"] == 1])
+        assert len(set(norms) - set(seen)) == 2
+        for each in norms:
+            each.register_forward_hook(lambda *_: None)
+        trio.ours(**inputs)
+    assert set(norms) == set(seen)

@@ -28,13 +28,14 @@ def built(monkeypatch, tmp_path):
     """The digests of the sources that are sent to the compiler."""
     digests = []
 
-    def build(source):
-        digests.append(source.digest)
-        (cache_folder() / source.digest).mkdir(parents=True, exist_ok=True)
-        (cache_folder() / source.digest / "library.so").touch()
+    def build(sources):
+        for source in sources:
+            digests.append(source.digest)
+            (cache_folder() / source.digest).mkdir(parents=True, exist_ok=True)
+            (cache_folder() / source.digest / "library.so").touch()
 
     monkeypatch.setenv("OPENGEMM_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(ahead, "build_library", build)
+    monkeypatch.setattr(ahead, "build_bundle", build)
     with og.simulator("sm_90a"):
         yield digests
 
@@ -50,7 +51,7 @@ def missed(model, digests, training):
         for inputs in (padded("right", 100), {"input_ids": tokens(1, 33)}) if training else ():
             model.train()(**inputs, labels=inputs["input_ids"]).loss.backward()
     assert len(uses.calls) > 20
-    sources = {x: jit_source(op, call, untuned_config(op, x, GPU)) for x, (op, call) in uses.calls.items()}
+    sources = {x: jit_source(op, call, untuned_config(op, x, GPU)) for (x, _), (op, call) in uses.calls.items()}
     return [problem for problem, source in sources.items() if source.digest not in digests]
 
 

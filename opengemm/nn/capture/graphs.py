@@ -14,13 +14,13 @@ def captured(function: Callable[[], None], device: torch.device) -> Callable[[],
         return function
     graph = torch.cuda.CUDAGraph()
     try:
-        # The outer stream is restored even if the capture fails. Other threads may go on using the GPU.
-        with (
-            torch.cuda.device(device),
-            torch.cuda.stream(torch.cuda.current_stream()),
-            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
-        ):
-            function()
+        # torch.cuda.graph would first wait for the GPU and empty the allocator's cache, which is slow.
+        with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(capture_error_mode="thread_local")  # other threads may go on using the GPU
+            try:
+                function()
+            finally:
+                graph.capture_end()
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:

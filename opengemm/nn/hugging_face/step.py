@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from opengemm.dispatch.rehearsal import current_rehearsal
+from opengemm.dispatch.rehearsal import current_rehearsal, rehearsing
 from opengemm.messages import warn_once
 from opengemm.nn.capture.graphs import captured
 from opengemm.nn.capture.joining import find_siblings, joined
@@ -72,7 +72,8 @@ class Step:
 
     def prepare(self, model: Module) -> None:
         """Records and captures the step. Its state is then as it was."""
-        with recording_lock:
+        # Most kernels of the model's own code are about to be joined or merged, so none is built or launched.
+        with recording_lock, rehearsing(getattr(current_rehearsal(), "is_blank", False)):
             with self._undone():
                 siblings = find_siblings(model, functools.partial(self._in_python, model))
             settings = [settings_of(each) for each in model.modules()]

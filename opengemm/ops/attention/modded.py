@@ -25,6 +25,8 @@ _SIDE_OF_COMPUTED_AXES = 64  # of such a table, but for one axis that any differ
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class FlashAttention(Attention):
+    compiles_slowly = True
+
     mods: Mods | None = None
     plain: "FlashAttention | None" = None  # the one without them
 

@@ -214,6 +214,7 @@ class Code:
             if node.attrs[0] in COMBINERS:
                 scope.lines.append(_accumulate(name, node.attrs[0], texts[node.args[0]]))
             else:
+                outer.lines += self._foresee(name, node.args[0], cols)
                 terms = scope.names.new("terms")
                 before.append(f"Vector<float, {vector}> {terms};")
                 scope.lines.append(f"{terms}[i] = {texts[node.args[0]].code};")
@@ -251,6 +252,13 @@ class Code:
             most = _MESSAGE_BYTES // (dtype.itemsize if is_plain else 8)
             groups = (names[first : first + most] for first in range(0, len(names), most))
             self._scope.lines += [f"reduce_across_row({functor}(), {', '.join(group)});" for group in groups]
+
+    def _foresee(self, exponentials: str, operand: Node, cols: int) -> list[str]:
+        """Finds a thread's peak first, if the terms are a long kept row. Else ptxas would put its last loads off."""
+        found = operand.op == "load" and run_of(operand.attrs[0], operand.attrs[1], cols, self._vector)
+        if not (self._hides and found and found[0] in self._kept and found[0].step == 1):
+            return []
+        return _each_place(cols, [f"{exponentials}.foresee(unpack(fresh(kept.{self._kept[found[0]]}[at.slot])));"])
 
     def _read(self, leaves: Sequence[Node], cols: int, scope: Scope) -> list[str]:
         """Makes a pass's leaves known, and returns the statements that unpack them."""

@@ -67,6 +67,7 @@ class Stage(Generated[P]):
 
     def __init__(self, body: Body, symbols: Mapping[str, int], call: Call[P], prefix: str = "") -> None:
         self.body, self._symbols, self._call, self._prefix = body, symbols, call, prefix
+        self.spelling = body
         self._names = {buffer: prefix + buffer.name for buffer in (*body.loaded, *body.written)}
         self.outputs = tuple(self._names[buffer] for buffer in body.written)
         self.may_need_positives = has_partial_functions(body.nodes)

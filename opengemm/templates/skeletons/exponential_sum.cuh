@@ -5,6 +5,13 @@ struct ExponentialSum {
 
   __device__ float relative_to(float greater) const { return sum * two_to_the((peak - greater) * kLog2E); }
 
+  // Before anything is added.
+  template <int kWidth>
+  __device__ void foresee(const Vector<float, kWidth>& terms) {
+    for (const float term : terms.values) peak = fmaxf(peak, term);
+    peak = fminf(peak, FLT_MAX);
+  }
+
   template <int kWidth>
   __device__ void add(const Vector<float, kWidth>& terms) {
     float greatest = peak;

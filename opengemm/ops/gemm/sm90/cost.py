@@ -69,6 +69,7 @@ _USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120
 _INPUT_CYCLES, _ACTIVATION_CYCLES = 0.04, 0.12
 _DECODE_CYCLES = _INSTRUCTION_CYCLES = 0.0105
 _DECODE_CYCLES_BESIDE_WGMMA = 0.017  # from the time of a step of int4, on an H200
+_GATHER_CYCLES = 7  # for 128 bytes, on an H200
 _MMA_SYNC_CYCLES = 1 / 1365  # per product; it does not overlap decoding
 _CROWDING = 1.25  # CTAs that start early take whatever room is free, and double up although other SMs have none
 _LONE_WARP = 1.25  # with one warp to a scheduler, latency shows
@@ -156,6 +157,7 @@ def _step(problem: GemmProblem, config: HopperConfig, rates: Rates, busy_sms: fl
         (shared_bytes + stage_bytes(problem, config)) / rates.shared_bytes,
         (rows_of_a * STEP_BYTES + b_bytes) / rates.sm_load_bytes,
         l2_bytes * busy_sms / rates.l2_bytes,
+        rows_of_a * _GATHER_CYCLES * problem.gathers,
         rates.load_latency / max(config.stages - stages_in_use, 0.5),
     )
 

@@ -28,7 +28,7 @@ class Registers(NamedTuple):
 
 
 _REGISTERS = {2: Registers(40, 232, 168), 3: Registers(32, 160, 128)}  # by the number of consumers
-_GATHERING_ALONG_K = Registers(56, 224, 168)  # the producer then finds new tokens in every step
+_GATHERING = Registers(56, 224, 168)  # a spill would wait behind the copies
 
 
 class HopperGemm(Kernel[GemmProblem, HopperConfig]):
@@ -82,5 +82,5 @@ def _moved_registers(problem: GemmProblem, config: HopperConfig) -> Registers | 
     needed += _DECODED_OPERAND_REGISTERS * config.wgmma
     if config.multipliers != 2:
         return _REGISTERS.get(config.multipliers)
-    moved = _GATHERING_ALONG_K if problem.gathers and problem.dynamic_k else _REGISTERS[2]
+    moved = _GATHERING if problem.gathers else _REGISTERS[2]
     return moved if needed > _ACCUMULATORS_AT_LAUNCH else None

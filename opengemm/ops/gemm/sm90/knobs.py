@@ -181,7 +181,7 @@ def _widths_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
 
 def _room_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     tiling, by_tma = Tiling.of(config), stores_by_tma(problem, config.swap_ab)
-    lean = by_tma and problem.out_order == "row" and config.split_k == 1 and not problem.grouped
+    lean = by_tma and problem.out_order == "row" and config.split_k == 1 and not (problem.grouped or problem.gathers)
     limits = [
         (accumulator_registers(problem, config), _MOST_ACCUMULATORS if lean else _MOST_ACCUMULATORS_BESIDE_ADDRESSES)
     ]
