@@ -28,12 +28,15 @@ def test_more_sequences_and_heads_than_a_grids_second_axis_holds(sequences, head
     assert torch.equal(og.paged_attn_decode(q[:, 0], *caches, bounds[:-1, None], bounds.diff()), v[:, 0])
 
 
-def test_no_matrix_of_scores_is_stored():
+@pytest.mark.parametrize(("one_pass", "tensors"), [(False, 4), (True, 6)])
+def test_no_matrix_of_scores_is_stored(one_pass, tensors):
+    """The result and three gradients; and in one pass, the f32 sums of grad_q."""
+    config = {"held_rows": 128, "key_step": 64, "query_step": 64, "stages": 2, "one_pass": one_pass}
     qkv = random_qkv(65536, 65536, "cuda", heads=(1, 1), head_dim=128)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    og.flash_attn_backward(qkv[0], *qkv, *og.flash_attn(*qkv, with_lse=True))
-    assert torch.cuda.max_memory_allocated() - before < 5 * qkv[0].nbytes
+    og.flash_attn_backward(qkv[0], *qkv, *og.flash_attn(*qkv, with_lse=True), config=config)
+    assert torch.cuda.max_memory_allocated() - before < (tensors + 1) * qkv[0].nbytes
 
 
 def test_offsets_past_two_to_the_31():
