@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from opengemm.build.bundles import build_bundle
-from opengemm.build.cache import can_compile, has_library, is_frozen
+from opengemm.build.cache import can_compile, has_library, is_frozen, parallel_builds
 from opengemm.build.toolchain import find_toolchain
 from opengemm.codegen.render import jit_source
 from opengemm.codegen.source import Source
@@ -65,7 +65,7 @@ def build_ahead(calls: Calls, gpu: Gpu) -> list[str]:
         for op, call in at_every_size(calls):
             source = jit_source(op, call, untuned_config(op, call.problem, gpu))
             if source.digest not in digests and not has_library(source, find_toolchain(gpu.arch)):
-                if op.compiles_slowly or not source.is_ours:
+                if op.compiles_slowly or not source.is_ours or len(digests) < parallel_builds():  # cores are idle
                     yield (source,)
                 else:
                     waiting.append(source)
@@ -73,7 +73,7 @@ def build_ahead(calls: Calls, gpu: Gpu) -> list[str]:
             if len(waiting) == _BUNDLED:
                 yield tuple(waiting)
                 waiting.clear()
-        yield from [tuple(waiting)] * bool(waiting)
+        yield from ((source,) for source in waiting)
 
     build_together(((each[0].digest, each) for each in bundles()), build_bundle)
     return list(digests)

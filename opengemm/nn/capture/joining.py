@@ -18,13 +18,15 @@ from opengemm.dispatch.rehearsal import current_rehearsal
 from opengemm.nn import probing
 from opengemm.nn.linear import LinearBase
 
+Siblings = list[list[LinearBase]]
+
 _BY_ROW = {"weight", "bias", "weight_codes", "weight_scales", "weight_factors"}
 _FLOAT_ROWS, _CODED_ROWS = 16, 128  # which keep results aligned, and scales in whole blocks
 
 _wholes: "weakref.WeakValueDictionary[tuple[torch.device, int], torch.UntypedStorage]" = weakref.WeakValueDictionary()
 
 
-def find_siblings(model: Module, run: Callable[[], object]) -> list[list[LinearBase]]:
+def find_siblings(model: Module, run: Callable[[], object]) -> Siblings:
     """The groups of layers that can be joined, and to which `run` gives one tensor."""
     groups: dict[tuple[Any, ...], list[LinearBase]] = {}
     inputs: dict[LinearBase, Tensor] = {}  # which keeps their ids their own

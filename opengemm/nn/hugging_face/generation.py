@@ -213,7 +213,7 @@ class _Loop:
     def _new_step(self, state: State, chooser: Chooser) -> Step:
         step = Step(state, self._capacity(), chooser, self._first_logits.shape[1], self._holds_processors)
         step.load(state)
-        step.prepare(self._model)
+        step.prepare(self._model, self._idle.siblings)
         with recording_lock:
             self._fingerprint = fingerprint_of(self._model, state.mask.device)  # weights may have been moved
         return step

@@ -14,7 +14,7 @@ from torch.nn import Module
 from opengemm.dispatch.rehearsal import current_rehearsal, rehearsing
 from opengemm.messages import warn_once
 from opengemm.nn.capture.graphs import captured
-from opengemm.nn.capture.joining import find_siblings, joined
+from opengemm.nn.capture.joining import Siblings, find_siblings, joined
 from opengemm.nn.capture.merging import merged
 from opengemm.nn.capture.recording import CannotReplay, Operation, record, replay
 from opengemm.nn.hugging_face.cache import Entries, FixedCache
@@ -54,6 +54,7 @@ class Step:
         self._inputs = {name: x.clone() if isinstance(x, Tensor) else x for name, x in state.inputs.items()}
         self.logits = state.mask.new_empty(len(state.mask), vocab, dtype=torch.float32)
         self.nbytes = sum(x.nbytes for pair in self.cache.entries(0, capacity) for x in pair)
+        self.siblings: Siblings | None = None
         self.operations: list[Operation] | None = None
         self._launch: Callable[[], None] | None = None
 
@@ -70,12 +71,14 @@ class Step:
     def run(self, model: Module) -> None:
         self._launch() if self._launch else self._in_python(model)
 
-    def prepare(self, model: Module) -> None:
-        """Records and captures the step. Its state is then as it was."""
+    def prepare(self, model: Module, siblings: Siblings | None) -> None:
+        """Records and captures the step. Its state is then as it was. An earlier step may have found the siblings."""
         # Most kernels of the model's own code are about to be joined or merged, so none is built or launched.
         with recording_lock, rehearsing(getattr(current_rehearsal(), "is_blank", False)):
-            with self._undone():
-                siblings = find_siblings(model, functools.partial(self._in_python, model))
+            if siblings is None:
+                with self._undone():
+                    siblings = find_siblings(model, functools.partial(self._in_python, model))
+            self.siblings = siblings
             settings = [settings_of(each) for each in model.modules()]
             try:
                 try:
@@ -131,6 +134,7 @@ class IdleSteps:
     def __init__(self) -> None:
         self._steps: list[tuple[Hashable, Step]] = []
         self._fingerprint: object = None
+        self.siblings: Siblings | None = None
         self._lock = threading.Lock()
 
     def take(self, key: Hashable, capacity: int, fingerprint: object) -> Step | None:
@@ -149,11 +153,11 @@ class IdleSteps:
             older = self._steps[-_MOST_IDLE_STEPS:]
             while sum(each.nbytes for _, each in older) > _MOST_IDLE_BYTES:
                 del older[0]
-            self._steps = [*older, (key, step)]
+            self._steps, self.siblings = [*older, (key, step)], step.siblings
 
     def _expire(self, fingerprint: object) -> None:
         if fingerprint != self._fingerprint:
-            self._steps, self._fingerprint = [], fingerprint
+            self._steps, self.siblings, self._fingerprint = [], None, fingerprint
 
 
 idle_steps: "weakref.WeakKeyDictionary[Module, IdleSteps]" = weakref.WeakKeyDictionary()

@@ -55,8 +55,9 @@ class FlashKernel(Skeleton):
     def candidates(self, problem: Any, gpu: Gpu) -> list[FlashConfig]:
         knobs = self._knobs()
         every = (FlashConfig(**dict(zip(knobs, each, strict=True))) for each in itertools.product(*knobs.values()))
-        # Packed sequences differ in cost, which the GPU's own scheduler evens out.
-        fitting = (each for each in every if each.persistent == (self.hopper and not self.varlen))
+        # Packed sequences and a mask's tiles differ in cost, which the GPU's own scheduler evens out.
+        is_persistent = self.hopper and not (self.varlen or _has_mask_mod(problem))
+        fitting = (each for each in every if each.persistent == is_persistent)
         costs = {each: self._cost(problem, each, gpu) for each in fitting if not self._misfit(problem, each)}
         ranked = sorted(costs, key=costs.__getitem__)
         if self.hopper and not self.backward and problem.queries <= _LONGEST_SHORT:

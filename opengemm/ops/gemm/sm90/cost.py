@@ -69,7 +69,7 @@ _USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120
 _INPUT_CYCLES, _ACTIVATION_CYCLES = 0.04, 0.12
 _DECODE_CYCLES = _INSTRUCTION_CYCLES = 0.0105
 _DECODE_CYCLES_BESIDE_WGMMA = 0.017  # from the time of a step of int4, on an H200
-_GATHER_CYCLES = 7  # for 128 bytes, on an H200
+_GATHER_CYCLES, _GATHER_STALL = 7, 170  # for 128 bytes, and for a step whose tokens are gathered; on an H200
 _MMA_SYNC_CYCLES = 1 / 1365  # per product; it does not overlap decoding
 _CROWDING = 1.25  # CTAs that start early take whatever room is free, and double up although other SMs have none
 _LONE_WARP = 1.25  # with one warp to a scheduler, latency shows
@@ -147,6 +147,7 @@ def _step(problem: GemmProblem, config: HopperConfig, rates: Rates, busy_sms: fl
     else:
         takes_turns = config.multipliers == 1 or config.alternate
         tensor_cores = slabs * 2 * cols + rates.lone_warpgroup_per_step * takes_turns
+        tensor_cores += _GATHER_STALL * problem.gathers
         if promotes(problem):
             exposed = 4 if takes_turns else 1.5 - config.multipliers / 4
             tensor_cores += slabs * cols / 2 * rates.promotion_per_register * exposed

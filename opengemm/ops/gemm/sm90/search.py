@@ -1,5 +1,6 @@
 """The Hopper configs worth trying for a problem."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -42,7 +43,7 @@ _PREFETCHED_KIB = (32, 64)
 _FUSED_PREFETCHED_KIB = (16, 32)
 _MOST_ROWS_TO_PREFETCH = 1024  # beyond these, the gap between two kernels is lost in the rest
 _FEWEST_ROWS_THAT_VARY = 128  # with fewer, reading B takes the time
-_RANKED_AGAIN, _TOLERATED_INSIDE = 64, 1.03
+_RANKED_AGAIN, _TOLERATED_INSIDE = 40, 1.03
 _SAME_TILE_PENALTY = 0.025  # the model errs alike for configs of one tile, so other tiles go before its third or fourth
 
 
@@ -63,15 +64,16 @@ def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
         family = by_estimate(valid(_with_prefetch(problem, [tile, *_variants(problem, tile)], sms)))
         ranked += [(cycles * (1 + _SAME_TILE_PENALTY * place), config) for place, (cycles, config) in enumerate(family)]
     ranked.sort(key=lambda pair: pair[0])
-    return _for_whole_bucket(problem, [(cycles, _with_widths(problem, config)) for cycles, config in ranked], sms)
-
-
-def _for_whole_bucket(problem: GemmProblem, ranked: list[tuple[float, HopperConfig]], sms: int) -> list[HopperConfig]:
-    """The tuner times a config at its bucket's end, so it gets only those that suit the rest of the bucket too."""
     if problem.m <= _FEWEST_ROWS_THAT_VARY or problem.batch or problem.dynamic_k:
-        return [config for _, config in ranked]
-    inside = {config: share_inside_bucket(problem, config, sms) for _, config in ranked[:_RANKED_AGAIN]}
-    configs = [config for _, config in sorted(ranked[:_RANKED_AGAIN], key=lambda x: x[0] * inside[x[1]] ** 0.5)]
+        return [_with_widths(problem, config) for _, config in ranked]
+    return _for_whole_bucket(problem, {_with_widths(problem, x): cycles for cycles, x in ranked[:_RANKED_AGAIN]}, sms)
+
+
+def _for_whole_bucket(problem: GemmProblem, cycles: dict[HopperConfig, float], sms: int) -> list[HopperConfig]:
+    """The tuner times a config at its bucket's end, so it gets only those that suit the rest of the bucket too."""
+    share_of = functools.cache(functools.partial(share_inside_bucket, problem, sms=sms))
+    inside = {config: share_of(replace(config, prefetch=0)) for config in cycles}
+    configs = sorted(cycles, key=lambda config: cycles[config] * inside[config] ** 0.5)
     return [config for config in configs if inside[config] <= _TOLERATED_INSIDE * inside[configs[0]]]
 
 
