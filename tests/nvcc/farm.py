@@ -60,12 +60,16 @@ class LoggingJudge:
         return [float(self.count)]
 
 
+def run_two_ranks(restarts, *program):
+    store = loopback_store()
+    flags = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {store.port} --max-restarts {restarts}"
+    torch.distributed.run.main([*flags.split(), *program])
+
+
 if __name__ == "__main__":
     role, *words = sys.argv[1:]
     if role == "torchrun":
-        store = loopback_store()
-        flags = f"--nproc-per-node 2 --master-addr 127.0.0.1 --master-port {store.port} --max-restarts {words[0]}"
-        torch.distributed.run.main([*flags.split(), "-m", "tests.nvcc.farm", "rank", *words[1:]])
+        run_two_ranks(words[0], "-m", "tests.nvcc.farm", "rank", *words[1:])
     else:
         # As if each had a machine of its own, with no shared disk.
         os.environ["OPENGEMM_CONFIGS"] += f"/{os.environ['RANK']}"
