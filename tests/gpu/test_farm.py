@@ -1,5 +1,6 @@
 """A real sweep under torchrun, by two ranks that share the GPU."""
 
+import contextlib
 import json
 import os
 import signal
@@ -18,12 +19,18 @@ def stored(store):
     return json.loads(store.read_text())["entries"] if store.exists() else []
 
 
+def children_of(parent):
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):  # it has ended meanwhile
+            if f"\nPPid:\t{parent}\n" in status.read_text():
+                yield int(status.parent.name)
+
+
 def test_a_sweep_ends_whole_although_a_rank_is_killed(store):
     words = [ROOT / "scripts" / "tune.py", "--dtype=bf16", "--candidates=3", *(f"--shape=64x{n}x320" for n in WIDTHS)]
     with subprocess.Popen([sys.executable, "-c", LAUNCHER, "1", *words]) as job:
         while not stored(store) and job.poll() is None:
             time.sleep(0.05)
-        *_, rank = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
-        os.kill(int(rank), signal.SIGKILL)
+        os.kill(max(children_of(job.pid)), signal.SIGKILL)
         assert len(stored(store)) < len(WIDTHS)
     assert job.returncode == 0 and sorted(entry["problem"]["n"] for entry in stored(store)) == WIDTHS
