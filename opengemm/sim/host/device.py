@@ -30,6 +30,7 @@ class Device:
     block_z: int = 64
     grid_x: int = 2**31 - 1
     grid_yz: int = 65535
+    usable_sms: tuple[int, ...] = ()  # by clusters of 1, 2, ... CTAs, each of which lies within one group of SMs
     present: int = 1  # the answer for every optional feature
 
 
@@ -141,7 +142,8 @@ class Kernel:
 
     def sites(self, request: Request) -> int:
         """However few SMs the device pretends to have, one cluster fits."""
-        return max(1, self.device.sms // math.prod(self.cluster_shape(request)))
+        size, usable = math.prod(self.cluster_shape(request)), self.device.usable_sms
+        return max(1, (usable[size - 1] if size <= len(usable) else self.device.sms) // size)
 
     def accept(self, request: Request) -> Launch:
         device, grid, block = self.device, request.grid, request.block

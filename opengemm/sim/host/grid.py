@@ -36,6 +36,8 @@ class Grid:
         program = native.opengemm_decode(_encoded(self._program.listing))
         run = program and native.opengemm_start(program, launch)
         try:
+            if run:
+                self._prepare(run)
             while run and report.is_running:
                 native.opengemm_advance(run, steps, report)
                 if report.is_running:
@@ -50,6 +52,9 @@ class Grid:
         finally:
             native.opengemm_finish(run)
             native.opengemm_forget(program)
+
+    def _prepare(self, run: int) -> None:
+        """For a subclass, before the first step."""
 
     def _native_launch(self, memory: GlobalMemory, parameters: Memory, variables: Sequence[int]) -> NativeLaunch:
         settings = self._settings

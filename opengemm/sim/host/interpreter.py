@@ -1,4 +1,4 @@
-"""Builds and loads the interpreter, which is the C++ in machine/ and instructions/."""
+"""Builds and loads the interpreter, which is the C++ in machine/, instructions/ and timing/."""
 
 import ctypes
 import functools
@@ -18,6 +18,7 @@ from opengemm.build.toolchain import Toolchain, ToolchainError
 from opengemm.codegen.source import Source
 
 _PACKAGE = Path(__file__).parent.parent
+_FOLDERS = ("machine", "instructions", "timing")
 _ANY_ARCH = "sm_80"  # it has no device code, and every nvcc knows this one
 _UNITS = 4  # each parses the headers again, and they compile side by side
 _COMPILE = "-Xcompiler=-O2,-ftree-vectorize,-fno-math-errno,-fno-trapping-math,-fPIC,-fvisibility=hidden"
@@ -25,20 +26,20 @@ _WITH_AVX2 = ",-mavx2,-mfma,-mbmi,-mbmi2"
 _LINK = ("-shared", "-cudart=none", "-cudadevrt=none", "-nodlink", "-Xcompiler=-fPIC")
 
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
 # These three are laid out as in machine/grid.h and machine/entries.cpp.
 class NativeBuffer(ctypes.Structure):
-    _fields_ = (("name", c_char_p), *_fields(c_void_p, "data tags"), *_fields(c_int64, "size is_read_only"))
+    _fields_ = (("name", c_char_p), *fields(c_void_p, "data tags"), *fields(c_int64, "size is_read_only"))
 
 
 class NativeLaunch(ctypes.Structure):
     _fields_ = (
-        *_fields(c_int64 * 3, "grid block cluster"),
-        *_fields(c_int64, "has_clusters shared_bytes overlaps sites clusters_per_site registers"),
-        *_fields(c_int64, "seed completion strict most_barren_steps"),
+        *fields(c_int64 * 3, "grid block cluster"),
+        *fields(c_int64, "has_clusters shared_bytes overlaps sites clusters_per_site registers"),
+        *fields(c_int64, "seed completion strict most_barren_steps"),
         ("parameters", c_void_p),
         ("variables", POINTER(ctypes.c_uint64)),
         ("buffers", POINTER(NativeBuffer)),
@@ -49,10 +50,10 @@ class NativeLaunch(ctypes.Structure):
 
 class Report(ctypes.Structure):
     _fields_ = (
-        *_fields(c_int64, "is_running work unstarted_clusters"),
+        *fields(c_int64, "is_running work unstarted_clusters"),
         ("written", c_double),
-        *_fields(c_char_p, "origins kind problem"),
-        *_fields(c_int64, "op warp"),
+        *fields(c_char_p, "origins kind problem"),
+        *fields(c_int64, "op warp"),
         ("cta", c_int64 * 3),
     )
 
@@ -63,6 +64,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "opengemm_start": (c_void_p, c_void_p, POINTER(NativeLaunch)),
     "opengemm_advance": (None, c_void_p, c_int64, POINTER(Report)),
     "opengemm_finish": (None, c_void_p),
+    "opengemm_record": (c_void_p, c_void_p),
+    "opengemm_describe": (None, c_void_p, c_void_p),
+    "opengemm_replay": (c_char_p, c_void_p, c_void_p, c_void_p, c_void_p),
+    "opengemm_discard": (None, c_void_p),
 }
 
 
@@ -85,7 +90,7 @@ def interpreter() -> ctypes.CDLL:
 
 
 def _units() -> list[Source]:
-    paths = sorted(path for folder in ("machine", "instructions") for path in (_PACKAGE / folder).glob("*.[ch]*"))
+    paths = sorted(path for folder in _FOLDERS for path in (_PACKAGE / folder).glob("*.[ch]*"))
     texts = {path.name: path.read_text() for path in paths}
     files = [name for name in texts if name.endswith(".cpp")]
     flags = (_COMPILE + _WITH_AVX2 * torch.backends.cpu.get_cpu_capability().startswith("AVX"),)

@@ -17,7 +17,7 @@ import numpy as np
 from opengemm.sim import tensor_map
 from opengemm.sim.errors import SimulationError, UnsupportedError
 from opengemm.sim.host.build import Build
-from opengemm.sim.host.device import DEVICES, Kernel, Request
+from opengemm.sim.host.device import DEVICES, Kernel, Launch, Request
 from opengemm.sim.host.grid import Grid
 from opengemm.sim.host.memory import GlobalMemory, Memory, Origins
 from opengemm.sim.ptx.lowering import Program, lower
@@ -148,8 +148,7 @@ class Runtime:
         try:
             launch = kernel.accept(_request(*shape))
             variables = [self._address_of(variable) for variable in program.variables]
-            grid = Grid(program, launch, self._settings, self._origins)
-            grid.run(self._memory, parameters, variables, self._began)
+            self._grid(program, launch).run(self._memory, parameters, variables, self._began)
         except SimulationError as error:
             error.kernel = _demangle(program.kernel.name)
             raise
@@ -206,6 +205,9 @@ class Runtime:
         if variable is None:
             raise SimulationError("out-of-bounds", "a symbol is not one of the file's device variables")
         return self._address_of(variable)
+
+    def _grid(self, program: Program, launch: Launch) -> Grid:
+        return Grid(program, launch, self._settings, self._origins)
 
     def _kernel(self, module: int, name_address: int) -> Kernel:
         name = _text(name_address)

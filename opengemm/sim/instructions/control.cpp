@@ -50,10 +50,15 @@ const Instruction kCall("call", [](Decoder& d) {
   });
 });
 
-const Instruction kHint(
-    "prefetch prefetchu cp.async.bulk.prefetch.tensor applypriority pmevent nanosleep "
-    "griddepcontrol.launch_dependents",
-    [](Decoder& d) { d.does_nothing(); });
+const Instruction kHint("prefetch prefetchu applypriority pmevent griddepcontrol.launch_dependents",
+                        [](Decoder& d) { d.does_nothing(); });
+
+const Instruction kSleep("nanosleep", [](Decoder& d) {
+  d.need("u32");
+  d.runs([time = d.unchecked(d.operand(0))[0]](Group& group) {
+    if (Trace* trace = group.warp.grid.trace) trace->detail().amount = group.registers[time][first_lane(group.active)];
+  });
+});
 
 const Instruction kCreatePolicy("createpolicy", [](Decoder& d) {
   d.does_nothing();

@@ -1,4 +1,6 @@
 // The mbarrier instructions, and st.async, which is a store that signals one.
+#include <utility>
+
 #include "load_store.h"
 
 namespace {
@@ -75,10 +77,13 @@ const Instruction kWait("mbarrier.try_wait mbarrier.test_wait", [](Decoder& d) {
       if (parity == barrier->phase % 2) return;
       passed |= lanes, barrier->phases_seen = barrier->phase;
       warp.acquire(lanes, barrier->completed);
+      if (warp.trace) warp.grid.trace->detail().awaited = barrier->completed_signal;
     });
+    // Which polls fail depends on the order of the warps here, and not on their speed. So a trace has as few as it can.
+    const bool has_timed_out = std::exchange(group.has_timed_out, false);
     if (passed) {
       group.failed_polls.clear();
-    } else if (group.is_spinning(u64(barrier->phase) << 32 | barrier->offset)) {
+    } else if (warp.trace ? !has_timed_out : group.is_spinning(u64(barrier->phase) << 32 | barrier->offset)) {
       const auto reason = [=] { return text("parity %d of %s", parity, barrier->describe().c_str()); };
       barrier->waits.emplace_back(group.block(reason, Then::kRetry))->polls = true;
       return true;
@@ -113,6 +118,7 @@ const Instruction kStoreAndSignal("st.async", [](Decoder& d) {
         for (size_t index = 0; index < sources.size(); ++index)
           cta.shared.store(offset + index * bytes, bytes, group.registers.get(sources[index], lane), warp.grid.origins);
       }
+      if (warp.trace) warp.grid.trace->detail().amount += size * count_of(lanes);
       barrier.deliver_later(warp, size * count_of(lanes), released, access);
     });
   });

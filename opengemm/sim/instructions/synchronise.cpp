@@ -51,6 +51,7 @@ const Instruction kNamedBarrier("bar barrier", [](Decoder& d) {
     round.arrive(warp, warp.release(kAllLanes));
     round.votes += count_of(warp.alive), round.true_votes += count_of(group.registers.true_lanes(vote) & warp.alive);
     if (waits) {
+      if (warp.trace) warp.grid.trace->detail().awaited = round.signal;
       const auto reason = [=, &round, &cta = warp.cta] {
         return text("barrier %u: %zu of %u threads have come", number, 32 * round.warps.size(),
                     threads ? threads : 32 * cta.warps_alive);
@@ -106,6 +107,7 @@ const Instruction kWaitAtClusterBarrier("barrier.cluster.wait", [](Decoder& d) {
       (round ? round : warp.cluster.barrier)->waits.push_back(group.block(reason, Then::kRetry));
     } else if (!group.meet(kAllLanes, kClusterWait).empty()) {
       warp.acquire(kAllLanes, round->clock);
+      if (warp.trace) warp.grid.trace->detail().awaited = round->signal;
       round = nullptr;
     }
     return true;

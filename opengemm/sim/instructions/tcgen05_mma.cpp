@@ -239,6 +239,11 @@ void TensorMma::issue_from(Warp& warp, int lane) const {
     unsupported("where the scales are for a block-scaled MMA with cta_group::2 and M = 128");
   const Issue issue(warp, lane, "a tcgen05.mma", ctas);
   const int k = shape.layout(0).k(), b_rows = shape.n / ctas;
+  if (warp.trace) {
+    warp.grid.trace->detail().amount += shape.n * std::max(shape.m, kTensorLanes) / ctas / kTensorLanes;
+    for (Cta* cta : issue.ctas) warp.grid.trace->copy_shared(*cta, (b_rows + a_is_in_shared * shape.m / ctas) * kMmaRowBytes);
+    return;
+  }
   Matrix whole_b(Matrix::kB, shape.n, k), scaled_b(Matrix::kB, shape.n, k);
   for (int part = 0; part < ctas; ++part)
     read_operand(whole_b, part * b_rows, b_rows, issue, *issue.ctas[part], registers[b_operand][lane], 1, shape);
@@ -278,6 +283,10 @@ const Instruction kCopyToTensorMemory("tcgen05.cp", [](Decoder& d) {
       for (int index = 0; index < rows * in_row; ++index)
         chunks[index] = descriptor.k_major_chunk(index / in_row, index % in_row);
       for (Cta* cta : issue.ctas) {
+        if (warp.trace) {
+          warp.grid.trace->copy_shared(*cta, rows * in_row * kChunk);
+          continue;
+        }
         TensorMemory& tensor = cta->state<TensorMemory>();
         touch_chunks(*cta, chunks, rows * in_row, issue.shared_read);
         tensor.record(issue.write, column, 4 * in_row);

@@ -75,7 +75,10 @@ Box::Box(Warp& warp, int lane, const TensorMap& tensor, const std::vector<i64>& 
     first_in_box_ += low * size, first_address_ += u64(start + low * step) * stride;
     extent += u64(high - low - 1) * step * stride, size *= length;
   }
-  if (!is_outside) buffer = &global_buffer(warp, only(lane), first_address_, extent, what);
+  if (is_outside) return;
+  buffer = &global_buffer(warp, only(lane), first_address_, extent, what);
+  const u64 rows = axes_[1].inside * axes_[2].inside * axes_[3].inside * axes_[4].inside;
+  if (warp.trace) warp.grid.trace->copy_global(*buffer, axes_[0].inside, rows);
 }
 
 Footprint Box::footprint(u32 start) const {
@@ -153,6 +156,24 @@ std::vector<Destination> destinations_of(Cta& cta, Cta& signalled, i64 mask, boo
   return destinations;
 }
 
+std::vector<i64> corner_at(const Registers& registers, const Slots& slots, int lane) {
+  std::vector<i64> corner;
+  for (int slot : slots) corner.push_back(sign_extend(registers[slot][lane], 32));
+  return corner;
+}
+
+// Only its time matters.
+const Instruction kTensorPrefetch("cp.async.bulk.prefetch.tensor", [](Decoder& d) {
+  d.does_nothing();
+  const std::vector<Word> tensor = d.elements(d.operand(0));
+  d.runs([map_address = d.address(tensor.front()), corner_slots = d.sources(tensor.back())](Group& group) {
+    for (int lane : Each{group.warp.trace ? group.active : 0}) {
+      const TensorMap map = read_map(group.warp, group.registers.address(map_address, lane));
+      const Box traced(group.warp, lane, map, corner_at(group.registers, corner_slots, lane), false);
+    }
+  });
+});
+
 const Instruction kTensorCopy("cp.async.bulk.tensor cp.reduce.async.bulk.tensor", [](Decoder& d) {
   d.skip("L2::cache_hint tile"), d.need("1d 2d 3d 4d 5d");
   const Space to = space_named(d.need("shared::* global"));
@@ -169,8 +190,7 @@ const Instruction kTensorCopy("cp.async.bulk.tensor cp.reduce.async.bulk.tensor"
     Warp& warp = group.warp;
     const Registers& registers = group.registers;
     for (int lane : Each{group.active}) {
-      std::vector<i64> corner;
-      for (int slot : corner_slots) corner.push_back(sign_extend(registers[slot][lane], 32));
+      const std::vector<i64> corner = corner_at(registers, corner_slots, lane);
       const TensorMap map = read_map(warp, registers.address(map_address, lane));
       const Box box(warp, lane, map, corner, stores);
       const auto [cta, start] =

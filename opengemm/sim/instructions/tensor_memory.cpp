@@ -256,6 +256,7 @@ TensorMemory::TensorMemory(Cta& cta)
     : memory("tensor memory", offset_of(kColumns, 0)),
       cta_(cta),
       history_(memory.name, memory.size, __builtin_ctz(offset_of(0, kBand)), cta.cluster.log, cta.grid.is_strict()) {
+  if (cta.grid.trace) memset(memory.data, 0, memory.size), memset(memory.tags, 0, memory.size);  // no MMA will write it
   cta.check_at_exit = [this] {
     for (const auto& [start, held] : allocations_) {
       Fault fault{"tensor-memory", text("the CTA exits without freeing the %u columns allocated here", held.count)};

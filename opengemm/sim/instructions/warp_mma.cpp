@@ -59,6 +59,10 @@ const Instruction kWarpMma("mma.sync", [](Decoder& d) {
   d.op->cost = 12;
   d.runs_with_full_warp([=](Group& group) {
     Registers& registers = group.registers;
+    if (group.warp.trace) {
+      for (int target : targets) registers.fill(target, kAllLanes, 0);
+      return;
+    }
     Matrix a(Matrix::kA, kRows, k), b(Matrix::kB, kColumns, k);
     read_fragments(a, 0, 2, registers, a_slots, *a_format);
     read_fragments(b, 0, 1, registers, b_slots, *b_format);

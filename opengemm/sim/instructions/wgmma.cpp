@@ -97,6 +97,11 @@ void WarpgroupMma::issue(Warp& last, Warpgroup& warpgroup) const {
   const Touch touch{last.cluster.log.add(access), clock};
   last.cta.visit(touch.access, clock);
 
+  Accumulator& result = accumulator(warps, agreed(accumulates, "scale-d"));
+  result.number = warpgroup.issued;
+  for (Warp* warp : warpgroup.arrived) warp->registers->mark(sums[0]).result->op = last.op;
+  if (last.trace) return;
+
   const bool strict = last.grid.is_strict();
   const OperandLayout a_layout{*a_format, a_is_mn_major}, b_layout{*b_format, b_is_mn_major};
   Matrix x(Matrix::kA, kWarpgroupRows, a_layout.k()), y(Matrix::kB, n, b_layout.k());
@@ -107,10 +112,7 @@ void WarpgroupMma::issue(Warp& last, Warpgroup& warpgroup) const {
       read_fragments(x, kWarpRows * index, 2, *warps[index]->registers, a, *a_format);
   read_matrix(y, 0, n, last.cta, {agreed(b, "the descriptor of B"), "B", false, strict}, b_layout, touch);
   if (is_negated) x.negate();
-  Accumulator& result = accumulator(warps, agreed(accumulates, "scale-d"));
   multiply_add(result.sums, type, x, y);
-  result.number = warpgroup.issued;
-  for (Warp* warp : warpgroup.arrived) warp->registers->mark(sums[0]).result->op = last.op;
 }
 
 bool WarpgroupMma::holds_whole_result(Registers& registers) const {

@@ -72,6 +72,7 @@ Mask Places::find_shared(Warp& warp, Mask lanes, Space space, u32 size, const Ac
     least = std::min(least, offsets_[lane]), greatest = std::max(greatest, offsets_[lane]);
   }
   cta.check_bounds(least, greatest + size, access.what);
+  if (warp.trace) warp.grid.trace->touch_shared(cta, lanes, offsets_, size);
   const Touch touch{warp.cluster.log.add(access), warp.clock(lanes)};
   if (least != greatest) touch.access.flags |= Access::kBySeveralLanes;
   if (&cta != &warp.cta) cta.visit(touch.access, touch.clock);
@@ -92,6 +93,7 @@ Mask Places::find_local(Warp& warp, Mask lanes, Space space, u32 size, const cha
       fail("out-of-bounds", "%s is outside the thread's %lu bytes of local memory", what, available);
     memories_[lane] = &local, offsets_[lane] += lane * align(available, 32) - window;
   }
+  if (warp.trace) warp.grid.trace->detail().passes += (size + 3) / 4;
   return lanes;
 }
 
@@ -101,5 +103,6 @@ Mask Places::find_global(Warp& warp, Mask lanes, u32 size, const char* what) {
     if (buffer.holds(offsets_[lane], size)) memories_[lane] = &buffer, offsets_[lane] -= buffer.address();
     else lanes &= ~only(lane);
   }
+  if (warp.trace) warp.grid.trace->touch_global(buffer, lanes, offsets_, size);
   return lanes;
 }

@@ -1,6 +1,6 @@
 // From an address in any state space to the memory that holds it, checked for bounds, alignment and races.
 #pragma once
-#include "grid.h"
+#include "trace.h"
 
 enum class Space { kGeneric, kGlobal, kSharedCta, kSharedCluster, kLocal };
 Space space_named(Word name);

@@ -1,6 +1,8 @@
 #include "barriers.h"
 
-#include "grid.h"
+#include <utility>
+
+#include "trace.h"
 
 constexpr i64 kLargestCount = (1 << 20) - 1;
 
@@ -53,7 +55,9 @@ void Mbarrier::deliver_later(Warp& warp, i64 bytes, const Clock& clock, Access& 
 void Mbarrier::note(const Clock& clock) {
   arrived_.join(clock);
   ++cta.grid.progress;
+  if (cta.grid.trace) cta.grid.trace->contribute(signal, &cta);
   if (pending_ || bytes_pending_) return;
+  completed_signal = std::exchange(signal, kNoSignal);
   pending_ = expected;
   completed = arrived_;
   completed.advance(agent, ++phase);
@@ -63,6 +67,7 @@ void Mbarrier::note(const Clock& clock) {
 void Round::arrive(Warp& warp, const Clock& released) {
   warps.push_back(&warp);
   clock.join(released);
+  if (warp.trace) warp.grid.trace->contribute(signal, nullptr);
 }
 
 void Round::complete(const Clock& also_known) {

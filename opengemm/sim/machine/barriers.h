@@ -2,6 +2,8 @@
 #pragma once
 #include "warp.h"
 
+constexpr int kNoSignal = -1;  // a trace numbers the phases and rounds of all barriers
+
 class Mbarrier {
  public:
   Mbarrier(Cta& cta, u32 offset, i64 count, const Access& init);
@@ -24,6 +26,7 @@ class Mbarrier {
   int phase = 0, phases_seen = 0;
   Clock completed;  // what a successful wait learns
   Waits waits;
+  int signal = kNoSignal, completed_signal = kNoSignal;
 
  private:
   void note(const Clock& clock);
@@ -42,6 +45,7 @@ struct Round {
   std::vector<std::function<void()>> on_completion;
   int votes = 0, true_votes = 0;
   const Op* aligned_wait = nullptr;  // the instruction, which all that wait must share
+  int signal = kNoSignal;
 
   void arrive(Warp& warp, const Clock& released);
   void complete(const Clock& also_known);

@@ -103,7 +103,7 @@ Type::Type(Word word) : name(word) {
 Decoder::Decoder(Program& decoded) : program(decoded) {}
 
 void Decoder::decode(Op& decoded, Word opcode, std::vector<Word> operands) {
-  op = &decoded, operands_ = std::move(operands);
+  op = &decoded, op->operands = operands_ = std::move(operands);
   name = opcode;
   while (!handlers().count(name) && name.find('.') != Word::npos) name = name.substr(0, name.rfind('.'));
   modifiers_ = split(opcode.substr(std::min(opcode.size(), name.size() + 1)), '.');
@@ -175,12 +175,12 @@ std::vector<Word> Decoder::elements(Word operand) const {
 }
 
 int Decoder::slot_of(Word operand, Word type_name) {
-  if (!is_number(operand)) return target(operand);
+  if (!is_number(operand)) return op->sources.emplace_back(named_slot(operand));
   const Type type(type_name);
   const u64 value = literal(operand, type);
   const auto [found, is_new] = constants_.try_emplace({value, type.bits}, program.slots.size());
   if (is_new) program.slots.push_back({Slot::kConstant, type.bits, value});
-  return found->second;
+  return op->sources.emplace_back(found->second);
 }
 
 int Decoder::source(Word operand, Word type) { return op->controls.emplace_back(slot_of(operand, type)); }
@@ -210,7 +210,9 @@ Slots Decoder::sources_of(std::initializer_list<Word> types) {
   return slots;
 }
 
-int Decoder::target(Word operand) const {
+int Decoder::target(Word operand) const { return op->targets.emplace_back(named_slot(operand)); }
+
+int Decoder::named_slot(Word operand) const {
   if (!is_slot(operand)) unsupported("the operand %.*s of %s", int(operand.size()), operand.data(), op->opcode.c_str());
   return number_in(operand.substr(1));
 }

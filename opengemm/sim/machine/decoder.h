@@ -115,6 +115,7 @@ class Decoder {
   }
   Formula& add_formula(int target, const Slots& sources);
   Slots sources_of(std::initializer_list<Word> types);
+  int named_slot(Word operand) const;
   int slot_of(Word operand, Word type);
   [[noreturn]] void refuse_form() const;
 

@@ -1,7 +1,5 @@
 // What host/interpreter.py calls. No exception leaves these.
-#include "grid.h"
-
-#define EXPORTED extern "C" __attribute__((visibility("default")))
+#include "entries.h"
 
 // Laid out as in host/interpreter.py.
 struct Report {
@@ -9,12 +7,6 @@ struct Report {
   double written;  // the largest share of any buffer
   const char *origins, *kind, *problem;
   i64 op, warp, cta[3];
-};
-
-struct Run {
-  Grid grid;
-  Fault fault;
-  std::string origins;
 };
 
 EXPORTED Program* opengemm_decode(const char* listing) try { return new Program(listing); } catch (...) {

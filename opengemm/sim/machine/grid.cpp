@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "trace.h"
+
 namespace {
 
 constexpr int kSlices[] = {30, 300, 3000};  // steps that a warp may run before another gets a turn
@@ -63,10 +65,15 @@ Grid::Grid(const Program& kernel, const Launch& accepted)
     if (program.slots[slot].kind > Slot::kConstant) slots_to_set.push_back(slot);
 }
 
+void Grid::record(Trace& into) {
+  trace = &into;
+  next_in_line_ = into.sample(), next_cluster_ = volume(launch.clusters());
+}
+
 bool Grid::run(u64 steps) {
-  if (next_cluster_ == 0)
-    for (i64 index = 0; unstarted_clusters() && index < launch.sites * launch.clusters_per_site; ++index)
-      start_cluster(index % launch.sites);
+  const i64 sites = trace ? 1 : launch.sites;
+  for (i64 index = 0; turn_ == 0 && unstarted_clusters() && index < sites * launch.clusters_per_site; ++index)
+    start_cluster(index % sites);
   for (const u64 end = work + steps; work < end;) {
     if (running_.empty() && events_.empty()) return false;
     const bool is_any_ready = !ready_.empty() || (current_ && !current_->ready.empty());
@@ -114,11 +121,14 @@ i64 Grid::take_unstarted(size_t place) {
 }
 
 i64 Grid::cancel_cluster() {
+  if (trace && unstarted_clusters()) ++trace->cancelled;
   return unstarted_clusters() ? take_unstarted(draw(std::min<i64>(unstarted_clusters(), kCancellable))) : -1;
 }
 
 void Grid::start_cluster(i64 site) {
-  running_.push_back(std::make_shared<Cluster>(*this, take_unstarted(0), site));
+  const i64 index = take_unstarted(0);
+  running_.push_back(std::make_shared<Cluster>(*this, index, site));
+  if (trace) trace->start_cluster(*running_.back(), index);
   work += kStepsToStartAWarp * volume(launch.cluster) * running_.back()->ctas[0]->warps.size();
 }
 
@@ -126,6 +136,7 @@ void Grid::cluster_exited(Cluster& cluster) {
   running_.erase(std::find(running_.begin(), running_.end(), cluster.shared_from_this()));
   if (suspect_ == &cluster) suspect_ = nullptr;
   cluster.barren_steps = 0;
+  if (trace && trace->is_long_enough()) next_in_line_.clear();
   if (unstarted_clusters()) start_cluster(cluster.site);
 }
 
@@ -185,6 +196,6 @@ void Grid::time_out_polls() {
       for (const auto& group : warp->groups)
         if (group->wait && group->wait->polls) polls.push_back(group->wait);
   if (time_outs_ == kTimeOuts || polls.empty()) throw deadlock(*running_[0]);
-  for (const auto& poll : polls) poll->group->failed_polls.clear();
+  for (const auto& poll : polls) poll->group->failed_polls.clear(), poll->group->has_timed_out = true;
   wake(polls);
 }

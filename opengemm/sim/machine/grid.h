@@ -2,6 +2,8 @@
 #pragma once
 #include "cluster.h"
 
+class Trace;
+
 // These two are laid out as in host/interpreter.py.
 struct Buffer {
   const char* name;
@@ -42,6 +44,8 @@ class Grid : public KeepsStates<Grid> {
   Grid(const Program& program, const Launch& launch);
   // For about so many steps. Returns false once the launch has ended.
   bool run(u64 steps);
+  // Before it runs. It then runs only the trace's sample of its clusters, and leaves out the sums of MMAs.
+  void record(Trace& into);
 
   const Program& program;
   const Launch launch;
@@ -51,6 +55,7 @@ class Grid : public KeepsStates<Grid> {
   u64 work = 0;
   u64 progress = 0;  // counts events that could end somebody's wait
   Waits flag_waits;  // of threads that spin on a word of memory
+  Trace* trace = nullptr;
 
   bool is_strict() const { return launch.strict; }
   i64 unstarted_clusters() const { return volume(launch.clusters()) - next_cluster_ + next_in_line_.size(); }
@@ -86,7 +91,7 @@ class Grid : public KeepsStates<Grid> {
   u8 unset_origin_;
   std::vector<std::unique_ptr<Registers>> spare_registers_;
   i64 next_cluster_ = 0;
-  std::vector<i64> next_in_line_;  // the first few clusters that have not started
+  std::deque<i64> next_in_line_;  // the first few clusters that have not started
   std::vector<std::shared_ptr<Cluster>> running_;
   std::vector<Cluster*> ready_;       // those with a ready warp, but for the current one
   std::shared_ptr<Cluster> current_;  // whose warps take turns

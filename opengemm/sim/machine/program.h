@@ -46,6 +46,9 @@ struct Op {
   bool needs_full_warp = false;  // `run` is called once all 32 lanes have gathered
   int rejoin;                    // where lanes that part here meet again, or -1
   std::string opcode, place;
+  // For timing.
+  std::vector<std::string_view> operands;
+  std::vector<int> sources, targets;
 };
 
 struct Program {

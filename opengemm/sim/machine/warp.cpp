@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "grid.h"
+#include "trace.h"
 
 void Wait::end() {
   if (!group) return;
@@ -17,6 +17,7 @@ void wake(Waits& waits) {
 
 std::shared_ptr<Wait> Group::block(std::function<std::string()> reason, Then then) {
   pc -= then == Then::kRetry;
+  if (warp.trace && then == Then::kRetry) warp.grid.trace->take_back(warp, pc);
   return wait = std::make_shared<Wait>(Wait{this, warp.op, std::move(reason), then == Then::kRetry});
 }
 
@@ -158,6 +159,7 @@ void Warp::split(Group& group, Mask lanes, int pc, int rejoin) {
     if (one.pc == rejoin) one.lanes |= group.lanes;
   group.active = group.lanes &= ~lanes;
   groups.emplace_back(new Group{*this, *registers, lanes, lanes, pc});
+  groups.back()->first_detail = group.first_detail;
 }
 
 void Warp::jump(Group& group, int pc) {
@@ -203,6 +205,7 @@ int Warp::run_group(Group& group, int steps) {
   Registers& own = *registers;
   int done = 0;
   do {
+    if (trace) grid.trace->reach(group, group.pc);
     op = &ops[group.pc++];
     done += op->cost;
     const Mask lanes = op->guard < 0 ? group.lanes : group.lanes & (own.true_lanes(op->guard) ^ op->guard_flip);
@@ -216,8 +219,10 @@ int Warp::run_group(Group& group, int steps) {
 bool Warp::execute(Group& group, Mask lanes) {
   if (lanes != group.lanes && op->splits) {
     split(group, group.lanes & ~lanes, group.pc--, op->rejoin);
+    if (trace) grid.trace->take_back(*this, group.pc);
     return true;
   }
+  if (trace) grid.trace->run(group, group.pc - 1);
   group.active = lanes;
   group.registers.check_operands(*op, lanes, grid.origins);
   if (op->needs_full_warp) {

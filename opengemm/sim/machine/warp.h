@@ -9,6 +9,7 @@
 class Cluster;
 class Cta;
 class Grid;
+struct WarpTrace;
 
 // What each family of instructions keeps for a warp, a CTA or a launch. It is made on first use, from its owner.
 template <class Owner>
@@ -54,6 +55,8 @@ struct Group {
   int pc;
   std::shared_ptr<Wait> wait;
   std::set<u64> failed_polls;
+  bool has_timed_out = false;
+  size_t first_detail = 0;  // in its warp's trace, of the block that it is in
 
   std::shared_ptr<Wait> block(std::function<std::string()> reason, Then then = Then::kGoOn);
   void stop_waiting();
@@ -94,6 +97,7 @@ class Warp : public KeepsStates<Warp> {
   const Op* op;  // the one being run
   bool is_ready = false;
   Waits waits_for_lanes;
+  WarpTrace* trace = nullptr;
 
   // Ordering.
   const int agent;

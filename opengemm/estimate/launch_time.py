@@ -1,0 +1,101 @@
+"""The time of one launch, from the recording of its sample."""
+
+import math
+from typing import NamedTuple
+
+from opengemm.estimate.rates import Table
+from opengemm.sim.host.tracing import BufferCost, Recording, Timing
+
+_CLOCK_TOLERANCE = 0.02
+
+
+class LaunchTime(NamedTuple):
+    recording: Recording
+    timing: Timing
+    ghz: float
+    start: float  # the cycles that pass before the kernel can use global memory
+    repeats: float  # how often the sample fits into the work of its SMs
+
+    @property
+    def cycles(self) -> float:
+        return self.start + (self.timing.cycles - self.start) * self.repeats
+
+    @property
+    def microseconds(self) -> float:
+        return self.cycles / self.ghz / 1000
+
+    def load(self, unit: str) -> float:
+        """The share of the time for which it is busy."""
+        return self.timing.busy[unit] * self.repeats / self.cycles
+
+
+def time_launch(recording: Recording, table: Table, most_intervals: int) -> LaunchTime:
+    found = _at_clock(recording, table, table.top_ghz, most_intervals)
+    ghz = _sustained_ghz(found, table)
+    # DRAM keeps its speed when the SMs slow down, which changes who waits for whom.
+    if ghz < (1 - _CLOCK_TOLERANCE) * table.top_ghz:
+        found = _at_clock(recording, table, ghz, most_intervals)
+    return found
+
+
+def _sustained_ghz(found: LaunchTime, table: Table) -> float:
+    recording, power = found.recording, table.power
+    active = min(1, _sites_at_work(recording) * math.prod(recording.launch.cluster) / table.usable_sms[0])
+    l2_bytes = sum(each.read + each.written for each in recording.traffic) * _all_to_sample(recording)
+    l2_load = l2_bytes / found.cycles / table.l2_read_bytes
+    period = power.base + power.tensor * found.load("tensor") * active + power.l2 * l2_load
+    return min(table.top_ghz, 1 / (period + power.dram * found.load("dram")))
+
+
+def _clusters(recording: Recording) -> int:
+    return math.prod(recording.launch.grid) // math.prod(recording.launch.cluster)
+
+
+def _waves(recording: Recording) -> int:
+    return -(-_clusters(recording) // recording.launch.sites)
+
+
+def _sites_at_work(recording: Recording) -> float:
+    return _clusters(recording) / _waves(recording)
+
+
+def _all_to_sample(recording: Recording) -> float:
+    return _clusters(recording) / recording.clusters
+
+
+def _at_clock(recording: Recording, table: Table, ghz: float, intervals: int) -> LaunchTime:
+    launch, sites = recording.launch, _sites_at_work(recording)
+    gap_us = table.crowded_launch_us if launch.clusters_per_site == 1 else table.dependent_launch_us
+    start = ((gap_us if launch.overlaps else table.launch_us) + launch.has_clusters * table.cluster_launch_us) * ghz * 1000
+    timing = recording.replay(
+        table.sm.numbers(),
+        _dram_costs(recording, table, ghz),
+        cycles_per_ns=ghz,
+        l2_read_bytes=table.l2_read_bytes / sites,
+        l2_write_bytes=table.l2_write_bytes / sites,
+        previous_kernel_ends=start,
+        first_start=table.sm.cta_start * (launch.clusters_per_site == 1) if launch.overlaps else start,
+        most_intervals=intervals,
+    )
+    return LaunchTime(recording, timing, ghz, start, _waves(recording) / recording.clusters)
+
+
+def _dram_costs(recording: Recording, table: Table, ghz: float) -> list[BufferCost]:
+    """Each byte of a buffer comes from DRAM, or goes to it, at most once. L2 serves all further uses."""
+    scale, sites = _all_to_sample(recording), _sites_at_work(recording)
+    sizes = [0 if each.is_workspace and each.size <= table.l2_kept_bytes else each.size for each in recording.traffic]
+    reads, writes = (
+        [min(1, size / max(1, scale * getattr(each, way))) for each, size in zip(recording.traffic, sizes, strict=True)]
+        for way in ("read", "written")
+    )
+    read = sum(each.read * share for each, share in zip(recording.traffic, reads, strict=True))
+    written = sum(each.written * share for each, share in zip(recording.traffic, writes, strict=True))
+    read_cost, write_cost = (sites * ghz / 1000 / tbps for tbps in (table.dram_read_tbps, table.dram_write_tbps))
+    # L2 writes a line back when it needs the room, so every new line pays its part of that.
+    eviction = write_cost * written / max(1, read + written)
+    # SMs that work on a square of tiles want the same bytes at once, and all wait for the first one's miss.
+    together = math.sqrt(sites)
+    return [
+        BufferCost(missed * (read_cost + eviction), fresh * eviction, min(1, missed * together))
+        for missed, fresh in zip(reads, writes, strict=True)
+    ]

@@ -1,0 +1,95 @@
+"""What a table says of a GPU. Times are in cycles of an SM, and rates in bytes a cycle, unless the name differs."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Unit(NamedTuple):
+    latency: float
+    interval: float  # between two warps' instructions on one scheduler
+
+
+@dataclass(frozen=True)
+class SmRates:
+    """In the order of sim/timing/rates.h."""
+
+    single: Unit
+    half: Unit
+    logic: Unit
+    multiply: Unit  # of integers
+    special: Unit  # ex2 and the like
+    pack: Unit  # a conversion to a narrower float
+    convert: Unit
+    double: Unit
+    float_division: Unit
+    integer_division: Unit
+    warp_mma: Unit
+    shuffle: Unit
+    branch: float  # one that is taken
+    phase_test: float  # a wait on an mbarrier that passes at once
+    phase_wake: float  # from an arrival to the end of the wait
+    remote: float  # more, to another SM of the cluster
+    named_barrier: float
+    cluster_barrier: float
+    proxy_fence: float
+    fence: float
+    shared_latency: float
+    shared_interval: float
+    l1_latency: float
+    l2_latency: float
+    dram_latency: float
+    dram_queueing: float  # more, when DRAM is always busy
+    sm_read_bytes: float
+    sm_write_bytes: float
+    sm_read_line: float  # the least for any part of a 128-byte line
+    sm_write_line: float
+    store_backlog: float  # how far stores may fall behind before their warp waits
+    tma_issue: float
+    tma_interval: float
+    tma_line: float
+    tma_latency: float  # beyond a plain load's
+    tma_store_latency: float  # until it has read shared memory
+    tma_shared_share: float  # of a cycle of shared memory, that 128 bytes of a copy take
+    mma_column: float  # of a wgmma, or of a tcgen05.mma of 128 rows
+    mma_least: float
+    mma_latency: float  # from its last column until a waiting warp goes on
+    mma_pair_latency: float
+    mma_queue: float  # MMAs that a warp can issue before the first has started
+    tensor_copy: float  # tcgen05.cp
+    tensor_latency: float  # of tcgen05.ld and .st
+    tensor_register: float  # and their time for each register
+    cta_interval: float  # between two CTAs' starts on one SM
+    cta_start: float  # from a CTA's end to the start of the next in its place
+
+    def numbers(self) -> list[float]:
+        values = (getattr(self, field.name) for field in dataclasses.fields(self))
+        return [number for value in values for number in (value if isinstance(value, Unit) else [value])]
+
+
+class Power(NamedTuple):
+    """A busy GPU is limited by power: its nanoseconds a cycle are these, each times how busy that unit is."""
+
+    base: float
+    tensor: float
+    l2: float
+    dram: float
+
+
+@dataclass(frozen=True)
+class Table:
+    gpu: str
+    basis: str  # what the numbers rest on, which every answer repeats
+    usable_sms: tuple[int, ...]  # by clusters of 1 to 8 CTAs
+    top_ghz: float
+    power: Power
+    dram_read_tbps: float
+    dram_write_tbps: float  # beside as many reads
+    l2_read_bytes: float
+    l2_write_bytes: float
+    l2_kept_bytes: float  # of one launch's results, that the next can find there
+    launch_us: float  # from a kernel's end to the start of the next
+    dependent_launch_us: float  # the same, to the end of griddepcontrol.wait
+    crowded_launch_us: float  # the same, where a CTA leaves no room for the next kernel's
+    cluster_launch_us: float  # more
+    sm: SmRates

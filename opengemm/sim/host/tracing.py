@@ -1,0 +1,144 @@
+"""A stand-in runtime that runs a sample of each launch, and keeps a recording that can be timed."""
+
+import contextlib
+import ctypes
+import dataclasses
+import weakref
+from collections.abc import Iterator, Sequence
+from ctypes import POINTER, c_double, c_int64
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opengemm.build.resources import kernel_name
+from opengemm.sim.errors import SimulationError
+from opengemm.sim.host.build import Build
+from opengemm.sim.host.device import Launch
+from opengemm.sim.host.grid import Grid
+from opengemm.sim.host.interpreter import fields, interpreter
+from opengemm.sim.host.memory import Array, GlobalMemory, Memory
+from opengemm.sim.host.runtime import Runtime
+from opengemm.sim.ptx.lowering import Program
+from opengemm.sim.settings import Settings
+
+TENSOR_TRACK, COPY_TRACK = -1, -2
+UNITS = ("tensor", "dram", "l2", "shared", "issue")
+
+
+# These are laid out as in timing/.
+class _Sample(ctypes.Structure):
+    _fields_ = (*fields(c_int64, "clusters shares_by_atomics"), ("traffic", POINTER(c_double * 2)))
+
+
+class _Conditions(ctypes.Structure):
+    _fields_ = (
+        *fields(c_double, "cycles_per_ns l2_read_bytes l2_write_bytes previous_kernel_ends first_start"),
+        ("buffers", POINTER(c_double * 3)),
+        ("most_intervals", c_int64),
+    )
+
+
+class _Interval(ctypes.Structure):
+    _fields_ = (*fields(c_int64, "track op"), *fields(c_double, "start end"))
+
+
+class _Timing(ctypes.Structure):
+    _fields_ = (
+        *fields(c_double, " ".join(["cycles", *UNITS])),
+        *fields(POINTER(c_double), "stalls lifetimes"),
+        ("intervals", POINTER(_Interval)),
+        ("interval_count", c_int64),
+    )
+
+
+class Traffic(NamedTuple):
+    """Between the sampled SMs and one buffer, in bytes."""
+
+    size: int
+    is_workspace: bool
+    read: float
+    written: float
+
+
+class BufferCost(NamedTuple):
+    read: float  # cycles of the sample's share of DRAM, for each byte
+    written: float
+    late_share: float  # of reads, that have to wait for DRAM
+
+
+class Timing(NamedTuple):
+    """Of the first SM, in cycles."""
+
+    cycles: float
+    busy: dict[str, float]  # each of UNITS
+    runs: Array  # by warp of a CTA and instruction, over all CTAs. Plain arithmetic is not counted
+    stalls: Array  # likewise
+    lifetimes: Array  # by warp
+    intervals: list[tuple[int, int, float, float]]  # track, instruction, start, end
+
+
+class Recording(Grid):
+    """Once it has run, it knows what `clusters` of the launch did."""
+
+    def _prepare(self, run: int) -> None:
+        self._recording = interpreter().opengemm_record(run)
+        if not self._recording:
+            raise MemoryError("the simulator has run out of memory")
+        weakref.finalize(self, interpreter().opengemm_discard, self._recording)
+
+    def run(self, memory: GlobalMemory, parameters: Memory, variables: Sequence[int], call_began: float) -> None:
+        super().run(memory, parameters, variables, call_began)
+        sample = _Sample()
+        interpreter().opengemm_describe(self._recording, ctypes.byref(sample))
+        self.program, self.launch, self.name = self._program, self._launch, kernel_name(self._program.kernel.name)
+        self.clusters, self.shares_by_atomics = sample.clusters, bool(sample.shares_by_atomics)
+        self.traffic = [Traffic(one.size, one.poison is not None, *sample.traffic[at]) for at, one in enumerate(memory.buffers)]
+
+    def replay(self, rates: Sequence[float], costs: Sequence[BufferCost], **conditions: float) -> Timing:
+        """`rates` are as timing/rates.h lists them, and there is a cost for each of `traffic`."""
+        given, timing = _Conditions(**conditions, buffers=(c_double * 3 * len(costs))(*costs)), _Timing()
+        numbers = (c_double * len(rates))(*rates)
+        if problem := interpreter().opengemm_replay(self._recording, numbers, *map(ctypes.byref, (given, timing))):
+            raise SimulationError("unsupported", problem.decode())
+        warps = -(-int(np.prod(self.launch.block)) // 32)
+        stalls = np.ctypeslib.as_array(timing.stalls, (warps, len(self.program.statements), 2)).copy()
+        return Timing(
+            timing.cycles,
+            {unit: getattr(timing, unit) for unit in UNITS},
+            stalls[..., 0],
+            stalls[..., 1],
+            np.array(timing.lifetimes[:warps]),
+            [(one.track, one.op, one.start, one.end) for one in timing.intervals[: timing.interval_count]],
+        )
+
+
+def _clear_workspace(buffer: Memory) -> None:
+    """It holds zeros in place of poison, since the CTAs that would have written most of it do not run."""
+    if buffer.poison is not None:
+        buffer.data.fill(0)
+        buffer.poison.fill(0)
+
+
+class TracingRuntime(Runtime):
+    def __init__(self, build: Build, arch: str, usable_sms: tuple[int, ...], time_limit: float | None) -> None:
+        settings = Settings(completion="early", sms=usable_sms[0], strict=False, time_limit=time_limit)
+        super().__init__(build, arch, dataclasses.replace(settings, work_limit=2**62))
+        self._device = dataclasses.replace(self._device, usable_sms=usable_sms)
+        self.recordings: list[Recording] = []
+
+    @contextlib.contextmanager
+    def calling(self, buffers: list[Memory]) -> Iterator[None]:
+        for buffer in buffers:
+            _clear_workspace(buffer)
+        with super().calling(buffers):
+            yield
+
+    def allocate(self, size: int) -> int:
+        address = super().allocate(size)
+        if address > 0:
+            _clear_workspace(self._allocations[address])
+        return address
+
+    def _grid(self, program: Program, launch: Launch) -> Grid:
+        self.recordings.append(Recording(program, launch, self._settings, self._origins))
+        return self.recordings[-1]

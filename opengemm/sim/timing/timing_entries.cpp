@@ -1,0 +1,44 @@
+// What host/tracing.py calls. No exception leaves these.
+#include "entries.h"
+#include "replay.h"
+
+// Laid out as in host/tracing.py.
+struct Sample {
+  i64 clusters, shares_by_atomics;  // those that ran, or whose work was taken over
+  const Traffic* traffic;
+};
+
+// It outlives the run.
+struct Recording {
+  Trace trace;
+  std::unique_ptr<Replay> replay;
+  std::string problem;
+};
+
+// Makes a run that has not begun record a sample of its launch, and do no more than that.
+EXPORTED Recording* opengemm_record(Run* run) try {
+  Recording* recording = new Recording{Trace(run->grid)};
+  run->grid.record(recording->trace);
+  return recording;
+} catch (...) {
+  return nullptr;
+}
+
+EXPORTED void opengemm_describe(const Recording* recording, Sample* sample) {
+  const Trace& trace = recording->trace;
+  *sample = {i64(trace.clusters.size()) + trace.cancelled, trace.shares_by_atomics, trace.traffic.data()};
+}
+
+// Gives null, or why it failed. That and the timing's arrays last until the next call.
+EXPORTED const char* opengemm_replay(Recording* recording, const Rates* rates, const Conditions* conditions,
+                                     Timing* timing) try {
+  recording->replay = std::make_unique<Replay>(recording->trace, *rates, *conditions);
+  *timing = recording->replay->run();
+  return nullptr;
+} catch (const Fault& fault) {
+  return (recording->problem = fault.problem).c_str();
+} catch (const std::bad_alloc&) {
+  return "the simulator has run out of memory";
+}
+
+EXPORTED void opengemm_discard(Recording* recording) { delete recording; }

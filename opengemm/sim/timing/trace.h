@@ -1,0 +1,85 @@
+// What a sample of a launch did: the clusters that one set of SMs would run, block by block for each warp.
+//
+// While it is recorded, asynchronous work ends as it is issued, so all that happens belongs to the running instruction.
+#pragma once
+#include <deque>
+
+#include "code.h"
+#include "grid.h"
+
+// What one run of an instruction did.
+struct Detail {
+  bool has_run = false;
+  u16 ctas = 0;    // of the cluster, whose shared memory it uses: a bit for each
+  u16 buffer = 0;  // of global memory
+  u16 signals = 0;
+  u32 passes = 0;  // through the shared memory or L1 of each of those CTAs, of up to 128 bytes each
+  u32 bytes = 0, lines = 0;  // that cross between the SM and L2, and the 128-byte lines that they are in
+  u32 amount = 0;            // an MMA's columns for 128 rows, the bytes of an st.async, or nanoseconds of sleep
+  int awaited = kNoSignal;
+};
+
+// A part in completing a barrier's phase.
+struct Contribution {
+  int signal;
+  bool is_remote;  // it has yet to cross to another SM
+};
+
+struct WarpTrace {
+  std::vector<int> blocks;
+  std::deque<Detail> details;
+  std::vector<Contribution> contributions;
+};
+
+struct ClusterTrace {
+  i64 index;
+  std::vector<WarpTrace> warps;  // CTA by CTA
+};
+
+// Laid out as in host/tracing.py.
+struct Traffic {
+  double read, written;
+};
+
+class Trace {
+ public:
+  explicit Trace(const Grid& grid);
+  // The clusters of the busiest set of SMs, in an order of which any start is a fair sample.
+  std::deque<i64> sample() const;
+  bool is_long_enough() const;
+  void start_cluster(Cluster& cluster, i64 index);
+
+  // The running instruction is announced, and taken back if it has to be tried again.
+  void reach(Group& group, int pc) {
+    if (code.starts_block(pc)) start_block(group, pc);
+  }
+  void run(Group& group, int pc);
+  void take_back(Warp& warp, int pc);
+
+  Detail& detail() { return *detail_; }
+  void touch_shared(const Cta& cta, Mask lanes, const u64* offsets, u32 size);
+  void touch_global(const Memory& buffer, Mask lanes, const u64* offsets, u32 size);
+  void copy_shared(const Cta& cta, u64 bytes);
+  void copy_global(const Memory& buffer, u64 row_bytes, u64 rows);
+  // Gives `signal` a number, if it has none. With no `owner`, it is the cluster's.
+  void contribute(int& signal, const Cta* owner);
+
+  const Code code;
+  const Launch launch;
+  std::deque<ClusterTrace> clusters;
+  std::vector<int> contributions;  // to each signal
+  std::vector<Traffic> traffic;    // of each buffer
+  i64 cancelled = 0;               // clusters whose work another took over
+  bool shares_by_atomics = false;
+
+ private:
+  void start_block(Group& group, int pc);
+  void cross(const Memory& buffer, u64 bytes, u64 lines);
+
+  const Memory* buffers_;
+  const Warp* warp_ = nullptr;
+  const Coded* op_ = nullptr;
+  Detail *detail_ = &unused_, unused_;
+  std::vector<std::vector<u64>> l1_;  // of each SM: the sector that each of its places holds
+  u64 instructions_ = 0;
+};
