@@ -12,6 +12,7 @@ import torch
 
 from opengemm.codegen.render import JIT_ENTRY, jit_source
 from opengemm.codegen.source import Source
+from opengemm.estimate.recording import Entry
 from opengemm.ops.registry import find_op
 from opengemm.runtime.plan import load_plan
 from opengemm.spec.fields import parse_fields
@@ -41,6 +42,10 @@ class Case(NamedTuple):
         op, call = find_op(self.op), self.call
         source = jit_source(op, call, op.kernel_for(call.problem).parse_config(call.problem, parse_fields(self.config)))
         return dataclasses.replace(source, cu=edited(source.cu, self.edit)) if self.edit else source
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.source, JIT_ENTRY, find_op(self.op), self.call, takes_scalars=True)
 
 
 _PRODUCT = Case("gemm", "bf16", (2048, 2048, 2048), "", "block_m=128 block_n=128 stages=6 cluster_m=2 alternate=true")

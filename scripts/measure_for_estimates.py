@@ -42,7 +42,8 @@ def main() -> None:
     parser.add_argument("output", type=Path, nargs="?", help="the JSON file; without one, it only compiles")
     parser.add_argument("--suite", nargs="*", default=[], choices=["edits", *estimate_suite.SUITES])
     arguments = parser.parse_args()
-    cases = [case for suite in arguments.suite for case in estimate_suite.cases_of(suite)]
+    rows = [(suite, case) for suite in arguments.suite for case in estimate_suite.cases_of(suite)]
+    cases = [case for _, case in rows]
     for source in (microbenchmarks.source(), *(case.source for case in cases)):
         build_library(source)
     if arguments.output is None:
@@ -61,7 +62,10 @@ def main() -> None:
             answers: list[Any] = []
             _ask_each(worker, make, method, questions, answers)
             if part == "kernels":
-                document[part] = [{**case._asdict(), "us": us} for case, us in zip(cases, answers, strict=False)]
+                document[part] = [
+                    {"suite": suite, **case._asdict(), "us": us}
+                    for (suite, case), us in zip(rows, answers, strict=False)
+                ]
             else:
                 document[part] = dict(zip(benchmarks if part == "benchmarks" else questions, answers, strict=False))
             arguments.output.write_text(json.dumps(document, indent=1))

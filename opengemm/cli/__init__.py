@@ -8,7 +8,22 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from opengemm.cli import bench, build, cache, check, doctor, emit, estimate, imports, listing, merge, plot, report, tune, warm
+from opengemm.cli import (
+    bench,
+    build,
+    cache,
+    check,
+    doctor,
+    emit,
+    estimate,
+    imports,
+    listing,
+    merge,
+    plot,
+    report,
+    tune,
+    warm,
+)
 from opengemm.cli.answer import Answer, UsageError, as_json, failure
 from opengemm.version import VERSION
 

@@ -75,16 +75,22 @@ def _estimate_calls(arguments: argparse.Namespace, seconds: float) -> list[Resul
     calls, timeline = requests.requested_calls(arguments, gpu.arch, None), arguments.timeline
     if timeline and len(calls) > 1:
         raise ValueError(f"--timeline is of one problem, and these flags name {len(calls)}")
+
+    def estimate(entry: Entry) -> Estimate:
+        return Estimator(entry).estimate(seconds, bool(timeline))
+
     for call in calls:
         requests.refuse_empty(op, call)
         config = requests.requested_config(arguments, op, call) or untuned_config(op, call.problem, gpu)
         entry, title = Entry.of(op, call, config), f"{op.name} {op.label(call)} with {config}"
-        result = _result(op, call, lambda entry=entry: Estimator(entry).estimate(seconds, bool(timeline)), title, timeline)
+        result = _result(op, call, functools.partial(estimate, entry), title, timeline)
         results.append({**result, "file": None, "config": str(config)})
     return results
 
 
-def _result(op: Op[Any], call: Call[Any], estimate: Callable[..., Estimate], title: str, timeline: Path | None) -> Result:
+def _result(
+    op: Op[Any], call: Call[Any], estimate: Callable[[], Estimate], title: str, timeline: Path | None
+) -> Result:
     table = table_for(call.problem.arch)
     result: Result = {**requests.call_fields(op, call), "gpu": table.gpu, "basis": table.basis, "status": "ok"}
     result |= dict.fromkeys(["estimate_us", "estimate_tflops", "bound", "timeline", "message"])
@@ -117,7 +123,7 @@ def _figures(flops: int, found: Estimate, title: str, timeline: Path | None) -> 
     return {
         "estimate_us": found.microseconds,
         "estimate_tflops": tflops,
-        "bound": max(found.launches, key=lambda launch: launch.estimate_us).bound._asdict(),
+        "bound": found.longest.bound._asdict(),
         "launches": _plain(found.launches),
         "warnings": found.warnings,
         "timeline": timeline,

@@ -31,6 +31,10 @@ class Estimate(NamedTuple):
     def microseconds(self) -> float:
         return round(sum(launch.estimate_us for launch in self.launches), 3)
 
+    @property
+    def longest(self) -> LaunchEstimate:
+        return max(self.launches, key=lambda launch: launch.estimate_us)
+
 
 class Estimator:
     """Making one compiles. It can live in a worker, since only `estimate` runs the entry."""

@@ -13,14 +13,20 @@ MOST_INTERVALS = 100_000  # of each launch; a longer one is cut off
 Event = dict[str, Any]
 
 
-def events_of(launch: LaunchTime, roles: Sequence[Role], listing: Listing, process: int, start_us: float) -> Iterator[Event]:
+def events_of(
+    launch: LaunchTime, roles: Sequence[Role], listing: Listing, process: int, start_us: float
+) -> Iterator[Event]:
     """A launch is a process. Its threads are the tensor cores and each warp, whose slices are its waits."""
     statements, per_us = launch.recording.program.statements, launch.ghz * 1000
     role_of = {warp: role for role in roles for warp in role.warps}
     yield {"ph": "M", "pid": process, "name": "process_name", "args": {"name": f"{launch.recording.name} (estimated)"}}
     for track in sorted({track for track, *_ in launch.timing.intervals} - {COPY_TRACK}):
         seat, warp = divmod(track, len(role_of))
-        name = "tensor cores" if track == TENSOR_TRACK else f"CTA {seat}, warp {warp}: {', '.join(role_of[warp].does) or 'idle'}"
+        name = (
+            "tensor cores"
+            if track == TENSOR_TRACK
+            else f"CTA {seat}, warp {warp}: {', '.join(role_of[warp].does) or 'idle'}"
+        )
         yield {"ph": "M", "pid": process, "tid": _thread(track), "name": "thread_name", "args": {"name": name}}
     for number, (track, op, start, end) in enumerate(launch.timing.intervals):
         about = {"pid": process, "tid": _thread(track), "name": listing.text(statements[op])}

@@ -27,7 +27,11 @@ _CAUSES = {
 _ACTIVITIES = {
     "multiplies": ("wgmma.mma_async", "mma", "tcgen05.mma"),
     "reads tensor memory": ("tcgen05.ld",),
-    "stores": ("st.global", "cp.reduce", *(f"cp.async.bulk{form}.global" for form in ("", *(f".tensor.{n}d" for n in "12345")))),
+    "stores": (
+        "st.global",
+        "cp.reduce",
+        *(f"cp.async.bulk{form}.global" for form in ("", *(f".tensor.{n}d" for n in "12345"))),
+    ),
     "": ("cp.async.bulk.prefetch", "cp.async.bulk.commit", "cp.async.bulk.wait"),
     "loads": ("ld.global", "cp.async.ca", "cp.async.cg", "cp.async.bulk"),
 }
@@ -66,7 +70,9 @@ class Listing:
 
     def text(self, statement: Statement) -> str:
         """The line that an instruction came from, or for inline PTX the line that called its helper."""
-        lines = [self._lines[n - 1].strip() for file, n in statement.place if file == self._name and n <= len(self._lines)]
+        lines = [
+            self._lines[n - 1].strip() for file, n in statement.place if file == self._name and n <= len(self._lines)
+        ]
         return next((line for line in lines if '"' not in line), statement.opcode).partition("  //")[0]
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import weakref
 from collections.abc import Iterator, Sequence
 from ctypes import POINTER, c_double, c_int64
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -92,7 +92,9 @@ class Recording(Grid):
         interpreter().opengemm_describe(self._recording, ctypes.byref(sample))
         self.program, self.launch, self.name = self._program, self._launch, kernel_name(self._program.kernel.name)
         self.clusters, self.shares_by_atomics = sample.clusters, bool(sample.shares_by_atomics)
-        self.traffic = [Traffic(one.size, one.poison is not None, *sample.traffic[at]) for at, one in enumerate(memory.buffers)]
+        self.traffic = [
+            Traffic(one.size, one.poison is not None, *sample.traffic[at]) for at, one in enumerate(memory.buffers)
+        ]
 
     def replay(self, rates: Sequence[float], costs: Sequence[BufferCost], **conditions: float) -> Timing:
         """`rates` are as timing/rates.h lists them, and there is a cost for each of `traffic`."""

@@ -241,7 +241,8 @@ void TensorMma::issue_from(Warp& warp, int lane) const {
   const int k = shape.layout(0).k(), b_rows = shape.n / ctas;
   if (warp.trace) {
     warp.grid.trace->detail().amount += shape.n * std::max(shape.m, kTensorLanes) / ctas / kTensorLanes;
-    for (Cta* cta : issue.ctas) warp.grid.trace->copy_shared(*cta, (b_rows + a_is_in_shared * shape.m / ctas) * kMmaRowBytes);
+    for (Cta* cta : issue.ctas)
+      warp.grid.trace->copy_shared(*cta, (b_rows + a_is_in_shared * shape.m / ctas) * kMmaRowBytes);
     return;
   }
   Matrix whole_b(Matrix::kB, shape.n, k), scaled_b(Matrix::kB, shape.n, k);

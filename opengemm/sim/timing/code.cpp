@@ -170,7 +170,8 @@ void fold(const Program& program, Code& code) {
       coded.kind = Kind::kFree;
     if (op.formulas.size() != 1 || writers[coded.targets[0]].size() != 1) continue;
     const std::vector<int>& users = readers[coded.targets[0]];
-    const size_t known = std::count_if(coded.sources.begin(), coded.sources.end(), [&](int slot) { return is_known[slot]; });
+    const size_t known =
+        std::count_if(coded.sources.begin(), coded.sources.end(), [&](int slot) { return is_known[slot]; });
     const auto all_users = [&](auto test) { return std::all_of(users.begin(), users.end(), test); };
     is_known[coded.targets[0]] = known == coded.sources.size();
     const bool is_offset = is_named(op, {"add"}) && !contains(op, ".f") && known &&

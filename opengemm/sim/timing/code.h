@@ -53,12 +53,12 @@ enum Queue : u8 { kCopies, kMmas, kStoreReads, kStores, kTransfers, kQueues };
 struct Coded {
   Kind kind;
   Queue queue = kCopies;
-  bool commits = false;     // a wait that also covers the work that is in no group yet
-  bool is_shared = false;   // of a load or a store
-  bool is_cached = false;   // in L1
-  bool is_constant = false; // no store can change what it loads
-  int count = 1;            // of machine instructions
-  int number = 0;           // a jump's target, the groups that a wait lets run on, or a wgmma's columns
+  bool commits = false;      // a wait that also covers the work that is in no group yet
+  bool is_shared = false;    // of a load or a store
+  bool is_cached = false;    // in L1
+  bool is_constant = false;  // no store can change what it loads
+  int count = 1;             // of machine instructions
+  int number = 0;            // a jump's target, the groups that a wait lets run on, or a wgmma's columns
   std::vector<int> sources, targets;
   int block = 0, detail = -1;  // which of its block's
 };

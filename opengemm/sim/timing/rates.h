@@ -23,7 +23,7 @@ struct Rates {
 enum Pipeline : u8 { kFloatPipe, kLogicPipe, kSpecialPipe, kDoublePipe, kTensorPipe, kMemoryPipe, kPipelines };
 
 constexpr Pipeline pipeline_of(Kind kind) {
-  constexpr Pipeline kOfUnits[kUnits] = {kFloatPipe,  kFloatPipe, kLogicPipe,   kFloatPipe, kSpecialPipe, kLogicPipe,
+  constexpr Pipeline kOfUnits[kUnits] = {kFloatPipe,   kFloatPipe,  kLogicPipe, kFloatPipe, kSpecialPipe, kLogicPipe,
                                          kSpecialPipe, kDoublePipe, kFloatPipe, kFloatPipe, kTensorPipe,  kMemoryPipe};
   return kind < Kind::kFree ? kOfUnits[int(kind)] : kMemoryPipe;
 }

@@ -61,8 +61,9 @@ void Replay::start_cluster(int seat, double now) {
   playing_[seat] = ctas_ * warps_;
   for (int place = 0; place < ctas_ * warps_; ++place) {
     Player& player = players_[seat * ctas_ * warps_ + place];
-    player = {seat, player.cta, player.index, player.scheduler, std::move(player.values),
-              &unstarted_.back()->warps[place], start, start};
+    player = {
+        seat,  player.cta, player.index, player.scheduler, std::move(player.values), &unstarted_.back()->warps[place],
+        start, start};
     turns_.emplace(start, &player);
   }
   unstarted_.pop_back();
@@ -223,7 +224,9 @@ void Replay::multiply_in_tensor_memory(Player& player, int pc, const Detail& det
 
 double Replay::perform(Player& player, int pc, const Detail& detail) {
   const Coded& op = trace_.code.ops[pc];
-  const auto extend = [&](Queue queue, double end) { return player.queues[queue].last = std::max(player.queues[queue].last, end); };
+  const auto extend = [&](Queue queue, double end) {
+    return player.queues[queue].last = std::max(player.queues[queue].last, end);
+  };
   const auto commit = [&](Queue queue) { player.queues[queue].ends.push_back(player.queues[queue].last); };
   switch (op.kind) {
     case Kind::kLoad:

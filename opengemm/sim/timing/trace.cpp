@@ -19,7 +19,10 @@ u64* distinct(u64* first, u64* end) {
 }  // namespace
 
 Trace::Trace(const Grid& grid)
-    : code(grid.program), launch(grid.launch), traffic(grid.memory.buffers.size()), buffers_(grid.memory.buffers.data()) {
+    : code(grid.program),
+      launch(grid.launch),
+      traffic(grid.memory.buffers.size()),
+      buffers_(grid.memory.buffers.data()) {
   const i64 shared_bytes = launch.clusters_per_site * (grid.program.static_shared_bytes + launch.shared_bytes);
   l1_.assign(volume(launch.cluster), std::vector<u64>((kL1AndSharedBytes - shared_bytes) / kSectorBytes));
 }
@@ -101,7 +104,8 @@ void Trace::touch_global(const Memory& buffer, Mask lanes, const u64* offsets, u
 
 void Trace::copy_shared(const Cta& cta, u64 bytes) {
   const u16 own = 1 << cta.rank;
-  if (!detail_->ctas || (detail_->ctas & -detail_->ctas) == own) detail_->passes += align(bytes, kLineBytes) / kLineBytes;
+  if (!detail_->ctas || (detail_->ctas & -detail_->ctas) == own)
+    detail_->passes += align(bytes, kLineBytes) / kLineBytes;
   detail_->ctas |= own;
 }
 

@@ -13,7 +13,7 @@ struct Detail {
   u16 ctas = 0;    // of the cluster, whose shared memory it uses: a bit for each
   u16 buffer = 0;  // of global memory
   u16 signals = 0;
-  u32 passes = 0;  // through the shared memory or L1 of each of those CTAs, of up to 128 bytes each
+  u32 passes = 0;            // through the shared memory or L1 of each of those CTAs, of up to 128 bytes each
   u32 bytes = 0, lines = 0;  // that cross between the SM and L2, and the 128-byte lines that they are in
   u32 amount = 0;            // an MMA's columns for 128 rows, the bytes of an st.async, or nanoseconds of sleep
   int awaited = kNoSignal;

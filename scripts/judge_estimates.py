@@ -1,0 +1,72 @@
+#!/usr/bin/env python3
+"""Compares estimates with the times that measure_for_estimates.py took. Needs no GPU."""
+
+import argparse
+import collections
+import json
+import statistics
+import time
+from pathlib import Path
+
+from estimate_suite import Case
+
+from opengemm.estimate.estimator import Estimator
+
+_FAMILIES = {"gemm": "GEMM", "attn": "Attention", "": "Row kernels"}  # by a part of the operator's name
+
+Times = dict[Case, tuple[float, float]]  # measured, and estimated
+
+
+def _print_errors(times: Times) -> None:
+    errors = collections.defaultdict(list)
+    for case, (measured, estimated) in times.items():
+        for group in (next(family for part, family in _FAMILIES.items() if part in case.op), "All"):
+            errors[group].append(abs(estimated / measured - 1))
+    print("\n| Kernels | Count | Median error | Within 25 % | Worst |\n|---|--:|--:|--:|--:|")
+    for group in (group for group in (*_FAMILIES.values(), "All") if group in errors):
+        own = errors[group]
+        within = sum(error <= 0.25 for error in own) / len(own)
+        print(f"| {group} | {len(own)} | {statistics.median(own):.1%} | {within:.0%} | {max(own):.0%} |")
+
+
+def _print_choices(times: Times) -> None:
+    problems = collections.defaultdict(list)
+    for case, pair in times.items():
+        problems[case._replace(config="")].append(pair)
+    shares = [min(own)[0] / min(own, key=lambda pair: pair[1])[0] for own in problems.values()]
+    print(
+        f"\nOver {len(shares)} problems, the config that is estimated fastest has "
+        f"{statistics.geometric_mean(shares):.3f} of the fastest one's speed (geomean), and at least {min(shares):.3f}"
+    )
+
+
+def _print_edits(times: Times) -> None:
+    print("\n| Edit | Measured | Estimated |\n|---|--:|--:|")
+    for case, after in times.items():
+        if case.edit and (before := times.get(case._replace(edit=""))):
+            print(f"| {case.edit} | {after[0] / before[0]:.2f} | {after[1] / before[1]:.2f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measured", type=Path, help="the JSON file")
+    suites: dict[str, Times] = collections.defaultdict(dict)
+    longest = 0.0
+    for row in json.loads(parser.parse_args().measured.read_text())["kernels"]:
+        suite, measured = row.pop("suite"), row.pop("us")
+        case = Case(**row | {"shape": tuple(row["shape"])})
+        if isinstance(measured, str):
+            print(f"{case} was not timed: {measured}")
+            continue
+        estimator, began = Estimator(case.entry), time.process_time()
+        estimated = estimator.estimate().microseconds
+        longest, suites[suite][case] = max(longest, time.process_time() - began), (measured, estimated)
+        print(f"{measured:8.1f} {estimated:8.1f} {estimated / measured - 1:+5.0%} ", *filter(None, case), flush=True)
+    for suite, times in suites.items():
+        for show in (_print_edits,) if suite == "edits" else (_print_errors, _print_choices):
+            show(times)
+    print(f"\nThe slowest estimate took {longest:.1f} s")
+
+
+if __name__ == "__main__":
+    main()
