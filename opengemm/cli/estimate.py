@@ -1,6 +1,7 @@
 """Estimate a kernel's time from its simulated instructions, and say what bounds it. Needs no GPU."""
 
 import argparse
+import functools
 import json
 from collections.abc import Callable
 from pathlib import Path

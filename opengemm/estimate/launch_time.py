@@ -66,9 +66,8 @@ def _all_to_sample(recording: Recording) -> float:
 def _at_clock(recording: Recording, table: Table, ghz: float, intervals: int) -> LaunchTime:
     launch, sites = recording.launch, _sites_at_work(recording)
     gap_us = table.crowded_launch_us if launch.clusters_per_site == 1 else table.dependent_launch_us
-    start = (
-        ((gap_us if launch.overlaps else table.launch_us) + launch.has_clusters * table.cluster_launch_us) * ghz * 1000
-    )
+    gap_us = gap_us if launch.overlaps else table.launch_us
+    start = (gap_us + launch.has_clusters * table.cluster_launch_us) * ghz * 1000
     timing = recording.replay(
         table.sm.numbers(),
         _dram_costs(recording, table, ghz),

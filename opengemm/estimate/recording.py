@@ -44,7 +44,7 @@ def record(entry: Entry, built: Build, usable_sms: tuple[int, ...], seconds: flo
 
 
 def _tensors(op: Op[Any], call: Call[Any]) -> dict[str, torch.Tensor]:
-    """Those that `bench` times. But large ones take seconds to draw, so they are zeros if no input steers the kernel."""
+    """Random, as `bench` has them. Large ones are slow to draw, so they are zeros if no input steers the kernel."""
     layouts = op.layouts(call)
     inputs = [layout for name, layout in layouts.items() if name not in op.outputs]
     is_small = sum(layout.numel for layout in inputs) <= _MOST_RANDOM_VALUES

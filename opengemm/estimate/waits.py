@@ -96,8 +96,7 @@ def _role(launch: LaunchTime, warps: list[int], listing: Listing) -> Role:
         shares[_kind(statement, _CAUSES), describe_place(statement.place), listing.text(statement)] += float(stalls[op])
     waits = [Wait(on, round(share, 3), *where) for (on, *where), share in shares.items() if share >= _LEAST_WAIT]
     done = {_kind(statements[op], _ACTIVITIES) for op in np.flatnonzero(timing.runs[warps].sum(0))}
-    does = [activity for activity in ("loads", "multiplies", "reads tensor memory", "stores") if activity in done]
-    return Role(warps, does, round(float(stalls.sum()), 3), sorted(waits, key=lambda wait: -wait.share))
+    return Role(warps, sorted(done - {""}), round(float(stalls.sum()), 3), sorted(waits, key=lambda wait: -wait.share))
 
 
 def bound_of(launch: LaunchTime, roles: Sequence[Role]) -> Bound:

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from opengemm.sim.errors import SimulationError
 from opengemm.sim.ptx.lowering import RESERVED_SHARED_BYTES, Program, align
@@ -34,8 +35,8 @@ class Device:
     present: int = 1  # the answer for every optional feature
 
 
-_SMALL_SM = {"threads_per_sm": 1536, "shared_per_cta": 99 << 10, "shared_per_sm": 100 << 10}
-_A100_SHARED = {"shared_per_cta": 163 << 10, "shared_per_sm": 164 << 10}
+_SMALL_SM: dict[str, Any] = {"threads_per_sm": 1536, "shared_per_cta": 99 << 10, "shared_per_sm": 100 << 10}
+_A100_SHARED: dict[str, Any] = {"shared_per_cta": 163 << 10, "shared_per_sm": 164 << 10}
 
 DEVICES = {
     "sm_80": Device("sm_80", 8, 0, sms=108, l2_bytes=40 << 20, **_A100_SHARED),

@@ -98,7 +98,8 @@ class Recording(Grid):
 
     def replay(self, rates: Sequence[float], costs: Sequence[BufferCost], **conditions: float) -> Timing:
         """`rates` are as timing/rates.h lists them, and there is a cost for each of `traffic`."""
-        given, timing = _Conditions(**conditions, buffers=(c_double * 3 * len(costs))(*costs)), _Timing()
+        buffers = (c_double * 3 * len(costs))(*((c_double * 3)(*cost) for cost in costs))
+        given, timing = _Conditions(**conditions, buffers=buffers), _Timing()
         numbers = (c_double * len(rates))(*rates)
         if problem := interpreter().opengemm_replay(self._recording, numbers, *map(ctypes.byref, (given, timing))):
             raise SimulationError("unsupported", problem.decode())
