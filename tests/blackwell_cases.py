@@ -53,6 +53,7 @@ BLACKWELL_CASES = [
     row("bf16", 128, 256, PAIR, DEEP, tail=8),
     row("nvfp4", 128, 256, PAIR, EIGHT, STEAL, DEEP, tail=64),
     row("mxfp8", 128, 256, PAIR, patch(4, 2), SWAP, order="col"),
+    row("mxfp8", 128, 256, EIGHT),
     # Block scales on tiles that start in the middle of an atom, and K that ends inside an MMA
     row("nvfp4", 128, 192, PAIR, patch(2, 2), EIGHT, DEEP, PREFETCH, tail=80),
     row("mxfp4", 128, 192, PAIR, patch(4, 1), SWAP, tail=96, out_dtype="f32"),

@@ -209,7 +209,7 @@ BLACKWELL_FEATURES = [
     sm100(
         "e4m3", 264, 656, f"{PAIR} block_n=128 stages=3 storers=8 launch_control=true", scales="block", out_dtype="bf16"
     ),
-    sm100("e5m2", 264, 400, "block_m=32 block_n=128 stages=2 swap_ab=true", scales="block", bias=True),
+    sm100("e5m2", 264, 784, "block_m=32 block_n=128 stages=2 swap_ab=true", scales="block", bias=True),
     sm100("bf16", 264, 200, f"{PAIR} block_n=256 stages=3 cluster_n=2", layout="tn"),
     sm100("f16", 264, 200, "block_m=128 block_n=128 stages=3 cluster_m=4 pair=true", layout="nn", batch=2),
     sm100("s8", 272, 400, "block_m=128 block_n=128 stages=3 cluster_m=2", layout="tn"),

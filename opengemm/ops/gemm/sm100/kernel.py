@@ -61,6 +61,7 @@ class BlackwellGemm(Kernel[GemmProblem, BlackwellConfig]):
             "gather_warps": knobs.gather_warps(problem, config),
             "step_k": knobs.step_k(problem.mma_format),
             "accumulators": knobs.accumulators(problem, config),
+            "staggers": knobs.staggers(problem, config),
             "load_cols": math.gcd(tiling.cols, 32),
             "ballast_kib": knobs.ballast_kib(problem, config),
         }

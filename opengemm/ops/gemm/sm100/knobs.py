@@ -22,6 +22,7 @@ MOST_STAGES = 32
 LARGEST_CLUSTER = 8
 BARRIER_BYTES = 1024
 _ATOM_BLOCKS = 4
+_TMEM_COLS = 512
 _MOST_SUMMED_REGISTERS = {4: 192, 8: 128}  # by the number of storers
 
 
@@ -46,7 +47,14 @@ def k_steps(problem: GemmProblem) -> int:
 
 def accumulators(problem: GemmProblem, config: BlackwellConfig) -> int:
     """Two of 256 columns would leave no tensor memory for scales, and split-K gives a CTA only one tile."""
-    return 1 if config.split_k > 1 or (problem.mma_format.scale and Tiling.of(config).cols > 192) else 2
+    if config.split_k > 1 or (problem.mma_format.scale and Tiling.of(config).cols > 192):
+        return 1
+    return min(4, _TMEM_COLS // -(-Tiling.of(config).cols // 32) // 32) if problem.has_block_factors else 2
+
+
+def staggers(problem: GemmProblem, config: BlackwellConfig) -> bool:
+    """Whether the one accumulator takes turns at two places. That needs each storer to hold all of its part."""
+    return accumulators(problem, config) == 1 and config.storers == 8
 
 
 def gather_warps(problem: GemmProblem, config: BlackwellConfig) -> int:
