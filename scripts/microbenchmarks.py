@@ -54,7 +54,7 @@ class Job(ctypes.Structure):
     _NUMBERS = (
         "blocks threads shared_bytes cluster is_dependent laps bytes stride box_rows stages boxes products period"
     )
-    _fields_ = tuple((name, ctypes.c_int64) for name in f"{_NUMBERS} stores memory cycles".split())
+    _fields_ = tuple((name, ctypes.c_int64) for name in f"{_NUMBERS} stores sharers burst memory cycles".split())
 
 
 class Benchmark(NamedTuple):
@@ -96,6 +96,8 @@ def _of_one_sm() -> dict[str, Benchmark]:
     for name in _PRODUCTS:
         found[f"wgmma {name} latency"] = _mix(name, threads=256, stride=1)
         found |= {f"wgmma {name} by {count}": _mix(name, threads=128 + 128 * count, products=1) for count in (1, 2)}
+    for name in ("n256", "registers_n128"):
+        found |= {f"wgmma {name} burst {n}": _mix(name, threads=256, laps=0, burst=n) for n in (1, 2, 4, 8, 16, 32, 64)}
     for name in ("n64", "n128"):
         found[f"wgmma {name} beside loads"] = _mix(name, products=1, boxes=3)
     return found
@@ -128,6 +130,14 @@ def _of_memory(sms: int) -> dict[str, Benchmark]:
             job = {"blocks": sms, "bytes": size, "laps": 448 * 128 // rows, "box_rows": rows, "stages": stages}
             found[f"tma {place} {rows}x{stages}"] = _mix(windows=3, boxes=1, **job)
         found[f"tma store {place}"] = _mix(windows=3, blocks=sms, bytes=size, laps=448, boxes=1, stores=1)
+    for sharers in (2, 4, 11, -4, -11, sms):
+        found[f"tma l2 shared by {sharers}"] = _mix(windows=3, blocks=sms, laps=1024, boxes=1, sharers=sharers)
+    for sharers in (4, -11):
+        job = {"blocks": sms, "bytes": IN_DRAM, "laps": 1024, "sharers": sharers}
+        found |= {f"tma dram shared by {sharers}, {n}": _mix(windows=3, boxes=1, stages=n, **job) for n in (1, 2, 4, 8)}
+    for kernel in ("read", "copy"):
+        job = {"threads": 256, "laps": 4, "stride": 16, "bytes": 4 * MIB, "blocks": 4 * MIB // 16384}
+        found[f"{kernel} dram, short"] = Benchmark(kernel, job, 3, 200)
     for rows, stages in ((16, 1), (16, 8), (128, 8)):
         found[f"tma store one sm {rows}x{stages}"] = _mix(boxes=1, box_rows=rows, stages=stages, stores=1)
     return found
@@ -136,13 +146,15 @@ def _of_memory(sms: int) -> dict[str, Benchmark]:
 def _of_power(sms: int) -> dict[str, Benchmark]:
     """Laps of 2048 cycles on the tensor cores or fewer, for as long as a kernel is timed. The clock is what varies."""
     found = {}
-    loads = {"none": (IN_L2, 0), "l2 2": (IN_L2, 2), "l2 4": (IN_L2, 4), "dram 1": (IN_DRAM, 1), "dram 2": (IN_DRAM, 2)}
-    plan = {"n128": ((1, 2, 3, 4), loads), "fp8_n128": ((2, 4), ["none", "l2 4"]), "n256": ((2,), ["none", "l2 4"])}
+    loads = {"none": {}, "l2 3": {"boxes": 3, "sharers": -11}, "l2 6": {"boxes": 6, "sharers": -11}}
+    loads |= {f"dram {boxes}": {"bytes": IN_DRAM, "boxes": boxes} for boxes in (1, 2)}
+    some = ["none", "l2 6"]
+    plan = {"n128": ((1, 2, 3, 4), list(loads)), "fp8_n128": ((2, 4), some), "n256": ((2,), some)}
     for product, (counts, names) in plan.items():
         for count in counts:
             for name in names:
-                job = {"blocks": sms, "laps": 400, "period": 2048, "bytes": loads[name][0], "boxes": loads[name][1]}
-                found[f"power {product} {count} {name}"] = _mix(product, 24, products=count, **job)
+                job = {"blocks": sms, "laps": 400, "period": 2048, "products": count, **loads[name]}
+                found[f"power {product} {count} {name}"] = _mix(product, 24, **job)
     return found
 
 

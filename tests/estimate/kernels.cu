@@ -1,0 +1,45 @@
+// Kernels whose times follow from the table by hand.
+#include <cuda_runtime.h>
+
+template <int kChains>
+__global__ void multiply(float* data, int laps) {
+  float x[kChains];
+  for (int chain = 0; chain < kChains; ++chain) x[chain] = threadIdx.x + chain;
+#pragma unroll 1
+  for (int lap = 0; lap < laps; ++lap) {
+    // One chain after another, as nvcc writes them. ptxas would interleave them.
+    for (int chain = 0; chain < kChains; ++chain) {
+#pragma unroll
+      for (int i = 0; i < 512 / kChains; ++i) asm volatile("fma.rn.f32 %0, %0, %0, %0;" : "+f"(x[chain]));
+    }
+  }
+  for (int chain = 0; chain < kChains; ++chain) data[32 * chain + threadIdx.x] = x[chain];
+}
+
+__global__ void write_shared(int stride) {
+  __shared__ volatile int words[1024];
+  for (int lap = 0; lap < 100; ++lap) words[threadIdx.x * stride] = lap;
+}
+
+__global__ void read_all(float4* data, int period) {
+  if (data[(blockIdx.x * blockDim.x + threadIdx.x) % period].x == 1) data[0] = {};
+}
+
+__global__ void wait_for_a_sleeper(float* data, int nanoseconds) {
+  if (threadIdx.x >= 32) __nanosleep(nanoseconds);
+  __syncthreads();  // the sleeper comes late
+  if (threadIdx.x < 32) {
+    for (int i = 0; i < 8; ++i) data[32 * i + threadIdx.x] = 0;
+  }
+}
+
+__global__ void take_tickets(int* data) { data[1 + blockIdx.x] = atomicAdd(data, 1); }
+
+extern "C" {
+void one_chain(float* data, int laps) { multiply<1><<<1, 32>>>(data, laps); }
+void eight_chains(float* data, int laps) { multiply<8><<<1, 32>>>(data, laps); }
+void strided_writes(float*, int stride) { write_shared<<<1, 32>>>(stride); }
+void stream(float4* data, int blocks, int period) { read_all<<<blocks, 256>>>(data, period); }
+void sleeper(float* data, int nanoseconds) { wait_for_a_sleeper<<<1, 64>>>(data, nanoseconds); }
+void tickets(int* data, int blocks) { take_tickets<<<blocks, 1>>>(data); }
+}
