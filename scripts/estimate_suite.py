@@ -23,6 +23,7 @@ from opengemm.verify.timing import Stopwatch, interleave
 from opengemm.verify.trial import Guarded
 
 ARCH = "sm_90a"
+_CLOCK_CYCLES = 500_000
 
 
 class Case(NamedTuple):
@@ -154,12 +155,20 @@ def _configs(case: Case, count: int) -> Iterator[str]:
 class Timer:
     """Lives in a worker, so that a kernel that faults or hangs costs only its own result."""
 
-    def microseconds(self, case: Case) -> float:
-        """By the method of `opengemm bench`, with no peer."""
+    def time(self, case: Case) -> dict[str, float]:
+        """By the method of `opengemm bench`, with no peer. The clock is read at once after it, and changes slowly."""
         op, call, device = find_op(case.op), case.call, torch.device("cuda")
         plan = load_plan(case.source, JIT_ENTRY, op, call, device)
         replay = _stopwatch(case._replace(config="", edit="")).record(functools.partial(plan.run, call))
-        return statistics.median(interleave(device, [replay], rounds=24, window_us=4000)[0])
+        microseconds = statistics.median(interleave(device, [replay], rounds=24, window_us=4000)[0])
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        for _ in range(4):
+            replay.graph.replay()
+        start.record()
+        torch.cuda._sleep(_CLOCK_CYCLES)
+        end.record()
+        end.synchronize()
+        return {"us": microseconds, "ghz": _CLOCK_CYCLES / start.elapsed_time(end) / 1e6}
 
 
 @functools.lru_cache(maxsize=1)

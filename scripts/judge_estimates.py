@@ -53,11 +53,12 @@ def main() -> None:
     suites: dict[str, Times] = collections.defaultdict(dict)
     longest = 0.0
     for row in json.loads(parser.parse_args().measured.read_text())["kernels"]:
-        suite, measured = row.pop("suite"), row.pop("us")
+        suite, measured = row.pop("suite"), row.pop("measured")
         case = Case(**row | {"shape": tuple(row["shape"])})
         if isinstance(measured, str):
             print(f"{case} was not timed: {measured}")
             continue
+        measured = measured["us"]
         estimator, began = Estimator(case.entry), time.process_time()
         estimated = estimator.estimate().microseconds
         longest, suites[suite][case] = max(longest, time.process_time() - began), (measured, estimated)

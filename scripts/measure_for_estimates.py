@@ -55,17 +55,15 @@ def main() -> None:
     parts = {
         "benchmarks": (microbenchmarks.Runner, "measure", list(benchmarks.values())),
         "usable_sms": (microbenchmarks.Runner, "usable_sms", list(range(1, 9))),
-        "kernels": (estimate_suite.Timer, "microseconds", cases),
+        "kernels": (estimate_suite.Timer, "time", cases),
     }
     with contextlib.closing(Worker(device)) as worker:
         for part, (make, method, questions) in parts.items():
             answers: list[Any] = []
             _ask_each(worker, make, method, questions, answers)
             if part == "kernels":
-                document[part] = [
-                    {"suite": suite, **case._asdict(), "us": us}
-                    for (suite, case), us in zip(rows, answers, strict=False)
-                ]
+                timed = zip(rows, answers, strict=False)
+                document[part] = [{"suite": suite, **case._asdict(), "measured": one} for (suite, case), one in timed]
             else:
                 document[part] = dict(zip(benchmarks if part == "benchmarks" else questions, answers, strict=False))
             arguments.output.write_text(json.dumps(document, indent=1))

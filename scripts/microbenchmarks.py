@@ -19,10 +19,9 @@ _WHOLE_SM = 225 * KIB
 
 # %0 to %3 are a chain's registers, %4 is a number that the compiler does not know, and %5 an address in shared memory.
 _INSTRUCTIONS = {
-    "float": "fma.rn.f32 %0, %0, %4, %4",
+    "single": "fma.rn.f32 %0, %0, %4, %4",
     "half": "fma.rn.bf16x2 %0, %0, %4, %4",
     "logic": "prmt.b32 %0, %0, %4, %0",
-    "compare": "max.f32 %0, %0, %4; min.f32 %0, %0, %1",
     "multiply": "mad.lo.u32 %0, %0, %0, %4",
     "special": "ex2.approx.ftz.f32 %0, %0",
     "pack": "cvt.rn.bf16x2.f32 %0, %0, %4",
@@ -54,7 +53,9 @@ class Job(ctypes.Structure):
     _NUMBERS = (
         "blocks threads shared_bytes cluster is_dependent laps bytes stride box_rows stages boxes products period"
     )
-    _fields_ = tuple((name, ctypes.c_int64) for name in f"{_NUMBERS} stores sharers burst memory cycles".split())
+    _fields_ = tuple(
+        (name, ctypes.c_int64) for name in f"{_NUMBERS} stores sharers burst rounds arithmetic memory cycles".split()
+    )
 
 
 class Benchmark(NamedTuple):
@@ -86,75 +87,81 @@ def _of_one_sm() -> dict[str, Benchmark]:
         place = {"barrier": {"threads": 256}, "cluster_barrier": {"blocks": 2, "cluster": 2}}.get(name, {})
         found[f"{name} latency"] = Benchmark(f"{name}_latency", {**warp, **place})
         found[f"{name} interval"] = Benchmark(f"{name}_interval", {**warp, **place, "threads": 512})
-    found |= {name: Benchmark(name, {**warp, "laps": 4096}) for name in ("loop", "passed_wait")}
-    found["ping_pong"] = Benchmark("ping_pong", {**warp, "threads": 64, "cluster": 1})
-    found["ping_pong remote"] = Benchmark("ping_pong", {**warp, "blocks": 2, "cluster": 2})
+    found["passed wait"] = Benchmark("passed_wait", {**warp, "laps": 4096})
+    found["ping-pong"] = Benchmark("ping_pong", {**warp, "threads": 64, "cluster": 1})
+    found["ping-pong remote"] = Benchmark("remote", {**warp, "blocks": 2, "cluster": 2})
     chase = {**warp, "laps": 2048}
     found["chase l1"] = Benchmark("chase_l1", {**chase, "bytes": KIB, "stride": 128})
     found["chase l2"] = Benchmark("chase", {**chase, "bytes": IN_L2, "stride": 4224})
     found["chase dram"] = Benchmark("chase", {**chase, "bytes": IN_DRAM, "stride": 4224})
     for name in _PRODUCTS:
         found[f"wgmma {name} latency"] = _mix(name, threads=256, stride=1)
-        found |= {f"wgmma {name} by {count}": _mix(name, threads=128 + 128 * count, products=1) for count in (1, 2)}
+        for count in (1, 2):
+            found[f"wgmma {name} by {count}"] = _mix(name, threads=128 + 128 * count, products=1024, rounds=1)
     for name in ("n256", "registers_n128"):
-        found |= {f"wgmma {name} burst {n}": _mix(name, threads=256, laps=0, burst=n) for n in (1, 2, 4, 8, 16, 32, 64)}
-    for name in ("n64", "n128"):
-        found[f"wgmma {name} beside loads"] = _mix(name, products=1, boxes=3)
+        found |= {f"wgmma {name} burst {n}": _mix(name, threads=256, burst=n) for n in (1, 2, 4, 8, 16, 32, 64)}
+    for name in ("n32", "n64", "n128"):
+        found[f"wgmma {name} beside loads"] = _mix(name, products=1024, rounds=1, boxes=2, stages=4, laps=4096)
+    found["arithmetic"] = _mix(arithmetic=2048, laps=1)
+    for name in ("n128", "registers_n128"):  # in each, one outlasts the other
+        found[f"arithmetic beside {name}"] = _mix(name, arithmetic=2048, laps=1, products=2048, rounds=1)
+        found[f"wgmma {name} beside arithmetic"] = _mix(name, arithmetic=16384, laps=1, products=1024, rounds=1)
     return found
 
 
 def _of_launches(sms: int) -> dict[str, Benchmark]:
-    found = {}
-    for size, shared_bytes in {"small": 0, "large": _WHOLE_SM}.items():
-        job = {"blocks": sms, "threads": 384 if shared_bytes else 128, "shared_bytes": shared_bytes, "is_dependent": 1}
-        kinds = {"plain": {"is_dependent": 0}, "dependent": {}, "cluster": {"cluster": 2}, "store": {"stores": 1}}
-        kinds |= {"load": {"stores": 1, "bytes": 1}, "plain store": {"is_dependent": 0, "stores": 1}}
-        found |= {f"launch {size} {kind}": Benchmark("launch", job | more, 3, 200) for kind, more in kinds.items()}
-        found[f"launch {size} many"] = Benchmark("launch", job | {"blocks": 200 * sms}, 3, 4)
+    job, found = {"blocks": sms, "threads": 128, "is_dependent": 1, "stores": 1}, {}
+    whole_sm = {"threads": 384, "shared_bytes": _WHOLE_SM}
+    for kind, more in {"plain": {"is_dependent": 0}, "dependent": {}, "cluster": {"cluster": 2}}.items():
+        found[f"launch {kind}"] = Benchmark("launch", job | more, 3, 200)
+        many = job | more | {"blocks": 200 * sms, "stores": 0}
+        found[f"launch {kind}, many"] = Benchmark("launch", many, 3, 4)
+        found[f"launch {kind}, in turn"] = Benchmark("launch", many | whole_sm | {"period": 2000}, 3)
+        for size, room in {"small": {}, "large": whole_sm}.items():
+            found[f"launch {kind}, {size} and long"] = Benchmark("launch", job | more | room | {"period": 4000}, 3, 200)
     return found
 
 
 def _of_memory(sms: int) -> dict[str, Benchmark]:
     found = {}
     for kernel in ("read", "write", "copy"):
-        job = {"threads": 256, "laps": 4, "stride": 16, "is_dependent": 0}
+        job = {"threads": 256, "laps": 4, "stride": 16}
         found[f"{kernel} dram"] = Benchmark(kernel, {**job, "bytes": IN_DRAM, "blocks": IN_DRAM // 16384}, 5)
-        job |= {"threads": 1024, "laps": 512, "bytes": IN_L2 // 2}
-        for stride in (16, 32, 128):
-            found[f"{kernel} one sm, stride {stride}"] = Benchmark(kernel, {**job, "blocks": 1, "stride": stride})
-        found[f"{kernel} l2"] = Benchmark(kernel, {**job, "blocks": sms}, 3)
+        found[f"{kernel} dram, short"] = Benchmark(kernel, {**job, "bytes": 4 * MIB, "blocks": 256}, 3, 200)
+        job |= {"threads": 1024, "laps": 512, "bytes": IN_L2 // 2, "blocks": 1}
+        found |= {f"{kernel} one sm, stride {n}": Benchmark(kernel, {**job, "stride": n}) for n in (16, 32, 128)}
     for place, size in {"l2": IN_L2, "dram": IN_DRAM}.items():
-        for rows, stages in ((8, 1), (128, 1), (8, 32), (32, 32), (128, 8)):
-            found[f"tma {place} one sm {rows}x{stages}"] = _mix(bytes=size, boxes=1, box_rows=rows, stages=stages)
-        for rows, stages in ((32, 1), (128, 1), (128, 2), (128, 3), (128, 4), (128, 8), (32, 32)):
-            job = {"blocks": sms, "bytes": size, "laps": 448 * 128 // rows, "box_rows": rows, "stages": stages}
-            found[f"tma {place} {rows}x{stages}"] = _mix(windows=3, boxes=1, **job)
-        found[f"tma store {place}"] = _mix(windows=3, blocks=sms, bytes=size, laps=448, boxes=1, stores=1)
-    for sharers in (2, 4, 11, -4, -11, sms):
-        found[f"tma l2 shared by {sharers}"] = _mix(windows=3, blocks=sms, laps=1024, boxes=1, sharers=sharers)
-    for sharers in (4, -11):
-        job = {"blocks": sms, "bytes": IN_DRAM, "laps": 1024, "sharers": sharers}
-        found |= {f"tma dram shared by {sharers}, {n}": _mix(windows=3, boxes=1, stages=n, **job) for n in (1, 2, 4, 8)}
-    for kernel in ("read", "copy"):
-        job = {"threads": 256, "laps": 4, "stride": 16, "bytes": 4 * MIB, "blocks": 4 * MIB // 16384}
-        found[f"{kernel} dram, short"] = Benchmark(kernel, job, 3, 200)
+        for rows, boxes, stages in ((8, 1, 1), (32, 1, 1), (128, 1, 1), (8, 16, 8), (128, 2, 4)):
+            found[f"tma {place} one sm {rows}x{boxes}x{stages}"] = _mix(
+                bytes=size, box_rows=rows, boxes=boxes, stages=stages
+            )
+        job = {"windows": 3, "blocks": sms, "bytes": size, "laps": 448, "boxes": 1}
+        found |= {f"tma {place} by {stages}": _mix(stages=stages, **job) for stages in (1, 2, 3, 4, 8)}
+        found[f"tma store {place}"] = _mix(stores=1, **job)
+        for sharers in (1, 2, 4, 11, -4, -11):
+            found[f"tma {place} shared by {sharers}"] = _mix(
+                **job | {"laps": 224, "boxes": 2}, stages=4, sharers=sharers
+            )
+        found |= {f"tma {place} shared, by {n}": _mix(**job, stages=n, sharers=-11) for n in (1, 2, 4)}
+    for name, blocks in {"one pair": 2, "all": sms}.items():
+        found[f"tma multicast, {name}"] = _mix(windows=3, blocks=blocks, cluster=2, laps=512, boxes=2)
     for rows, stages in ((16, 1), (16, 8), (128, 8)):
         found[f"tma store one sm {rows}x{stages}"] = _mix(boxes=1, box_rows=rows, stages=stages, stores=1)
     return found
 
 
 def _of_power(sms: int) -> dict[str, Benchmark]:
-    """Laps of 2048 cycles on the tensor cores or fewer, for as long as a kernel is timed. The clock is what varies."""
+    """Laps with 1024 cycles on the tensor cores, for as long as a kernel is timed. The clock is what varies."""
     found = {}
-    loads = {"none": {}, "l2 3": {"boxes": 3, "sharers": -11}, "l2 6": {"boxes": 6, "sharers": -11}}
-    loads |= {f"dram {boxes}": {"bytes": IN_DRAM, "boxes": boxes} for boxes in (1, 2)}
-    some = ["none", "l2 6"]
-    plan = {"n128": ((1, 2, 3, 4), list(loads)), "fp8_n128": ((2, 4), some), "n256": ((2,), some)}
-    for product, (counts, names) in plan.items():
-        for count in counts:
-            for name in names:
-                job = {"blocks": sms, "laps": 400, "period": 2048, "products": count, **loads[name]}
-                found[f"power {product} {count} {name}"] = _mix(product, 24, **job)
+    loads = {"no loads": {}, "l2": {"boxes": 3, "stages": 2, "sharers": -11}, "dram": {"boxes": 1, "bytes": IN_DRAM}}
+    loads["arithmetic"] = {"arithmetic": 8}
+    plan = [("n128", period) for period in (1365, 1024, 2048, 1638, 3072)] + [("fp8_n128", 1024)]
+    for product, period in plan:
+        for name, load in loads.items():
+            job = {"blocks": sms, "laps": 512, "rounds": 512, "period": period, "products": 2, **load}
+            found[f"power {product} {period} {name}"] = _mix(product, 24, **job)
+    for name, load in list(loads.items())[1:]:
+        found[f"power only {name}"] = _mix(windows=24, blocks=sms, laps=512, period=1024, **load)
     return found
 
 

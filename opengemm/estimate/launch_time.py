@@ -44,7 +44,7 @@ def _sustained_ghz(found: LaunchTime, table: Table) -> float:
     l2_bytes = sum(each.read + each.written for each in recording.traffic) * _all_to_sample(recording)
     l2_load = l2_bytes / found.cycles / table.l2_read_bytes
     period = power.base + power.tensor * found.load("tensor") * active + power.l2 * l2_load
-    return min(table.top_ghz, 1 / (period + power.dram * found.load("dram")))
+    return min(table.top_ghz, 1 / (period + power.dram * found.load("dram") * min(1, 2*found.load("tensor"))))
 
 
 def _clusters(recording: Recording) -> int:
@@ -65,8 +65,7 @@ def _all_to_sample(recording: Recording) -> float:
 
 def _at_clock(recording: Recording, table: Table, ghz: float, intervals: int) -> LaunchTime:
     launch, sites = recording.launch, _sites_at_work(recording)
-    gap_us = table.crowded_launch_us if launch.clusters_per_site == 1 else table.dependent_launch_us
-    gap_us = gap_us if launch.overlaps else table.launch_us
+    gap_us = table.dependent_launch_us if launch.overlaps else table.launch_us
     start = (gap_us + launch.has_clusters * table.cluster_launch_us) * ghz * 1000
     timing = recording.replay(
         table.sm.numbers(),
@@ -91,12 +90,7 @@ def _dram_costs(recording: Recording, table: Table, ghz: float) -> list[BufferCo
     )
     read = sum(each.read * share for each, share in zip(recording.traffic, reads, strict=True))
     written = sum(each.written * share for each, share in zip(recording.traffic, writes, strict=True))
-    read_cost, write_cost = (sites * ghz / 1000 / tbps for tbps in (table.dram_read_tbps, table.dram_write_tbps))
+    each_byte, in_a_copy = (sites * ghz / 1000 / tbps for tbps in (table.dram_tbps, table.dram_copy_tbps))
     # L2 writes a line back when it needs the room, so every new line pays its part of that.
-    eviction = write_cost * written / max(1, read + written)
-    # SMs that work on a square of tiles want the same bytes at once, and all wait for the first one's miss.
-    together = math.sqrt(sites)
-    return [
-        BufferCost(missed * (read_cost + eviction), fresh * eviction, min(1, missed * together))
-        for missed, fresh in zip(reads, writes, strict=True)
-    ]
+    eviction = (each_byte * written + 2 * (in_a_copy - each_byte) * min(read, written)) / max(1, read + written)
+    return [BufferCost(missed * (each_byte + eviction), fresh * eviction) for missed, fresh in zip(reads, writes, strict=True)]

@@ -39,7 +39,8 @@ class SmRates:
     l1_latency: float
     l2_latency: float
     dram_latency: float
-    dram_queueing: float  # more, when DRAM is always busy
+    dram_spread: float  # more for each doubling of a request's lines, since it waits for its slowest
+    dram_queueing: float  # more, when DRAM is busy for half of the time
     sm_read_bytes: float
     sm_write_bytes: float
     sm_read_line: float  # the least for any part of a 128-byte line
@@ -83,13 +84,12 @@ class Table:
     usable_sms: tuple[int, ...]  # by clusters of 1 to 8 CTAs
     top_ghz: float
     power: Power
-    dram_read_tbps: float
-    dram_write_tbps: float  # beside as many reads
+    dram_tbps: float
+    dram_copy_tbps: float  # with as many writes as reads
     l2_read_bytes: float
     l2_write_bytes: float
     l2_kept_bytes: float  # of one launch's results, that the next can find there
     launch_us: float  # from a kernel's end to the start of the next
     dependent_launch_us: float  # the same, to the end of griddepcontrol.wait
-    crowded_launch_us: float  # the same, where a CTA leaves no room for the next kernel's
     cluster_launch_us: float  # more
     sm: SmRates

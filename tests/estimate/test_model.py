@@ -39,14 +39,14 @@ def test_a_stream_runs_at_the_rate_of_dram_though_few_ctas_are_simulated():
     size = 2**30
     launch = timed("stream", size // 4096, size // 16, data_bytes=size)
     assert launch.recording.clusters == -(-size // 4096 // 132)
-    assert 1 <= launch.microseconds / (size / H200.dram_read_tbps / 1e6) < 1.25
+    assert 1 <= launch.microseconds / (size / H200.dram_tbps / 1e6) < 1.25
     assert bound_of(launch, roles_of(launch, Listing(SOURCE))).kind == "dram"
 
 
 def test_bytes_that_are_read_again_do_not_come_from_dram_again():
     size = 2**22
     launch = timed("stream", 16 * size // 4096, size // 16, data_bytes=size)
-    assert launch.load("dram") * launch.microseconds == pytest.approx(size / H200.dram_read_tbps / 1e6, rel=0.01)
+    assert launch.load("dram") * launch.microseconds == pytest.approx(size / H200.dram_tbps / 1e6, rel=0.01)
 
 
 def test_a_wait_is_put_down_to_its_role_and_its_line():

@@ -64,7 +64,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "opengemm_start": (c_void_p, c_void_p, POINTER(NativeLaunch)),
     "opengemm_advance": (None, c_void_p, c_int64, POINTER(Report)),
     "opengemm_finish": (None, c_void_p),
-    "opengemm_record": (c_void_p, c_void_p),
+    "opengemm_record": (c_void_p, c_void_p, c_double),
     "opengemm_describe": (None, c_void_p, c_void_p),
     "opengemm_replay": (c_char_p, c_void_p, c_void_p, c_void_p, c_void_p),
     "opengemm_discard": (None, c_void_p),

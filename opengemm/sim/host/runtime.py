@@ -9,7 +9,7 @@ import subprocess
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -148,7 +148,7 @@ class Runtime:
         try:
             launch = kernel.accept(_request(*shape))
             variables = [self._address_of(variable) for variable in program.variables]
-            self._grid(program, launch).run(self._memory, parameters, variables, self._began)
+            self._run(program, launch, parameters, variables)
         except SimulationError as error:
             error.kernel = _demangle(program.kernel.name)
             raise
@@ -206,8 +206,8 @@ class Runtime:
             raise SimulationError("out-of-bounds", "a symbol is not one of the file's device variables")
         return self._address_of(variable)
 
-    def _grid(self, program: Program, launch: Launch) -> Grid:
-        return Grid(program, launch, self._settings, self._origins)
+    def _run(self, program: Program, launch: Launch, parameters: Memory, variables: Sequence[int]) -> None:
+        Grid(program, launch, self._settings, self._origins).run(self._memory, parameters, variables, self._began)
 
     def _kernel(self, module: int, name_address: int) -> Kernel:
         name = _text(name_address)

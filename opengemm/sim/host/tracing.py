@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from ctypes import POINTER, c_double, c_int64
@@ -16,24 +17,26 @@ from opengemm.sim.host.build import Build
 from opengemm.sim.host.device import Launch
 from opengemm.sim.host.grid import Grid
 from opengemm.sim.host.interpreter import fields, interpreter
-from opengemm.sim.host.memory import Array, GlobalMemory, Memory
+from opengemm.sim.host.memory import Array, GlobalMemory, Memory, Origins
 from opengemm.sim.host.runtime import Runtime
 from opengemm.sim.ptx.lowering import Program
 from opengemm.sim.settings import Settings
 
 TENSOR_TRACK, COPY_TRACK = -1, -2
 UNITS = ("tensor", "dram", "l2", "shared", "issue")
+_PLACES = (0, 0.618, 0.999, 0.236, 0.854, 0.472)  # among the SMs
+_ENOUGH_INSTRUCTIONS = 2_000_000  # after which no further place is tried
 
 
 # These are laid out as in timing/.
 class _Sample(ctypes.Structure):
-    _fields_ = (*fields(c_int64, "clusters shares_by_atomics"), ("traffic", POINTER(c_double * 2)))
+    _fields_ = (*fields(c_int64, "clusters instructions shares_by_atomics"), ("traffic", POINTER(c_double * 2)))
 
 
 class _Conditions(ctypes.Structure):
     _fields_ = (
         *fields(c_double, "cycles_per_ns l2_read_bytes l2_write_bytes previous_kernel_ends first_start"),
-        ("buffers", POINTER(c_double * 3)),
+        ("buffers", POINTER(c_double * 2)),
         ("most_intervals", c_int64),
     )
 
@@ -63,7 +66,6 @@ class Traffic(NamedTuple):
 class BufferCost(NamedTuple):
     read: float  # cycles of the sample's share of DRAM, for each byte
     written: float
-    late_share: float  # of reads, that have to wait for DRAM
 
 
 class Timing(NamedTuple):
@@ -80,8 +82,16 @@ class Timing(NamedTuple):
 class Recording(Grid):
     """Once it has run, it knows what `clusters` of the launch did."""
 
+    def __init__(self, program: Program, launch: Launch, settings: Settings, origins: Origins, place: float) -> None:
+        super().__init__(program, launch, settings, origins)
+        self.program, self.launch, self._place = program, launch, place
+
+    @property
+    def name(self) -> str:
+        return kernel_name(self.program.kernel.name)
+
     def _prepare(self, run: int) -> None:
-        self._recording = interpreter().opengemm_record(run)
+        self._recording = interpreter().opengemm_record(run, self._place)
         if not self._recording:
             raise MemoryError("the simulator has run out of memory")
         weakref.finalize(self, interpreter().opengemm_discard, self._recording)
@@ -90,15 +100,15 @@ class Recording(Grid):
         super().run(memory, parameters, variables, call_began)
         sample = _Sample()
         interpreter().opengemm_describe(self._recording, ctypes.byref(sample))
-        self.program, self.launch, self.name = self._program, self._launch, kernel_name(self._program.kernel.name)
-        self.clusters, self.shares_by_atomics = sample.clusters, bool(sample.shares_by_atomics)
+        self.clusters, self.instructions = sample.clusters, sample.instructions
+        self.shares_by_atomics = bool(sample.shares_by_atomics)
         self.traffic = [
             Traffic(one.size, one.poison is not None, *sample.traffic[at]) for at, one in enumerate(memory.buffers)
         ]
 
     def replay(self, rates: Sequence[float], costs: Sequence[BufferCost], **conditions: float) -> Timing:
         """`rates` are as timing/rates.h lists them, and there is a cost for each of `traffic`."""
-        buffers = (c_double * 3 * len(costs))(*((c_double * 3)(*cost) for cost in costs))
+        buffers = (c_double * 2 * len(costs))(*((c_double * 2)(*cost) for cost in costs))
         given, timing = _Conditions(**conditions, buffers=buffers), _Timing()
         numbers = (c_double * len(rates))(*rates)
         if problem := interpreter().opengemm_replay(self._recording, numbers, *map(ctypes.byref, (given, timing))):
@@ -142,6 +152,12 @@ class TracingRuntime(Runtime):
             _clear_workspace(self._allocations[address])
         return address
 
-    def _grid(self, program: Program, launch: Launch) -> Grid:
-        self.recordings.append(Recording(program, launch, self._settings, self._origins))
-        return self.recordings[-1]
+    def _run(self, program: Program, launch: Launch, parameters: Memory, variables: Sequence[int]) -> None:
+        """If every CTA starts at once, nothing evens out their work. Then it looks for the SMs that have most."""
+        clusters, tried = math.prod(launch.grid) // math.prod(launch.cluster), []
+        for place in _PLACES[: clusters if clusters <= launch.sites * launch.clusters_per_site else 1]:
+            tried.append(Recording(program, launch, self._settings, self._origins, place))
+            tried[-1].run(self._memory, parameters, variables, self._began)
+            if sum(each.instructions for each in tried) > _ENOUGH_INSTRUCTIONS:
+                break
+        self.recordings.append(max(tried, key=lambda each: each.instructions))

@@ -27,8 +27,8 @@ void write_span(Memory& buffer, const Span& span, const Payload& payload, const 
     for (u64 at = 0; at < span.size; ++at) tags[at] = std::max(tags[at], payload.tags[span.start + at]);
 }
 
-void note_copy(Warp& warp, const Memory& buffer, u64 size) {
-  if (warp.trace) warp.grid.trace->copy_global(buffer, size, 1);
+void note_copy(Warp& warp, const Memory& buffer, u64 address, u64 size) {
+  if (warp.trace) warp.grid.trace->copy_global(buffer, address - buffer.address(), size, 1);
 }
 
 // It changes nothing that a kernel can see, so it may precede griddepcontrol.wait.
@@ -39,7 +39,7 @@ const Instruction kBulkPrefetch("cp.async.bulk.prefetch", [](Decoder& d) {
       const u64 address = group.registers.address(source, lane), size = group.registers[size_slot][lane];
       check_alignment(address, kChunk, "the source of a bulk prefetch");
       check_alignment(size, kChunk, "the size of a bulk prefetch");
-      if (size) note_copy(group.warp, group.warp.grid.memory.find(address, size, "a bulk prefetch"), size);
+      if (size) note_copy(group.warp, group.warp.grid.memory.find(address, size, "a bulk prefetch"), address, size);
     }
   });
 });
@@ -49,7 +49,7 @@ constexpr const char* kBulkCopyName = "a bulk copy";
 Payload read_source(Warp& warp, int lane, Space space, u64 address, u64 size, Cta& destination, u32 signal) {
   if (space == Space::kGlobal) {
     const Memory& buffer = global_buffer(warp, only(lane), address, size, kBulkCopyName);
-    note_copy(warp, buffer, size);
+    note_copy(warp, buffer, address, size);
     Payload payload(size);
     payload.take(0, buffer, address - buffer.address(), size, warp);
     return payload;
@@ -89,7 +89,7 @@ const Instruction kBulkCopy("cp.async.bulk cp.reduce.async.bulk", [](Decoder& d)
       if (stores) {
         Payload payload = read_for_store(group, lane, what, {shared_place(warp, origin, of, what).offset, size});
         Memory& buffer = global_buffer(warp, only(lane), where, size, what);
-        note_copy(warp, buffer, size);
+        note_copy(warp, buffer, where, size);
         store_later(warp, lane, buffer, {{0, where - buffer.address(), size}}, std::move(payload), reduction);
         continue;
       }

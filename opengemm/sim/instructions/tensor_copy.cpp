@@ -78,7 +78,7 @@ Box::Box(Warp& warp, int lane, const TensorMap& tensor, const std::vector<i64>& 
   if (is_outside) return;
   buffer = &global_buffer(warp, only(lane), first_address_, extent, what);
   const u64 rows = axes_[1].inside * axes_[2].inside * axes_[3].inside * axes_[4].inside;
-  if (warp.trace) warp.grid.trace->copy_global(*buffer, axes_[0].inside, rows);
+  if (warp.trace) warp.grid.trace->copy_global(*buffer, first_address_ - buffer->address(), axes_[0].inside, rows);
 }
 
 Footprint Box::footprint(u32 start) const {

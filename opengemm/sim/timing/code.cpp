@@ -94,7 +94,7 @@ void classify_float_arithmetic(const Op& op, Coded& coded) {
 void classify_arithmetic(const Op& op, const Program& program, Coded& coded) {
   const bool is_wide = op.opcode.ends_with("64");
   const bool by_constant = op.sources.size() > 1 && program.slots[op.sources.back()].kind == Slot::kConstant;
-  const bool packs_halves = op.opcode == "mov.b32" && op.sources.size() == 2;
+  const bool packs_halves = op.opcode == "mov.b32" && op.sources.size() == 2 && op.sources[0] != op.sources[1];
   if (is_named(op, {"mov", "cvta", "createpolicy"}) && !packs_halves) coded.kind = Kind::kFree;
   else if (is_named(op, {"cvt"}) && !op.formulas.empty()) classify_conversion(op, coded);
   else if (contains(op, ".f") || contains(op, ".bf16")) classify_float_arithmetic(op, coded);
@@ -153,6 +153,26 @@ bool fuses(const Op& first, const Op& second) {
   return is_named(first, {"mul"}) || (!contains(second, ".f") && is_named(first, {"add", "sub", "shl"}));
 }
 
+// nvcc cannot see that two pieces of inline PTX compute the same, and ptxas can.
+void free_repeats(const Program& program, const Block& block, Code& code) {
+  std::map<int, int> values;  // a number for what each slot now holds; at first, its own
+  std::map<std::pair<Word, std::vector<int>>, int> computed;
+  const auto value_in = [&](int slot) { return values.try_emplace(slot, slot).first->second; };
+  int next_value = code.slots;
+  for (int pc = block.first; pc < block.end; ++pc) {
+    const Op& op = program.ops[pc];
+    const bool is_pure = !op.formulas.empty() && op.guard < 0;
+    std::vector<int> inputs;
+    for (int slot : op.sources) inputs.push_back(value_in(slot));
+    int first = next_value;
+    if (is_pure && op.is_copy) first = inputs[0];
+    else if (is_pure) first = computed.try_emplace({op.opcode, inputs}, next_value).first->second;
+    if (first != next_value) code.ops[pc].kind = Kind::kFree;
+    next_value += op.targets.size();
+    for (int slot : op.targets) values[slot] = first++;
+  }
+}
+
 // Frees the instructions that ptxas would not keep.
 void fold(const Program& program, Code& code) {
   std::vector<std::vector<int>> writers(code.slots), readers(code.slots);
@@ -194,6 +214,7 @@ Code::Code(const Program& program) : slots(program.slots.size()) {
   for (const Op& op : program.ops) ops.push_back(classify(op, program));
   divide_into_blocks(program, *this);
   fold(program, *this);
+  for (const Block& block : blocks) free_repeats(program, block, *this);
   for (Coded& coded : ops) {
     std::erase_if(coded.sources, [&](int slot) { return program.slots[slot].kind != Slot::kRegister; });
     std::erase(coded.targets, kSinkSlot);

@@ -7,7 +7,6 @@
 // These two are laid out as in host/tracing.py.
 struct BufferCost {
   double read, written;  // cycles of this share of DRAM, for each byte
-  double late_share;     // of reads, that have to wait for DRAM
 };
 
 struct Conditions {
@@ -32,12 +31,14 @@ class MemorySystem {
   void prefetch(double now, const Detail& detail);
 
   std::vector<Port> ports;
-  Calendar l2, dram;
+  Calendar l2_reads, l2_writes, dram;
 
  private:
   struct Prefetched {
     double bytes, arrival;
   };
+
+  double use_dram(double now, double cycles);
 
   const Rates& rates_;
   const Conditions& conditions_;

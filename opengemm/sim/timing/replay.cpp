@@ -35,7 +35,11 @@ Replay::Replay(const Trace& trace, const Rates& rates, const Conditions& conditi
 }
 
 Timing Replay::run() {
-  for (size_t seat = 0; seat < playing_.size(); ++seat) start_cluster(seat, conditions_.first_start);
+  // A dependent launch has filled its seats while the previous kernel was ending.
+  for (size_t seat = 0; seat < playing_.size(); ++seat) {
+    if (trace_.launch.overlaps) launcher_ = {};
+    start_cluster(seat, conditions_.first_start);
+  }
   while (!turns_.empty()) {
     Player& player = *turns_.top().second;
     turns_.pop();
@@ -44,7 +48,7 @@ Timing Replay::run() {
   if (std::any_of(playing_.begin(), playing_.end(), [](int warps) { return warps; }))
     unsupported("how to time this kernel, in which a warp's lanes wait for different things at once");
   const MemorySystem::Port& port = memory_.ports[0];
-  Timing timing{end_, 0, memory_.dram.busy, std::max({memory_.l2.busy, port.in.busy, port.out.busy}), port.shared.busy};
+  Timing timing{end_, 0, memory_.dram.busy, std::max({memory_.l2_reads.busy, memory_.l2_writes.busy, port.in.busy, port.out.busy}), port.shared.busy};
   for (const Scheduler* one = &schedulers_[0]; one < &schedulers_[0] + kSchedulers; ++one) {
     timing.tensor += one->pipelines[kTensorPipe].busy / kSchedulers;
     timing.issue = std::max(timing.issue, one->issue.busy);

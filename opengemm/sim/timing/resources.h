@@ -30,13 +30,6 @@ class Calendar {
     }
     return end;
   }
-  // The share of the `cycles` before `now` that is booked.
-  double load(double now, double cycles) const {
-    double used = 0;
-    const size_t end = std::min<size_t>(pages_.size(), now / kPage);
-    for (size_t page = std::max(0.0, now - cycles) / kPage; page < end; ++page) used += pages_[page].used;
-    return used / cycles;
-  }
   double busy = 0;
 
  private:

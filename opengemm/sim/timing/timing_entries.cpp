@@ -4,7 +4,8 @@
 
 // Laid out as in host/tracing.py.
 struct Sample {
-  i64 clusters, shares_by_atomics;  // those that ran, or whose work was taken over
+  i64 clusters;  // that ran, or whose work was taken over
+  i64 instructions, shares_by_atomics;
   const Traffic* traffic;
 };
 
@@ -16,8 +17,8 @@ struct Recording {
 };
 
 // Makes a run that has not begun record a sample of its launch, and do no more than that.
-EXPORTED Recording* opengemm_record(Run* run) try {
-  Recording* recording = new Recording{Trace(run->grid)};
+EXPORTED Recording* opengemm_record(Run* run, double place) try {
+  Recording* recording = new Recording{Trace(run->grid, place)};
   run->grid.record(recording->trace);
   return recording;
 } catch (...) {
@@ -26,7 +27,7 @@ EXPORTED Recording* opengemm_record(Run* run) try {
 
 EXPORTED void opengemm_describe(const Recording* recording, Sample* sample) {
   const Trace& trace = recording->trace;
-  *sample = {i64(trace.clusters.size()) + trace.cancelled, trace.shares_by_atomics, trace.traffic.data()};
+  *sample = {i64(trace.clusters.size()) + trace.cancelled, i64(trace.instructions), trace.shares_by_atomics, trace.traffic.data()};
 }
 
 // Gives null, or why it failed. That and the timing's arrays last until the next call.

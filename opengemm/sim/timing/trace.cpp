@@ -1,5 +1,7 @@
 #include "trace.h"
 
+#include <math.h>
+
 #include <algorithm>
 #include <numeric>
 #include <utility>
@@ -18,13 +20,13 @@ u64* distinct(u64* first, u64* end) {
 
 }  // namespace
 
-Trace::Trace(const Grid& grid)
+Trace::Trace(const Grid& grid, double place)
     : code(grid.program),
       launch(grid.launch),
       traffic(grid.memory.buffers.size()),
-      buffers_(grid.memory.buffers.data()) {
+      buffers_(grid.memory.buffers.data()), place_(place) {
   const i64 shared_bytes = launch.clusters_per_site * (grid.program.static_shared_bytes + launch.shared_bytes);
-  l1_.assign(volume(launch.cluster), std::vector<u64>((kL1AndSharedBytes - shared_bytes) / kSectorBytes));
+  l1_.assign(volume(launch.cluster), std::vector<Cached>((kL1AndSharedBytes - shared_bytes) / kSectorBytes));
 }
 
 std::deque<i64> Trace::sample() const {
@@ -34,18 +36,21 @@ std::deque<i64> Trace::sample() const {
   std::deque<i64> chosen;
   for (i64 turn = 0; turn < waves; ++turn) {
     const i64 wave = turn * stride % waves, first = wave * launch.sites;
-    const double place = wave * kGoldenRatio - i64(wave * kGoldenRatio);
+    const double place = fmod(place_ + wave * kGoldenRatio, 1);
     chosen.push_back(first + i64(place * std::min(launch.sites, total - first)));
   }
   return chosen;
 }
 
-bool Trace::is_long_enough() const { return instructions_ > kEnoughInstructions; }
+bool Trace::is_long_enough() const { return instructions > kEnoughInstructions; }
 
 void Trace::start_cluster(Cluster& cluster, i64 index) {
   const std::vector<Warp*> warps = cluster.warps();
   ClusterTrace& started = clusters.emplace_back(ClusterTrace{index, std::vector<WarpTrace>(warps.size())});
-  for (size_t place = 0; place < warps.size(); ++place) warps[place]->trace = &started.warps[place];
+  for (size_t place = 0; place < warps.size(); ++place) {
+    warps[place]->trace = &started.warps[place];
+    started.warps[place].cta = (clusters.size() - 1) * cluster.ctas.size() + warps[place]->cta.rank;
+  }
 }
 
 void Trace::start_block(Group& group, int pc) {
@@ -53,7 +58,7 @@ void Trace::start_block(Group& group, int pc) {
   const Block& block = code.blocks[own.blocks.emplace_back(code.ops[pc].block)];
   group.first_detail = own.details.size();
   for (int count = 0; count < block.details; ++count) own.details.emplace_back();
-  instructions_ += block.end - block.first;
+  instructions += block.end - block.first;
 }
 
 void Trace::run(Group& group, int pc) {
@@ -89,17 +94,19 @@ void Trace::touch_global(const Memory& buffer, Mask lanes, const u64* offsets, u
   u64 sectors[32], *end = sectors;
   for (int lane : Each{lanes}) *end++ = offsets[lane] / kSectorBytes;
   end = distinct(sectors, end);
-  std::vector<u64>& l1 = l1_[warp_->cta.rank];
+  std::vector<Cached>& l1 = l1_[warp_->cta.rank];
   u64 touched = 0, missed = 0, missed_lines = 0, last_touched = -1, last_missed = -1;
   for (const u64* sector = sectors; sector < end; ++sector) {
     const u64 line = *sector * kSectorBytes / kLineBytes, tag = scramble(&buffer - buffers_) + *sector;
     touched += line != std::exchange(last_touched, line);
-    if (op_->is_cached && std::exchange(l1[tag % l1.size()], tag) == tag) continue;
+    Cached& cached = l1[tag % l1.size()];
+    if (op_->is_cached && cached.sector == tag && has_arrived(cached.reader)) continue;
+    if (op_->is_cached) cached = {tag, warp_->trace->cta};
     ++missed, missed_lines += line != std::exchange(last_missed, line);
   }
   if (op_->kind != Kind::kAsyncCopy) detail_->passes += std::max<u64>(touched, count_of(lanes) * size / kLineBytes);
   shares_by_atomics |= warp_->op->opcode.starts_with("atom");
-  cross(buffer, missed * kSectorBytes, missed_lines);
+  if (missed) cross(buffer, sectors[0] * kSectorBytes, missed * kSectorBytes, missed_lines);
 }
 
 void Trace::copy_shared(const Cta& cta, u64 bytes) {
@@ -109,15 +116,23 @@ void Trace::copy_shared(const Cta& cta, u64 bytes) {
   detail_->ctas |= own;
 }
 
-void Trace::copy_global(const Memory& buffer, u64 row_bytes, u64 rows) {
-  cross(buffer, rows * align(row_bytes, kSectorBytes), rows * align(row_bytes, kLineBytes) / kLineBytes);
+void Trace::copy_global(const Memory& buffer, u64 offset, u64 row_bytes, u64 rows) {
+  cross(buffer, offset, rows * align(row_bytes, kSectorBytes), rows * align(row_bytes, kLineBytes) / kLineBytes);
 }
 
-void Trace::cross(const Memory& buffer, u64 bytes, u64 lines) {
+// Whether what that CTA asked for is there by now. Those of the first wave all ask at once.
+bool Trace::has_arrived(int reader) const {
+  return warp_->trace->cta == reader || warp_->trace->cta >= launch.clusters_per_site * volume(launch.cluster);
+}
+
+void Trace::cross(const Memory& buffer, u64 offset, u64 bytes, u64 lines) {
   detail_->buffer = &buffer - buffers_, detail_->bytes += bytes, detail_->lines += lines;
   Traffic& total = traffic[detail_->buffer];
-  if (op_->kind == Kind::kStore || op_->kind == Kind::kBulkStore) total.written += bytes;
-  else if (op_->kind != Kind::kPrefetch) total.read += bytes;
+  if (op_->kind == Kind::kStore || op_->kind == Kind::kBulkStore) return void(total.written += bytes);
+  if (op_->kind == Kind::kPrefetch) return;
+  total.read += bytes;
+  const auto [first, is_first] = first_readers_.try_emplace(scramble(detail_->buffer) + offset / kLineBytes, warp_->trace->cta);
+  detail_->is_new |= is_first || !has_arrived(first->second);
 }
 
 void Trace::contribute(int& signal, const Cta* owner) {

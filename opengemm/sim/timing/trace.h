@@ -3,6 +3,7 @@
 // While it is recorded, asynchronous work ends as it is issued, so all that happens belongs to the running instruction.
 #pragma once
 #include <deque>
+#include <unordered_map>
 
 #include "code.h"
 #include "grid.h"
@@ -10,6 +11,7 @@
 // What one run of an instruction did.
 struct Detail {
   bool has_run = false;
+  bool is_new = false;  // to these SMs, so that it has to wait for DRAM, whichever SM asks first
   u16 ctas = 0;    // of the cluster, whose shared memory it uses: a bit for each
   u16 buffer = 0;  // of global memory
   u16 signals = 0;
@@ -26,6 +28,7 @@ struct Contribution {
 };
 
 struct WarpTrace {
+  int cta;  // in the order of their starts
   std::vector<int> blocks;
   std::deque<Detail> details;
   std::vector<Contribution> contributions;
@@ -43,8 +46,9 @@ struct Traffic {
 
 class Trace {
  public:
-  explicit Trace(const Grid& grid);
-  // The clusters of the busiest set of SMs, in an order of which any start is a fair sample.
+  // `place`, from 0 to 1, chooses among the sets of SMs.
+  Trace(const Grid& grid, double place);
+  // The clusters of that set, in an order of which any start is a fair sample.
   std::deque<i64> sample() const;
   bool is_long_enough() const;
   void start_cluster(Cluster& cluster, i64 index);
@@ -60,7 +64,7 @@ class Trace {
   void touch_shared(const Cta& cta, Mask lanes, const u64* offsets, u32 size);
   void touch_global(const Memory& buffer, Mask lanes, const u64* offsets, u32 size);
   void copy_shared(const Cta& cta, u64 bytes);
-  void copy_global(const Memory& buffer, u64 row_bytes, u64 rows);
+  void copy_global(const Memory& buffer, u64 offset, u64 row_bytes, u64 rows);
   // Gives `signal` a number, if it has none. With no `owner`, it is the cluster's.
   void contribute(int& signal, const Cta* owner);
 
@@ -70,16 +74,24 @@ class Trace {
   std::vector<int> contributions;  // to each signal
   std::vector<Traffic> traffic;    // of each buffer
   i64 cancelled = 0;               // clusters whose work another took over
+  u64 instructions = 0;
   bool shares_by_atomics = false;
 
  private:
+  struct Cached {
+    u64 sector;
+    int reader;
+  };
+
   void start_block(Group& group, int pc);
-  void cross(const Memory& buffer, u64 bytes, u64 lines);
+  bool has_arrived(int reader) const;
+  void cross(const Memory& buffer, u64 offset, u64 bytes, u64 lines);
 
   const Memory* buffers_;
   const Warp* warp_ = nullptr;
   const Coded* op_ = nullptr;
   Detail *detail_ = &unused_, unused_;
-  std::vector<std::vector<u64>> l1_;  // of each SM: the sector that each of its places holds
-  u64 instructions_ = 0;
+  const double place_;
+  std::vector<std::vector<Cached>> l1_;      // of each SM
+  std::unordered_map<u64, int> first_readers_;  // by the line at which a read starts
 };
