@@ -138,6 +138,7 @@ def _of_memory(sms: int) -> dict[str, Benchmark]:
         job = {"windows": 3, "blocks": sms, "bytes": size, "laps": 448, "boxes": 1}
         found |= {f"tma {place} by {stages}": _mix(stages=stages, **job) for stages in (1, 2, 3, 4, 8)}
         found[f"tma store {place}"] = _mix(stores=1, **job)
+        found[f"tma add {place}"] = _mix(stores=2, **job)
         for sharers in (1, 2, 4, 11, -4, -11):
             found[f"tma {place} shared by {sharers}"] = _mix(
                 **job | {"laps": 224, "boxes": 2}, stages=4, sharers=sharers

@@ -35,7 +35,13 @@ __global__ void wait_for_a_sleeper(float* data, int nanoseconds) {
 
 __global__ void take_tickets(int* data) { data[1 + blockIdx.x] = atomicAdd(data, 1); }
 
+__global__ void wait_for_last_block(volatile int* data) {
+  if (blockIdx.x == gridDim.x - 1) *data = 1;
+  while (*data == 0) continue;
+}
+
 extern "C" {
+void wait_for_last(int* data, int blocks) { wait_for_last_block<<<blocks, 1>>>(data); }
 void one_chain(float* data, int laps) { multiply<1><<<1, 32>>>(data, laps); }
 void eight_chains(float* data, int laps) { multiply<8><<<1, 32>>>(data, laps); }
 void strided_writes(float*, int stride) { write_shared<<<1, 32>>>(stride); }

@@ -9,7 +9,7 @@ from opengemm.codegen.source import Source
 from opengemm.estimate.launch_time import time_launch
 from opengemm.estimate.tables import H200
 from opengemm.estimate.waits import Listing, bound_of, roles_of
-from opengemm.sim import Library
+from opengemm.sim import Library, UnsupportedError
 from opengemm.sim.host.build import build
 from opengemm.sim.host.tracing import TracingRuntime
 
@@ -63,3 +63,8 @@ def test_a_wait_is_put_down_to_its_role_and_its_line():
 def test_atomics_whose_results_are_read_are_noticed():
     assert timed("tickets", 500).recording.shares_by_atomics
     assert not timed("sleeper", 1).recording.shares_by_atomics
+
+
+def test_waiting_for_a_cta_outside_the_sample_is_not_called_a_deadlock():
+    with pytest.raises(UnsupportedError, match="wait for each other through global memory"):
+        timed("wait_for_last", 100)

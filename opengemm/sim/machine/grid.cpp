@@ -195,6 +195,9 @@ void Grid::time_out_polls() {
     for (const Warp* warp : cluster->warps())
       for (const auto& group : warp->groups)
         if (group->wait && group->wait->polls) polls.push_back(group->wait);
+  const auto is_waiting = [](const auto& wait) { return wait->group; };
+  if (trace && time_outs_ == kTimeOuts && std::any_of(flag_waits.begin(), flag_waits.end(), is_waiting))
+    unsupported("how to time CTAs that wait for each other through global memory, since it runs only a few");
   if (time_outs_ == kTimeOuts || polls.empty()) throw deadlock(*running_[0]);
   for (const auto& poll : polls) poll->group->failed_polls.clear(), poll->group->has_timed_out = true;
   wake(polls);

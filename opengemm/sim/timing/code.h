@@ -32,7 +32,7 @@ enum class Kind : u8 {
   kWarpgroupMma,
   kTensorMma,
   kTensorCopy,
-  kTensorCommit,
+  kArriveLater,
   kCommit,
   kWaitForGroups,
   kArrive,

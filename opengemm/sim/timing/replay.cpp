@@ -252,8 +252,8 @@ double Replay::perform(Player& player, int pc, const Detail& detail) {
     case Kind::kWarpgroupMma: multiply_as_warpgroup(player, pc); break;
     case Kind::kTensorMma:
     case Kind::kTensorCopy: multiply_in_tensor_memory(player, pc, detail); break;
-    case Kind::kTensorCommit:
-      signal(player, detail, std::max(player.now + rates_.phase_wake, player.queues[kMmas].last));
+    case Kind::kArriveLater:
+      signal(player, detail, std::max(player.now + rates_.phase_wake, player.queues[op.queue].last));
       break;
     case Kind::kCommit:
       commit(op.queue);
