@@ -1,7 +1,7 @@
 // C[M, 2048] = A[M, 2048] * B[2048, 2048]^T, e3m2 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_e3m2.cu -o libsm100_e3m2.so
 //
-// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 pair=0xaa4b2846 checksum=873ffa13
+// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 pair=0xaa4b2846 checksum=e2d2eafc
 // problem: arch=sm_100a dtype=e3m2 out=f32 m=2048 n=2048 k=2048
 // call: m=2048 a_row_stride=1536 b_row_stride=1536 out_row_stride=2048
 // config: block_m=128 block_n=240 stages=7 cluster_m=2 pair=true
@@ -35,7 +35,7 @@ namespace {
 
 // Each warp has one role. One thread of the producer fills a ring of stages by TMA, each with one step of K. One
 // thread of the MMA warp has the tensor cores sum them into an accumulator in tensor memory (TMEM). The epilogue
-// warps copy that to C, while the next tile is summed into a second accumulator.
+// warps copy that to C, while the next tile is summed into another accumulator.
 //
 // Two CTAs form a pair, whose tiles lie one above the other. Each loads its own rows of X and half of Y. The even
 // one is the leader: its MMA warp drives the tensor cores of both, and waits for the loads and epilogues of both.
@@ -895,14 +895,15 @@ __device__ __forceinline__ void store_tiles(const Arguments& arguments, const Wo
 
   Strip d;
   Ring<kAccumulators> ring;
+  const auto hand_back = [&] {
+    tmem_fence_before_sync();
+    __syncwarp();
+    if (lane == 0) arrive_in_cluster(shared.accumulator_empty[ring.slot], work.rank - work.rank % kMmaCtas);
+  };
   // Once the last of our rows are in registers, the accumulator is handed back.
   const auto take_strip = [&](int strip) {
     load_strip(d, strip_address(shared.tmem + ring.slot * kAccumulatorCols, strip));
-    if (strip == end_strip - 1) {
-      tmem_fence_before_sync();
-      __syncwarp();
-      if (lane == 0) arrive_in_cluster(shared.accumulator_empty[ring.slot], work.rank - work.rank % kMmaCtas);
-    }
+    if (strip == end_strip - 1) hand_back();
   };
 
   for (int patch = work.first_patch; patch < arguments.schedule.patches(); patch += work.patch_stride) {

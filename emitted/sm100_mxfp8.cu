@@ -1,13 +1,13 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, mxfp8 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_mxfp8.cu -o libsm100_mxfp8.so
 //
-// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0xf523723d checksum=72e834f9
+// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0x40b7a88f checksum=c45e6078
 // problem: arch=sm_100a dtype=mxfp8 out=bf16 m=512 n=4096 k=4096
 // call: m=512 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
-// config: block_m=128 block_n=128 stages=8 cluster_m=2 cluster_n=2 pair=true
+// config: block_m=128 block_n=128 stages=8 cluster_m=4 cluster_n=2 pair=true
 
 #include "sm100_mxfp8.cuh"
-#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xf523723d
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x40b7a88f
 #error "this file and its header were emitted for different kernels; emit the pair again"
 #endif
 
@@ -35,7 +35,7 @@ namespace {
 
 // Each warp has one role. One thread of the producer fills a ring of stages by TMA, each with one step of K. One
 // thread of the MMA warp has the tensor cores sum them into an accumulator in tensor memory (TMEM). The epilogue
-// warps copy that to C, while the next tile is summed into a second accumulator.
+// warps copy that to C, while the next tile is summed into another accumulator.
 //
 // Two CTAs form a pair, whose tiles lie one above the other. Each loads its own rows of X and half of Y. The even
 // one is the leader: its MMA warp drives the tensor cores of both, and waits for the loads and epilogues of both.
@@ -62,12 +62,12 @@ constexpr int kTileRows = 128;
 constexpr int kTileCols = 128;
 
 // A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
-constexpr int kPatchRows = 2;  // in tiles
+constexpr int kPatchRows = 4;  // in tiles
 constexpr int kPatchCols = 2;
 constexpr int kPatchTiles = kPatchRows * kPatchCols;
 constexpr int kSplitK = 1;  // CTAs that share a tile, each taking a range of K
 constexpr int kClusterSize = kPatchTiles * kSplitK;
-constexpr int kBandPatches = 8;  // see Schedule
+constexpr int kBandPatches = 4;  // see Schedule
 
 constexpr int kStepBytes = 128;  // of each row, per stage: the width of the widest swizzle
 constexpr int kStepK = 128;  // the values that they hold
@@ -1011,14 +1011,15 @@ __device__ __forceinline__ void store_tiles(const Arguments& arguments, const Wo
 
   Strip d;
   Ring<kAccumulators> ring;
+  const auto hand_back = [&] {
+    tmem_fence_before_sync();
+    __syncwarp();
+    if (lane == 0) arrive_in_cluster(shared.accumulator_empty[ring.slot], work.rank - work.rank % kMmaCtas);
+  };
   // Once the last of our rows are in registers, the accumulator is handed back.
   const auto take_strip = [&](int strip) {
     load_strip(d, strip_address(shared.tmem + ring.slot * kAccumulatorCols, strip));
-    if (strip == end_strip - 1) {
-      tmem_fence_before_sync();
-      __syncwarp();
-      if (lane == 0) arrive_in_cluster(shared.accumulator_empty[ring.slot], work.rank - work.rank % kMmaCtas);
-    }
+    if (strip == end_strip - 1) hand_back();
   };
 
   for (int patch = work.first_patch; patch < arguments.schedule.patches(); patch += work.patch_stride) {

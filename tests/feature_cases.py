@@ -240,6 +240,10 @@ BLACKWELL_FEATURES = [
     sm100("e4m3", 384, 272, "block_m=128 block_n=64 stages=3", scales="block", **HALVES),
     sm100("bf16xint4", 136, 200, f"{PAIR} block_n=128 stages=3"),
     sm100("f16xnvfp4", 136, 200, "block_m=128 block_n=64 stages=3"),
+    sm100("bf16xint4", 264, 840, f"block_m=128 block_n=128 stages=3 prefetch=2 {FUSED}", out_dtype="bf16"),
+    sm100("f16xnvfp4", 200, 600, f"block_m=80 block_n=128 stages=3 split_k=2 stream_b=true {FUSED}", bias=True),
+    sm100("bf16xint4z", 384, 600, f"block_m=128 block_n=128 stages=2 {FUSED}", bias=True, **HALVES),
+    grouped("bf16xmxfp4", 256, 328, 3, f"block_m=96 block_n=128 stages=3 {FUSED}", arch="sm_100a", **EXPERTS),
 ]
 
 

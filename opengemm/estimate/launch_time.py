@@ -44,7 +44,7 @@ def _sustained_ghz(found: LaunchTime, table: Table) -> float:
     l2_bytes = sum(each.read + each.written for each in recording.traffic) * _all_to_sample(recording)
     l2_load = l2_bytes / found.cycles / table.l2_read_bytes
     period = power.base + power.tensor * found.load("tensor") * active + power.l2 * l2_load
-    return min(table.top_ghz, 1 / (period + power.dram * found.load("dram") * min(1, 2*found.load("tensor"))))
+    return min(table.top_ghz, 1 / (period + power.dram * found.load("dram") * min(1, 2 * found.load("tensor"))))
 
 
 def _clusters(recording: Recording) -> int:
@@ -93,4 +93,7 @@ def _dram_costs(recording: Recording, table: Table, ghz: float) -> list[BufferCo
     each_byte, in_a_copy = (sites * ghz / 1000 / tbps for tbps in (table.dram_tbps, table.dram_copy_tbps))
     # L2 writes a line back when it needs the room, so every new line pays its part of that.
     eviction = (each_byte * written + 2 * (in_a_copy - each_byte) * min(read, written)) / max(1, read + written)
-    return [BufferCost(missed * (each_byte + eviction), fresh * eviction) for missed, fresh in zip(reads, writes, strict=True)]
+    return [
+        BufferCost(missed * (each_byte + eviction), fresh * eviction)
+        for missed, fresh in zip(reads, writes, strict=True)
+    ]

@@ -105,6 +105,16 @@ def test_the_tuner_meets_the_knobs_that_the_model_cannot_rank():
     assert {config.stream_b for config in KERNEL.candidates(problem_of("bf16", m=16), B200)[:8]} == {False, True}
 
 
+def test_clusters_that_have_several_tiles_take_them_over():
+    assert favourite("bf16", 8192, 8192, 8192).launch_control
+    assert not favourite("bf16", 1024, 1024, 1024).launch_control
+
+
+@pytest.mark.parametrize(("m", "is_fused"), [(32, True), (512, True), (16384, False)])
+def test_a_prepared_weight_is_decoded_beside_the_mmas_until_many_rows_repay_a_pass(m, is_fused):
+    assert favourite("bf16xint4", m, 14336, 4096).fused_decode == is_fused
+
+
 @pytest.mark.parametrize(("dtype", "width", "count"), [("bf16", 256, 2), ("nvfp4", 192, 2), ("nvfp4", 256, 1)])
 def test_accumulators_are_doubled_where_they_fit(dtype, width, count):
     problem = problem_of(dtype)

@@ -28,7 +28,9 @@ def test_a_product_is_bound_by_the_tensor_cores_and_its_timeline_agrees(capfd, t
     threads = {event["args"]["name"]: event["tid"] for event in events if event["name"] == "thread_name"}
     mmas = [event for event in events if event["ph"] == "X" and event["tid"] == threads["tensor cores"]]
     assert len(mmas) == 2 * 2 * 2048 // 16  # two tiles of two slabs
-    assert sum(event["dur"] for event in mmas) == pytest.approx(launch["busy"]["tensor"] * result["estimate_us"], rel=0.1)
+    assert sum(event["dur"] for event in mmas) == pytest.approx(
+        launch["busy"]["tensor"] * result["estimate_us"], rel=0.1
+    )
     assert max(event["ts"] + event["dur"] for event in mmas) < result["estimate_us"]
 
 

@@ -73,7 +73,8 @@ class Gemm(Op[GemmProblem]):
         return dataclasses.replace(problem, m=bucket(problem.m))
 
     def has_outgrown(self, problem: GemmProblem, kernel: str) -> bool:
-        return (problem.family, kernel) == ("sm120", "gemm.portable")
+        has_moved = problem.family == "sm120" or (problem.family == "sm100" and problem.format.is_weight_only)
+        return has_moved and kernel == "gemm.portable"
 
     def in_other_buckets(self, problem: GemmProblem) -> list[GemmProblem]:
         if problem.dynamic_k:  # its tokens are its K

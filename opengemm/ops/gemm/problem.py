@@ -19,7 +19,7 @@ ACTIVATIONS = ("relu", "relu2", "gelu", "gelu_tanh", "silu", *GATED)
 GATE_LAYOUTS = ("interleaved", "halves")
 DYNAMIC_K_FORMATS = ("bf16", "f16", "tf32", "f32", "e4m3", "e5m2xe4m3")
 BLACKWELL_ARCHS = ("sm_100a", "sm_103a")
-_MOST_ROWS_FOR_MMA_SYNC = 64  # up to here, decoding in registers saves more than tcgen05 would
+_MOST_ROWS_FOR_MMA_SYNC = 16  # up to here decoding takes most of the time, and tcgen05 would save little
 _SCALINGS = ("none", "tensor", "row", "block")
 _CHOICES = {
     "out": OUT_TYPES,

@@ -45,7 +45,7 @@ class BlackwellGemm(Kernel[GemmProblem, BlackwellConfig]):
         return knobs.config_refusal(problem, config)
 
     def needs_workspace(self, problem: GemmProblem, config: BlackwellConfig) -> bool:
-        return uses_workspace(problem, fused=False)
+        return uses_workspace(problem, config.fused_decode)
 
     def template(self, problem: GemmProblem, config: BlackwellConfig) -> str:
         return "gemm/sm100.cu.j2"
@@ -54,12 +54,12 @@ class BlackwellGemm(Kernel[GemmProblem, BlackwellConfig]):
         tiling = Tiling.of(config)
         is_persistent = config.split_k == 1 and not config.launch_control
         return {
-            **shared_context(problem, config, piece_buffers=knobs.piece_buffers(problem, config)),
+            **shared_context(problem, config, config.fused_decode, knobs.piece_buffers(problem, config)),
             "is_clustered": tiling.shares or not is_persistent,
             "is_persistent": is_persistent,
             "mma": _mma(problem.mma_format, config.swap_ab),
             "gather_warps": knobs.gather_warps(problem, config),
-            "step_k": knobs.step_k(problem.mma_format),
+            "step_k": knobs.values_in_step(problem, config.fused_decode),
             "accumulators": knobs.accumulators(problem, config),
             "staggers": knobs.staggers(problem, config),
             "load_cols": math.gcd(tiling.cols, 32),

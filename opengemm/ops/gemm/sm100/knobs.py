@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from opengemm.formats.table import Format
+from opengemm.ops.gemm import decoding
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.tiling import (
     ATOM_BYTES,
@@ -21,6 +22,7 @@ from opengemm.ops.gemm.tiling import (
 MOST_STAGES = 32
 LARGEST_CLUSTER = 8
 BARRIER_BYTES = 1024
+MOST_FUSED_ROWS = 128  # beside the decoders, a storer has registers for no wider a strip
 _ATOM_BLOCKS = 4
 _TMEM_COLS = 512
 _MOST_SUMMED_REGISTERS = {4: 192, 8: 128}  # by the number of storers
@@ -34,6 +36,7 @@ class BlackwellConfig(ClusterConfig):
     storers: int = 4  # warps that copy tiles from tensor memory to C
     launch_control: bool = False  # clusters take over those that have not started, instead of a fixed share
     stream_b: bool = False  # B is read once, so L2 may evict it first
+    fused_decode: bool = False  # warps decode B's codes into tensor memory, not in a pass of their own
 
 
 def step_k(entry: Format) -> int:
@@ -41,8 +44,12 @@ def step_k(entry: Format) -> int:
     return 8 * STEP_BYTES // (entry.bits if entry.scale else max(entry.bits, 8))
 
 
-def k_steps(problem: GemmProblem) -> int:
-    return -(-problem.k // step_k(problem.mma_format))
+def values_in_step(problem: GemmProblem, fused: bool) -> int:
+    return decoding.fused_step_k(problem, by_wgmma=True) if fused else step_k(problem.mma_format)
+
+
+def k_steps(problem: GemmProblem, fused: bool) -> int:
+    return -(-problem.k // values_in_step(problem, fused))
 
 
 def accumulators(problem: GemmProblem, config: BlackwellConfig) -> int:
@@ -59,7 +66,7 @@ def staggers(problem: GemmProblem, config: BlackwellConfig) -> bool:
 
 def gather_warps(problem: GemmProblem, config: BlackwellConfig) -> int:
     """Beyond twelve warps in all, the storers would have too few registers; for the widest tiles, beyond eight."""
-    return (2 if Tiling.of(config).cols > 192 or config.storers > 4 else 5) * problem.gathers
+    return (2 if Tiling.of(config).cols > 192 or config.storers > 4 or config.fused_decode else 5) * problem.gathers
 
 
 def operand_bytes(rows: int, cols: int, pair: bool) -> int:
@@ -74,9 +81,15 @@ def scale_bytes(entry: Format, cols: int) -> int:
     return step_k(entry) // (entry.block * _ATOM_BLOCKS) * (1 - (-cols // ATOM_ROWS)) * ATOM_BYTES
 
 
+def stage_bytes(problem: GemmProblem, rows: int, cols: int, pair: bool, fused: bool) -> int:
+    if fused:
+        return decoding.fused_stage_bytes(problem, cols, rows, by_wgmma=True)
+    return operand_bytes(rows, cols, pair) + scale_bytes(problem.mma_format, cols)
+
+
 def ring_bytes(problem: GemmProblem, config: BlackwellConfig) -> int:
     rows, cols, _, _ = Tiling.of(config)
-    return config.stages * (operand_bytes(rows, cols, config.pair) + scale_bytes(problem.mma_format, cols))
+    return config.stages * stage_bytes(problem, rows, cols, config.pair, config.fused_decode)
 
 
 def piece_buffers(problem: GemmProblem, config: BlackwellConfig) -> int:
@@ -113,6 +126,7 @@ def config_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None:
         _tile_refusal(problem, config)
         or problem_refusal(problem, config, config.pair)
         or _knob_refusal(problem, config)
+        or (_fusion_refusal(problem, config) if config.fused_decode else None)
         or _memory_refusal(problem, config)
     )
 
@@ -141,8 +155,8 @@ def _knob_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None:
         return "storers must be 4 or 8"
     if not 2 <= config.stages <= MOST_STAGES:
         return f"stages must be from 2 to {MOST_STAGES}"
-    if config.split_k > k_steps(problem):
-        return f"split_k is more than K's {k_steps(problem)} steps of {step_k(problem.mma_format)} values"
+    if config.split_k > (steps := k_steps(problem, config.fused_decode)):
+        return f"split_k is more than K's {steps} steps of {values_in_step(problem, config.fused_decode)} values"
     if config.split_k > 1 and (config.launch_control or config.storers == 8):
         return "launch_control and storers=8 need split_k=1"
     if problem.grouped and (config.launch_control or config.split_k > 1):
@@ -161,6 +175,14 @@ def _knob_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None:
     return None
 
 
+def _fusion_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None:
+    if config.block_n != 128 or config.cluster_m * config.cluster_n > 1 or config.storers > 4 or config.launch_control:
+        return "fused_decode needs block_n=128 and storers=4, and takes no cluster_m, cluster_n or launch_control"
+    if problem.has_block_factors or problem.transposed_a:
+        return "fused_decode takes no block factors, and no transposed a"
+    return decoding.fusion_refusal(problem, config, MOST_FUSED_ROWS)
+
+
 def _memory_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None:
     ring = ring_bytes(problem, config)
     if ring + BARRIER_BYTES > SHARED_BYTES or (
@@ -170,6 +192,6 @@ def _memory_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None
     if config.split_k > 1:
         rows, cols, _, _ = Tiling.of(config)
         partial_bytes = -(-rows // (STRIP_ROWS * config.split_k)) * config.split_k * STRIP_ROWS * cols * 4
-        if partial_bytes > config.stages * operand_bytes(rows, cols, config.pair):
+        if partial_bytes > (ring if config.fused_decode else config.stages * operand_bytes(rows, cols, config.pair)):
             return f"split_k's {partial_bytes} bytes of partial sums do not fit in the stages"
     return None

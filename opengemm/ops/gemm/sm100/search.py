@@ -15,8 +15,7 @@ from opengemm.ops.gemm.sm100.knobs import (
     col_multiple,
     config_refusal,
     k_steps,
-    operand_bytes,
-    scale_bytes,
+    stage_bytes,
     step_k,
 )
 from opengemm.ops.gemm.tiling import SHARED_BYTES, STRIP_ROWS, Tiling, piece_bytes, prefetch_steps, stores_by_tma
@@ -63,14 +62,14 @@ def ranked_configs(problem: GemmProblem, sms: int) -> list[BlackwellConfig]:
     configs = [config for config in _configs(problem, sms) if config_refusal(problem, config) is None]
     configs.sort(key=lambda config: estimated_cycles(problem, config, sms))
     # The model cannot tell what the other knobs are worth, so the tuner meets them early.
-    varied = [other for config in configs[:_VARIED] for other in _variants(problem, config, sms)]
+    varied = [other for config in configs[:_VARIED] for other in _variants(problem, config)]
     legal = [config for config in varied if config_refusal(problem, config) is None]
     return [*configs[:_VARIED], *legal, *configs[_VARIED:]]
 
 
 def _configs(problem: GemmProblem, sms: int) -> Iterator[BlackwellConfig]:
-    entry, steps = problem.mma_format, k_steps(problem)
-    for swap in (False, True):
+    entry = problem.mma_format
+    for swap, fused in [(False, False), (True, False), *[(True, True)] * ("b" in problem.decoded)]:
         d_rows, d_cols = (problem.n, problem.m) if swap else (problem.m, problem.n)
         for shape in SHAPES:
             rows, cols, pair, patch_rows, patch_cols, split_k = shape
@@ -78,7 +77,7 @@ def _configs(problem: GemmProblem, sms: int) -> Iterator[BlackwellConfig]:
             tiles = max(problem.batch, 1) * down * across
             if patch_rows > down or patch_cols > across or (rows == 64 and (entry.scale or tiles > 2 * sms)):
                 continue
-            if split_k > 1 and (tiles * split_k > sms or split_k > steps):
+            if split_k > 1 and (tiles * split_k > sms or split_k > k_steps(problem, fused)):
                 continue
             multiple = col_multiple(entry, cols, pair)
             if problem.transposed_a if swap else problem.transposed_b:
@@ -95,21 +94,24 @@ def _configs(problem: GemmProblem, sms: int) -> Iterator[BlackwellConfig]:
             block_m, block_n = (cols, rows) if swap else (rows, cols)
             cluster_m, cluster_n = (patch_cols, patch_rows) if swap else (patch_rows, patch_cols)
             stream_b = problem.m <= block_m and not pair and problem.m < problem.n
-            stages = most_stages(problem, shape, swap, storers)
+            stages = most_stages(problem, shape, swap, storers, fused)
             tile = (block_m, block_n, stages, swap, split_k, cluster_m, cluster_n)
-            yield BlackwellConfig(*tile, pair=pair, storers=storers, stream_b=stream_b)
+            config = BlackwellConfig(*tile, pair=pair, storers=storers, stream_b=stream_b, fused_decode=fused)
+            # With fixed shares, a collective that holds a few SMs would make their shares wait for a second turn.
+            steals = rounds_of(problem, config, sms)[0] >= _ROUNDS_WORTH_STEALING
+            yield replace(config, launch_control=steals and not (fused or problem.grouped or problem.gathers))
 
 
-def most_stages(problem: GemmProblem, shape: Shape, swap: bool, storers: int) -> int:
+def most_stages(problem: GemmProblem, shape: Shape, swap: bool, storers: int, fused: bool = False) -> int:
     """Leaves each storer two piece buffers."""
     pieces = 2 * storers * STRIP_ROWS * piece_bytes(problem, shape.cols) if stores_by_tma(problem, swap) else 0
-    stage = operand_bytes(shape.rows, shape.cols, shape.pair) + scale_bytes(problem.mma_format, shape.cols)
+    stage = stage_bytes(problem, shape.rows, shape.cols, shape.pair, fused)
     return min(MOST_STAGES, (SHARED_BYTES - BARRIER_BYTES - pieces) // stage)
 
 
-def _variants(problem: GemmProblem, config: BlackwellConfig, sms: int) -> Iterator[BlackwellConfig]:
-    if rounds_of(problem, config, sms)[0] >= _ROUNDS_WORTH_STEALING:
-        yield replace(config, launch_control=True)
+def _variants(problem: GemmProblem, config: BlackwellConfig) -> Iterator[BlackwellConfig]:
+    if config.launch_control:
+        yield replace(config, launch_control=False)
     if config.stream_b:
         yield replace(config, stream_b=False)
         yield replace(config, prefetch=prefetch_steps(config, _PREFETCHED_KIB))
