@@ -56,6 +56,10 @@ class Estimator:
                     f"{recording.name} reads atomics in global memory, and only a few of its CTAs were run. If that "
                     "is how they share out work, those took all of it, and the estimate is far too long"
                 )
+            if recording.waits_for_other_sms:
+                found.warnings.append(
+                    f"the CTAs of {recording.name} wait for each other, which the estimate leaves out"
+                )
             found.launches.append(_summary(launch, roles))
         return found
 

@@ -17,7 +17,6 @@ from opengemm.spec.op import Op
 from opengemm.spec.problem import Call
 
 _MOST_RANDOM_VALUES = 2**22
-_STEERING_TYPES = (torch.int32, torch.int64, torch.bool)  # of offsets, lengths, ids and masks
 
 
 class Entry(NamedTuple):
@@ -44,12 +43,10 @@ def record(entry: Entry, built: Build, usable_sms: tuple[int, ...], seconds: flo
 
 
 def _tensors(op: Op[Any], call: Call[Any]) -> dict[str, torch.Tensor]:
-    """Random, as `bench` has them. Large ones are slow to draw, so they are zeros if no input steers the kernel."""
+    """Random, as `bench` has them. Large ones are slow to draw, so they are zeros unless they steer the kernel."""
     layouts = op.layouts(call)
-    inputs = [layout for name, layout in layouts.items() if name not in op.outputs]
-    is_small = sum(layout.numel for layout in inputs) <= _MOST_RANDOM_VALUES
-    is_random = is_small or any(layout.dtype in _STEERING_TYPES for layout in inputs)
-    values = op.random_inputs(call, torch.Generator().manual_seed(0)) if is_random else {}
+    is_small = sum(layout.numel for name, layout in layouts.items() if name not in op.outputs) <= _MOST_RANDOM_VALUES
+    values = (op.random_inputs if is_small else op.steering_inputs)(call, torch.Generator().manual_seed(0))
     return {name: _tensor(layout, values.get(name)) for name, layout in layouts.items()}
 
 

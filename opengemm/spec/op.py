@@ -109,6 +109,11 @@ class Op(ABC, Generic[P]):
         """With what each element may differ by beyond `tolerance`, for outputs that no one tolerance suits."""
         return self.reference(call, inputs), {}
 
+    def steering_inputs(self, call: Call[P], generator: torch.Generator) -> dict[str, torch.Tensor]:
+        """Of `random_inputs`, at least those that decide what a kernel does: offsets, lengths, ids and masks."""
+        types = {layout.dtype for name, layout in self.layouts(call).items() if name not in self.outputs}
+        return self.random_inputs(call, generator) if types & {torch.int32, torch.int64, torch.bool} else {}
+
     def definition(self) -> list[str]:
         """The lines of an emitted file's head that say what it computes, if its name does not."""
         return []

@@ -40,7 +40,13 @@ __global__ void wait_for_last_block(volatile int* data) {
   while (*data == 0) continue;
 }
 
+__global__ void wait_for_previous_block(volatile int* data) {
+  while (blockIdx.x > 0 && data[blockIdx.x - 1] == 0) continue;
+  data[blockIdx.x] = 1;
+}
+
 extern "C" {
+void wait_for_previous(int* data, int blocks) { wait_for_previous_block<<<blocks, 1>>>(data); }
 void wait_for_last(int* data, int blocks) { wait_for_last_block<<<blocks, 1>>>(data); }
 void one_chain(float* data, int laps) { multiply<1><<<1, 32>>>(data, laps); }
 void eight_chains(float* data, int laps) { multiply<8><<<1, 32>>>(data, laps); }

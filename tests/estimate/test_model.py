@@ -66,5 +66,6 @@ def test_atomics_whose_results_are_read_are_noticed():
 
 
 def test_waiting_for_a_cta_outside_the_sample_is_not_called_a_deadlock():
+    assert timed("wait_for_previous", 1000).recording.waits_for_other_sms
     with pytest.raises(UnsupportedError, match="wait for each other through global memory"):
         timed("wait_for_last", 100)

@@ -37,6 +37,7 @@ class Gemm(Op[GemmProblem]):
     infer_outputs = staticmethod(binding.infer_outputs)
     layouts = staticmethod(tensors.layouts)
     random_inputs = staticmethod(reference.random_inputs)
+    steering_inputs = staticmethod(reference.steering_inputs)
     tolerance = staticmethod(reference.tolerance)
     label = staticmethod(wording.label)
     contract = staticmethod(wording.contract)

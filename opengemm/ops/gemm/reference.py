@@ -62,12 +62,7 @@ def random_inputs(call: GemmCall, generator: torch.Generator) -> dict[str, torch
             inputs[name], scales = encode(x * _range(problem, element) if problem.multiplies_sums else x, element), None
         if scales is not None:
             inputs[f"sf{name}"] = scales
-    if "offsets" in tensors:
-        length = problem.k if problem.grouped_k else call.sizes["m"]
-        inputs["offsets"] = _ragged_offsets(call.sizes["batch"], length).to(generator.device)
-    if problem.gathers:
-        shape, device = tensors["gather"].shape, generator.device
-        inputs["gather"] = torch.randint(call.sizes["tokens"], shape, generator=generator, device=device).int()
+    inputs |= steering_inputs(call, generator)
     for name in filter(tensors.__contains__, ("c", "bias")):
         inputs[name] = uniform(tensors[name].shape).to(tensors[name].dtype)
     for name in filter(tensors.__contains__, ("scale_a", "scale_b")):
@@ -75,6 +70,17 @@ def random_inputs(call: GemmCall, generator: torch.Generator) -> dict[str, torch
         size = stored_size(entry) if entry.is_weight_only and name == "scale_b" else 1
         size = _range(problem, element) if element.is_integer else size
         inputs[name] = uniform(tensors[name].shape, 0.25, 1) / size
+    return inputs
+
+
+def steering_inputs(call: GemmCall, generator: torch.Generator) -> dict[str, torch.Tensor]:
+    problem, tensors, inputs = _with_true_k(call), layouts(call), {}
+    if "offsets" in tensors:
+        length = problem.k if problem.grouped_k else call.sizes["m"]
+        inputs["offsets"] = _ragged_offsets(call.sizes["batch"], length).to(generator.device)
+    if problem.gathers:
+        shape, device = tensors["gather"].shape, generator.device
+        inputs["gather"] = torch.randint(call.sizes["tokens"], shape, generator=generator, device=device).int()
     return inputs
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opengemm.build.resources import kernel_name
-from opengemm.sim.errors import SimulationError
+from opengemm.sim.errors import SimulationError, UnsupportedError
 from opengemm.sim.host.build import Build
 from opengemm.sim.host.device import Launch
 from opengemm.sim.host.grid import Grid
@@ -25,6 +25,7 @@ from opengemm.sim.settings import Settings
 TENSOR_TRACK, COPY_TRACK = -1, -2
 UNITS = ("tensor", "dram", "l2", "shared", "issue")
 _PLACES = (0, 0.618, 0.999, 0.236, 0.854, 0.472)  # among the SMs
+_FIRST_CTAS = -1
 _ENOUGH_INSTRUCTIONS = 2_000_000  # after which no further place is tried
 
 
@@ -85,6 +86,7 @@ class Recording(Grid):
     def __init__(self, program: Program, launch: Launch, settings: Settings, origins: Origins, place: float) -> None:
         super().__init__(program, launch, settings, origins)
         self.program, self.launch, self._place = program, launch, place
+        self.waits_for_other_sms = place == _FIRST_CTAS
 
     @property
     def name(self) -> str:
@@ -154,10 +156,18 @@ class TracingRuntime(Runtime):
 
     def _run(self, program: Program, launch: Launch, parameters: Memory, variables: Sequence[int]) -> None:
         """If every CTA starts at once, nothing evens out their work. Then it looks for the SMs that have most."""
+
+        def record(place: float) -> Recording:
+            recording = Recording(program, launch, self._settings, self._origins, place)
+            recording.run(self._memory, parameters, variables, self._began)
+            return recording
+
         clusters, tried = math.prod(launch.grid) // math.prod(launch.cluster), []
         for place in _PLACES[: clusters if clusters <= launch.sites * launch.clusters_per_site else 1]:
-            tried.append(Recording(program, launch, self._settings, self._origins, place))
-            tried[-1].run(self._memory, parameters, variables, self._began)
+            try:
+                tried.append(record(place))
+            except UnsupportedError:  # perhaps they wait for earlier CTAs, as in a scan
+                return self.recordings.append(record(_FIRST_CTAS))
             if sum(each.instructions for each in tried) > _ENOUGH_INSTRUCTIONS:
                 break
         self.recordings.append(max(tried, key=lambda each: each.instructions))

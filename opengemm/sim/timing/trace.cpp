@@ -37,7 +37,7 @@ std::deque<i64> Trace::sample() const {
   for (i64 turn = 0; turn < waves; ++turn) {
     const i64 wave = turn * stride % waves, first = wave * launch.sites;
     const double place = fmod(place_ + wave * kGoldenRatio, 1);
-    chosen.push_back(first + i64(place * std::min(launch.sites, total - first)));
+    chosen.push_back(place_ < 0 ? turn : first + i64(place * std::min(launch.sites, total - first)));
   }
   return chosen;
 }
@@ -105,7 +105,7 @@ void Trace::touch_global(const Memory& buffer, Mask lanes, const u64* offsets, u
     ++missed, missed_lines += line != std::exchange(last_missed, line);
   }
   if (op_->kind != Kind::kAsyncCopy) detail_->passes += std::max<u64>(touched, count_of(lanes) * size / kLineBytes);
-  shares_by_atomics |= warp_->op->opcode.starts_with("atom");
+  shares_by_atomics |= warp_->op->opcode.starts_with("atom") && warp_->op->opcode.find(".add") != std::string::npos;
   if (missed) cross(buffer, sectors[0] * kSectorBytes, missed * kSectorBytes, missed_lines);
 }
 

@@ -46,7 +46,7 @@ struct Traffic {
 
 class Trace {
  public:
-  // `place`, from 0 to 1, chooses among the sets of SMs.
+  // `place`, from 0 to 1, chooses among the sets of SMs. A negative one takes as many of the first clusters instead.
   Trace(const Grid& grid, double place);
   // The clusters of that set, in an order of which any start is a fair sample.
   std::deque<i64> sample() const;
