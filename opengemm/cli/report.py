@@ -13,7 +13,7 @@ from opengemm.cli.bench import bench_calls
 from opengemm.cli.results import ResultsFile, Row, default_path, summarise
 from opengemm.estimate.estimator import Estimator
 from opengemm.estimate.recording import Entry
-from opengemm.estimate.tables import has_table
+from opengemm.estimate.tables import TABLES
 from opengemm.ops.registry import find_op
 from opengemm.sim import SimulationError
 from opengemm.spec.fields import parse_fields
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _estimate(op: Op[Any], call: Call[Any], row: Row) -> Row:
     """Beside a time, it shows which of the table's rates is wrong. A report is worth sending without it."""
-    if row["kernel_us"] and has_table(call.problem.arch):
+    if row["kernel_us"] and call.problem.arch in TABLES:
         config = op.kernel_for(call.problem).parse_config(call.problem, parse_fields(row["config"]))
         with contextlib.suppress(SimulationError, ToolchainError):
             found = Estimator(Entry.of(op, call, config)).estimate()

@@ -7,6 +7,8 @@ from opengemm.estimate.rates import Table
 from opengemm.sim.host.tracing import BufferCost, Recording, Timing
 
 _CLOCK_TOLERANCE = 0.02
+_LEAST_MEASURED_LOAD = 0.6  # of the tensor cores, in the microbenchmarks of power
+_KEPT_SHARE = 0.4  # of L2, that a workspace can take and never reach DRAM: each half of L2 holds its own copy
 
 
 class LaunchTime(NamedTuple):
@@ -32,19 +34,21 @@ class LaunchTime(NamedTuple):
 def time_launch(recording: Recording, table: Table, most_intervals: int) -> LaunchTime:
     found = _at_clock(recording, table, table.top_ghz, most_intervals)
     ghz = _sustained_ghz(found, table)
-    # DRAM keeps its speed when the SMs slow down, which changes who waits for whom.
+    # L2 and DRAM keep their speed when the SMs slow down, which changes who waits for whom.
     if ghz < (1 - _CLOCK_TOLERANCE) * table.top_ghz:
         found = _at_clock(recording, table, ghz, most_intervals)
     return found
 
 
 def _sustained_ghz(found: LaunchTime, table: Table) -> float:
+    """Without the tensor cores a GPU stays within its power. Little use of them is between the two."""
     recording, power = found.recording, table.power
     active = min(1, _sites_at_work(recording) * math.prod(recording.launch.cluster) / table.usable_sms[0])
     l2_bytes = sum(each.read + each.written for each in recording.traffic) * _all_to_sample(recording)
-    l2_load = l2_bytes / found.cycles / table.l2_read_bytes
-    period = power.base + power.tensor * found.load("tensor") * active + power.l2 * l2_load
-    return min(table.top_ghz, 1 / (period + power.dram * found.load("dram") * min(1, 2 * found.load("tensor"))))
+    tensor = active * found.timing.products * found.repeats / found.cycles
+    l2 = l2_bytes / found.microseconds / 1e6 / table.l2_read_tbps
+    busy_ghz = 1 / (power.base + power.tensor * tensor + power.l2 * l2 + power.dram * found.load("dram"))
+    return table.top_ghz - max(0, table.top_ghz - busy_ghz) * min(1, tensor / _LEAST_MEASURED_LOAD)
 
 
 def _clusters(recording: Recording) -> int:
@@ -71,8 +75,8 @@ def _at_clock(recording: Recording, table: Table, ghz: float, intervals: int) ->
         table.sm.numbers(),
         _dram_costs(recording, table, ghz),
         cycles_per_ns=ghz,
-        l2_read_bytes=table.l2_read_bytes / sites,
-        l2_write_bytes=table.l2_write_bytes / sites,
+        l2_read_bytes=1000 * table.l2_read_tbps / ghz / sites,
+        l2_write_bytes=1000 * table.l2_write_tbps / ghz / sites,
         previous_kernel_ends=start,
         first_start=table.sm.cta_start * (launch.clusters_per_site == 1) if launch.overlaps else start,
         most_intervals=intervals,
@@ -83,7 +87,7 @@ def _at_clock(recording: Recording, table: Table, ghz: float, intervals: int) ->
 def _dram_costs(recording: Recording, table: Table, ghz: float) -> list[BufferCost]:
     """Each byte of a buffer comes from DRAM, or goes to it, at most once. L2 serves all further uses."""
     scale, sites = _all_to_sample(recording), _sites_at_work(recording)
-    sizes = [0 if each.is_workspace and each.size <= table.l2_kept_bytes else each.size for each in recording.traffic]
+    sizes = [0 if each.is_workspace and each.size <= _KEPT_SHARE * recording.l2_bytes else each.size for each in recording.traffic]
     reads, writes = (
         [min(1, size / max(1, scale * getattr(each, way))) for each, size in zip(recording.traffic, sizes, strict=True)]
         for way in ("read", "written")

@@ -42,26 +42,28 @@ class SmRates:
     dram_spread: float  # more for each doubling of a request's lines, since it waits for its slowest
     dram_queueing: float  # more, when DRAM is busy for half of the time
     sm_read_bytes: float
+    sm_multicast_bytes: float
     sm_write_bytes: float
     sm_read_line: float  # the least for any part of a 128-byte line
     sm_write_line: float
-    store_backlog: float  # how far stores may fall behind before their warp waits
     tma_issue: float
-    tma_interval: float
-    tma_line: float
     tma_latency: float  # beyond a plain load's
-    tma_store_latency: float  # until it has read shared memory
+    tma_store: float  # what a store takes of its warp's time, with its commit and wait
     tma_shared_share: float  # of a cycle of shared memory, that 128 bytes of a copy take
     mma_column: float  # of a wgmma, or of a tcgen05.mma of 128 rows
     mma_least: float
     mma_latency: float  # from its last column until a waiting warp goes on
-    mma_pair_latency: float
     mma_queue: float  # MMAs that a warp can issue before the first has started
-    tensor_copy: float  # tcgen05.cp
-    tensor_latency: float  # of tcgen05.ld and .st
-    tensor_register: float  # and their time for each register
+    beside_mma: float  # more, for a floating-point instruction while a wgmma runs on its scheduler
+    mma_delay: float  # and by how much that instruction holds the wgmma up
     cta_interval: float  # between two CTAs' starts on one SM
+    dependent_cta_interval: float
     cta_start: float  # from a CTA's end to the start of the next in its place
+    # Only where there is tensor memory.
+    mma_pair_latency: float = 0
+    tensor_copy: float = 0  # tcgen05.cp
+    tensor_latency: float = 0  # of tcgen05.ld and .st
+    tensor_register: float = 0  # and their time for each register
 
     def numbers(self) -> list[float]:
         values = (getattr(self, field.name) for field in dataclasses.fields(self))
@@ -69,7 +71,7 @@ class SmRates:
 
 
 class Power(NamedTuple):
-    """A busy GPU is limited by power: its nanoseconds a cycle are these, each times how busy that unit is."""
+    """A busy GPU is limited by power. Its nanoseconds a cycle are `base`, and the others times those units' loads."""
 
     base: float
     tensor: float
@@ -86,9 +88,9 @@ class Table:
     power: Power
     dram_tbps: float
     dram_copy_tbps: float  # with as many writes as reads
-    l2_read_bytes: float
-    l2_write_bytes: float
-    l2_kept_bytes: float  # of one launch's results, that the next can find there
+    l2_unshared_tbps: float  # when no two SMs read the same
+    l2_read_tbps: float  # when they share as in a product
+    l2_write_tbps: float
     launch_us: float  # from a kernel's end to the start of the next
     dependent_launch_us: float  # the same, to the end of griddepcontrol.wait
     cluster_launch_us: float  # more

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import math
+import statistics
 import weakref
 from collections.abc import Iterator, Sequence
 from ctypes import POINTER, c_double, c_int64
@@ -26,7 +27,8 @@ TENSOR_TRACK, COPY_TRACK = -1, -2
 UNITS = ("tensor", "dram", "l2", "shared", "issue")
 _PLACES = (0, 0.618, 0.999, 0.236, 0.854, 0.472)  # among the SMs
 _FIRST_CTAS = -1
-_ENOUGH_INSTRUCTIONS = 2_000_000  # after which no further place is tried
+_ALIKE = 1.02
+_ENOUGH_INSTRUCTIONS = 5_000_000  # after which no further place is tried
 
 
 # These are laid out as in timing/.
@@ -48,7 +50,7 @@ class _Interval(ctypes.Structure):
 
 class _Timing(ctypes.Structure):
     _fields_ = (
-        *fields(c_double, " ".join(["cycles", *UNITS])),
+        *fields(c_double, " ".join(["cycles", "products", *UNITS])),
         *fields(POINTER(c_double), "stalls lifetimes"),
         ("intervals", POINTER(_Interval)),
         ("interval_count", c_int64),
@@ -73,6 +75,7 @@ class Timing(NamedTuple):
     """Of the first SM, in cycles."""
 
     cycles: float
+    products: float  # what its MMAs would take at the full rate
     busy: dict[str, float]  # each of UNITS
     runs: Array  # by warp of a CTA and instruction, over all CTAs. Plain arithmetic is not counted
     stalls: Array  # likewise
@@ -83,9 +86,10 @@ class Timing(NamedTuple):
 class Recording(Grid):
     """Once it has run, it knows what `clusters` of the launch did."""
 
-    def __init__(self, program: Program, launch: Launch, settings: Settings, origins: Origins, place: float) -> None:
+    def __init__(self, program: Program, launch: Launch, settings: Settings, origins: Origins, l2_bytes: int, place: float) -> None:
         super().__init__(program, launch, settings, origins)
         self.program, self.launch, self._place = program, launch, place
+        self.l2_bytes = l2_bytes
         self.waits_for_other_sms = place == _FIRST_CTAS
 
     @property
@@ -119,6 +123,7 @@ class Recording(Grid):
         stalls = np.ctypeslib.as_array(timing.stalls, (warps, len(self.program.statements), 2)).copy()
         return Timing(
             timing.cycles,
+            timing.products,
             {unit: getattr(timing, unit) for unit in UNITS},
             stalls[..., 0],
             stalls[..., 1],
@@ -155,19 +160,25 @@ class TracingRuntime(Runtime):
         return address
 
     def _run(self, program: Program, launch: Launch, parameters: Memory, variables: Sequence[int]) -> None:
-        """If every CTA starts at once, nothing evens out their work. Then it looks for the SMs that have most."""
+        """SMs may get unlike work, so it tries several. If all CTAs start at once, the busiest SM decides the time.
+        Otherwise the hardware evens their work out, and the most usual one does."""
 
         def record(place: float) -> Recording:
-            recording = Recording(program, launch, self._settings, self._origins, place)
+            recording = Recording(program, launch, self._settings, self._origins, self._device.l2_bytes, place)
             recording.run(self._memory, parameters, variables, self._began)
             return recording
 
-        clusters, tried = math.prod(launch.grid) // math.prod(launch.cluster), []
-        for place in _PLACES[: clusters if clusters <= launch.sites * launch.clusters_per_site else 1]:
-            try:
-                tried.append(record(place))
-            except UnsupportedError:  # perhaps they wait for earlier CTAs, as in a scan
-                return self.recordings.append(record(_FIRST_CTAS))
-            if sum(each.instructions for each in tried) > _ENOUGH_INSTRUCTIONS:
-                break
-        self.recordings.append(max(tried, key=lambda each: each.instructions))
+        clusters = math.prod(launch.grid) // math.prod(launch.cluster)
+        starts_at_once = clusters <= launch.sites * launch.clusters_per_site
+        try:
+            tried = [record(_PLACES[0])]
+            for place in _PLACES[1:clusters]:
+                counts = [each.instructions for each in tried]
+                are_alike = len(tried) > (2 if starts_at_once else 1) and max(counts) < _ALIKE * min(counts)
+                if not are_alike and sum(counts) < _ENOUGH_INSTRUCTIONS:
+                    tried.append(record(place))
+        except UnsupportedError:  # perhaps they wait for earlier CTAs, as in a scan
+            tried = [record(_FIRST_CTAS)]
+        counts = [each.instructions / (1 if starts_at_once else each.clusters) for each in tried]
+        wanted = max(counts) if starts_at_once else statistics.mean(counts)
+        self.recordings.append(min(zip(counts, tried, strict=True), key=lambda pair: abs(pair[0] - wanted))[1])

@@ -90,6 +90,7 @@ void classify_float_arithmetic(const Op& op, Coded& coded) {
   else if (divides) coded.kind = Kind::kFloatDivision;
   else if (!is_named(op, {"add", "sub", "mul", "fma", "mad"})) coded.kind = Kind::kLogic;
   else coded.kind = op.opcode.ends_with(".f32") ? Kind::kFloat : Kind::kHalf;
+  coded.is_float = coded.kind == Kind::kFloat || coded.kind == Kind::kHalf;
 }
 
 void classify_arithmetic(const Op& op, const Program& program, Coded& coded) {

@@ -4,8 +4,9 @@
 
 namespace {
 
-constexpr int kSchedulers = 4;
+constexpr int kSchedulers = 4, kWarpMmaColumns = 8;
 constexpr double kPassBytes = 128, kMmaBytes = 32;  // of shared memory in a cycle, and of each row of an MMA's operands
+constexpr double kStoreBacklog = 400;  // cycles that stores may fall behind before their warp waits; a guess
 constexpr double kShortestInterval = 16;
 
 }  // namespace
@@ -48,7 +49,7 @@ Timing Replay::run() {
   if (std::any_of(playing_.begin(), playing_.end(), [](int warps) { return warps; }))
     unsupported("how to time this kernel, in which a warp's lanes wait for different things at once");
   const MemorySystem::Port& port = memory_.ports[0];
-  Timing timing{end_, 0, memory_.dram.busy, std::max({memory_.l2_reads.busy, memory_.l2_writes.busy, port.in.busy, port.out.busy}), port.shared.busy};
+  Timing timing{end_, products_, 0, memory_.dram.busy, std::max({memory_.l2_reads.busy, memory_.l2_writes.busy, port.in.busy, port.out.busy}), port.shared.busy};
   for (const Scheduler* one = &schedulers_[0]; one < &schedulers_[0] + kSchedulers; ++one) {
     timing.tensor += one->pipelines[kTensorPipe].busy / kSchedulers;
     timing.issue = std::max(timing.issue, one->issue.busy);
@@ -61,7 +62,7 @@ Timing Replay::run() {
 }
 
 void Replay::start_cluster(int seat, double now) {
-  const double start = launcher_.take(now, rates_.cta_interval);
+  const double start = launcher_.take(now, trace_.launch.overlaps ? rates_.dependent_cta_interval : rates_.cta_interval);
   playing_[seat] = ctas_ * warps_;
   for (int place = 0; place < ctas_ * warps_; ++place) {
     Player& player = players_[seat * ctas_ * warps_ + place];
@@ -109,21 +110,38 @@ bool Replay::step(Player& player, int pc) {
   const Detail& detail = op.detail < 0 ? kNoDetail : player.trace->details[player.first_detail + op.detail];
   if (!player.has_issued) {
     stall(player, latest.cause, latest.ready);
-    if (!turns_.empty() && player.now > turns_.top().first) return turns_.emplace(player.now, &player), false;
-    player.now = player.scheduler->issue.take(player.now, op.count);
+    const double let_go = mmas_let_go(player, op);
+    const bool waits = let_go >= player.now + 1;  // and by then, arithmetic may have put that off again
+    if (waits) stall(player, pc, let_go);
+    if (waits || (!turns_.empty() && player.now > turns_.top().first)) return turns_.emplace(player.now, &player), false;
+    Scheduler& scheduler = *player.scheduler;
+    const bool is_beside = op.is_float && player.now - scheduler.stolen < scheduler.wgmmas_end;
+    const double cycles = op.count * (1 + is_beside * rates_.beside_mma);
+    scheduler.stolen += is_beside * op.count * rates_.mma_delay;
+    player.now = scheduler.issue.take(player.now, cycles);
     if (detail.has_run) {
       const bool is_slow = op.kind == Kind::kWarpMma || op.kind > Kind::kBranch;
       const Value result{op.kind < Kind::kFree ? compute(player, op) : perform(player, pc, detail), is_slow ? pc : -1};
       for (int slot : op.targets) player.values[slot] = result;
       if (is_slow && player.cta == 0) ++stalls_[player.index * trace_.code.ops.size() + pc].runs;
     }
-    player.now += op.count;
+    player.now += cycles;
   }
   if (detail.awaited == kNoSignal) return true;
   Signal& awaited = signals_[detail.awaited];
   if ((player.has_issued = awaited.missing)) return awaited.waiters.push_back(&player), false;
   stall(player, pc, awaited.time);
   return true;
+}
+
+// When this instruction can go on, as far as the warp's earlier MMAs decide that.
+double Replay::mmas_let_go(const Player& player, const Coded& op) const {
+  const auto before_last = [&](const std::vector<double>& times, size_t count) {
+    return times.size() > count ? times.rbegin()[count] + player.scheduler->stolen : 0;
+  };
+  if (op.kind == Kind::kWaitForGroups && op.queue == kMmas) return before_last(player.queues[kMmas].ends, op.number);
+  const bool queues = op.kind == Kind::kWarpgroupMma || op.kind == Kind::kTensorMma;
+  return queues ? before_last(player.mma_starts, rates_.mma_queue - 1) : 0;
 }
 
 void Replay::stall(Player& player, int pc, double until) {
@@ -142,9 +160,12 @@ void Replay::note(int track, int pc, double start, double end) {
 // This and the functions below give when the result is there.
 double Replay::compute(Player& player, const Coded& op) {
   const Unit& unit = rates_.unit(op.kind);
-  const double start = player.scheduler->pipelines[pipeline_of(op.kind)].take(player.now, op.count * unit.interval);
+  const double behind = op.kind == Kind::kWarpMma ? player.scheduler->stolen : 0;
+  Server& pipeline = player.scheduler->pipelines[pipeline_of(op.kind)];
+  const double start = pipeline.take(player.now - behind, op.count * unit.interval) + behind;
   const int pc = &op - trace_.code.ops.data();
   stall(player, op.kind == Kind::kWarpMma ? pc : -1, start);
+  if (op.kind == Kind::kWarpMma && player.cta == 0) products_ += kWarpMmaColumns * rates_.mma_column / kSchedulers;
   if (op.kind == Kind::kWarpMma && player.scheduler == &schedulers_[0])
     note(kTensorTrack, pc, start, start + unit.interval);
   if (op.kind == Kind::kShuffle) return memory_.ports[player.cta].shared.book(start, 1) + unit.latency - 1;
@@ -160,7 +181,7 @@ double Replay::access(Player& player, const Coded& op, const Detail& detail) {
   double accepted = passed - rates_.shared_latency;  // a short queue lies before the banks
   if (detail.bytes && op.kind == Kind::kStore) {
     const double sent = memory_.write(passed, detail, player.cta);
-    accepted = std::max(accepted, sent - rates_.store_backlog), end = sent;
+    accepted = std::max(accepted, sent - kStoreBacklog), end = sent;
     end_ = std::max(end_, end);
   } else if (detail.bytes) {
     end = memory_.read(passed, detail, 1 << player.cta);
@@ -172,16 +193,16 @@ double Replay::access(Player& player, const Coded& op, const Detail& detail) {
 double Replay::copy(Player& player, int pc, const Detail& detail) {
   MemorySystem::Port& own = memory_.ports[player.cta];
   const Kind kind = trace_.code.ops[pc].kind;
-  const double start = own.tma.take(player.now, std::max(rates_.tma_interval, detail.lines * rates_.tma_line));
+  const double start = own.tma.take(player.now, detail.lines * rates_.sm_read_line);
   const double passes = detail.passes * rates_.tma_shared_share;
   double end = own.tma.free_at;
   if (kind == Kind::kPrefetch) {
     if (detail.bytes) memory_.prefetch(start, detail);
   } else if (kind == Kind::kBulkStore) {
     end = std::max({end, own.shared.book(start, passes), memory_.write(start, detail, player.cta)});
-    player.queues[kStoreReads].last = std::max(start, end - rates_.store_backlog) + rates_.tma_store_latency;
+    player.queues[kStoreReads].last = std::max(start, end - kStoreBacklog);
     end_ = std::max(end_, end);
-    player.queues[kStores].last = end += rates_.tma_store_latency + rates_.l2_latency;
+    player.queues[kStores].last = end += rates_.tma_latency + rates_.l2_latency;
   } else {
     end += rates_.l2_latency;
     if (detail.bytes) end = std::max(end, memory_.read(start, detail, detail.ctas));
@@ -190,28 +211,25 @@ double Replay::copy(Player& player, int pc, const Detail& detail) {
     end += rates_.tma_latency;
   }
   if (player.cta == 0 && kind != Kind::kPrefetch) note(kCopyTrack, pc, player.now, end);
-  player.now += rates_.tma_issue;
+  stall(player, pc, player.now + (kind == Kind::kBulkStore ? rates_.tma_store : rates_.tma_issue));
   return end;
 }
 
 // Each warp has a quarter of the tensor cores, and a quarter of the reading is put down to it.
 void Replay::multiply_as_warpgroup(Player& player, int pc) {
   const Coded& op = trace_.code.ops[pc];
-  const size_t issued = player.mma_starts.size(), queue = rates_.mma_queue;
-  if (issued >= queue) stall(player, pc, player.mma_starts[issued - queue]);
   Server& tensor = player.scheduler->pipelines[kTensorPipe];
-  const double start = tensor.take(player.now, op.number * rates_.mma_column);
+  const double stolen = player.scheduler->stolen, start = tensor.take(player.now - stolen, op.number * rates_.mma_column);
   const double passes = (op.number + 64 * op.is_shared) * kMmaBytes / kPassBytes / kSchedulers;
-  const double read = memory_.ports[player.cta].shared.book(start, passes);
-  tensor.free_at = std::max({tensor.free_at, read, start + rates_.mma_least});
+  const double read = memory_.ports[player.cta].shared.book(start + stolen, passes) - stolen;
+  player.scheduler->wgmmas_end = tensor.free_at = std::max({tensor.free_at, read, start + rates_.mma_least});
   player.mma_starts.push_back(start), player.queues[kMmas].last = tensor.free_at + rates_.mma_latency;
-  if (player.scheduler == &schedulers_[0]) note(kTensorTrack, pc, start, tensor.free_at);
+  if (player.cta == 0) products_ += op.number * rates_.mma_column / kSchedulers;
+  if (player.scheduler == &schedulers_[0]) note(kTensorTrack, pc, start + stolen, tensor.free_at + stolen);
 }
 
 void Replay::multiply_in_tensor_memory(Player& player, int pc, const Detail& detail) {
   const bool multiplies = trace_.code.ops[pc].kind == Kind::kTensorMma;
-  const size_t issued = player.mma_starts.size(), queue = rates_.mma_queue;
-  if (issued >= queue) stall(player, pc, player.mma_starts[issued - queue]);
   const double start = std::max(player.now, player.scheduler->pipelines[kTensorPipe].free_at);
   const double cycles = detail.amount * rates_.mma_column;
   double end = start + (multiplies ? std::max(cycles, rates_.mma_least) : rates_.tensor_copy);
@@ -221,9 +239,9 @@ void Replay::multiply_in_tensor_memory(Player& player, int pc, const Detail& det
       Server& tensor = schedulers_[cta * kSchedulers + quarter].pipelines[kTensorPipe];
       tensor.busy += cycles, tensor.free_at = end;
     }
-  player.mma_starts.push_back(start);
+  if (multiplies) player.mma_starts.push_back(start);
   player.queues[kMmas].last = end + (count_of(detail.ctas) > 1 ? rates_.mma_pair_latency : rates_.mma_latency);
-  if (detail.ctas & 1) note(kTensorTrack, pc, start, end);
+  if (detail.ctas & 1) note(kTensorTrack, pc, start, end), products_ += cycles;
 }
 
 double Replay::perform(Player& player, int pc, const Detail& detail) {
@@ -246,7 +264,7 @@ double Replay::perform(Player& player, int pc, const Detail& detail) {
     case Kind::kPrefetch: copy(player, pc, detail); break;
     case Kind::kRemoteStore: {
       const double sent = memory_.ports[player.cta].out.book(player.now, detail.amount / rates_.sm_write_bytes);
-      stall(player, pc, sent - rates_.store_backlog), signal(player, detail, sent + rates_.phase_wake);
+      stall(player, pc, sent - kStoreBacklog), signal(player, detail, sent + rates_.phase_wake);
       break;
     }
     case Kind::kWarpgroupMma: multiply_as_warpgroup(player, pc); break;

@@ -16,6 +16,7 @@ struct Stall {
 
 struct Timing {
   double cycles;
+  double products;  // the cycles that its MMAs would take at the full rate
   double tensor, dram, l2, shared, issue;  // busy cycles
   const Stall* stalls;                     // warp by warp
   const double* lifetimes;                 // of each warp
@@ -36,6 +37,8 @@ class Replay {
   };
   struct Scheduler {
     Server issue, pipelines[kPipelines], transfers;
+    double wgmmas_end = 0;
+    double stolen = 0;  // by arithmetic, from wgmmas. Their times are kept on a clock that is behind by so much
   };
   struct Groups {
     double last = 0;  // the end of all work so far
@@ -63,6 +66,7 @@ class Replay {
   void finish(Player& player);
   void play(Player& player);
   bool step(Player& player, int pc);
+  double mmas_let_go(const Player& player, const Coded& op) const;
   void stall(Player& player, int pc, double until);
   void note(int track, int pc, double start, double end);
   double compute(Player& player, const Coded& op);
@@ -88,7 +92,7 @@ class Replay {
   std::vector<Signal> signals_;
   using Turn = std::pair<double, Player*>;
   std::priority_queue<Turn, std::vector<Turn>, std::greater<>> turns_;
-  double end_ = 0;
+  double end_ = 0, products_ = 0;
 
   std::vector<Stall> stalls_;
   std::vector<double> lifetimes_;

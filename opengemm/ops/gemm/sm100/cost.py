@@ -15,7 +15,8 @@ from opengemm.ops.gemm.tiling import (
 )
 
 # Cycles, and bytes per cycle. They are the estimator's, or were chosen to rank as it does. No B200 has confirmed any.
-_DRAM_BYTES = 1000 * B200.dram_tbps / B200.top_ghz
+_BUSY_GHZ = 1.6
+_DRAM_BYTES, _L2_BYTES = (1000 * tbps / _BUSY_GHZ for tbps in (B200.dram_tbps, B200.l2_read_tbps))
 _SHARED_BYTES_PER_CYCLE = 128
 _DIRECT_STORE_BYTES = 8
 _PER_PIECE = 100  # of a storer
@@ -75,7 +76,7 @@ def _step_cycles(problem: GemmProblem, config: BlackwellConfig, busy_sms: float)
         fused * rows * values * decoding.instructions_per_value(problem) * _DECODE_CYCLES,
         knobs.stage_bytes(problem, rows, cols, config.pair, fused) / _SHARED_BYTES_PER_CYCLE,
         knobs.stage_bytes(problem, real_rows, real_cols, config.pair, fused) / B200.sm.sm_read_bytes,
-        (bits_from_l2 * values / 8 + scales) * busy_sms / B200.l2_read_bytes,
+        (bits_from_l2 * values / 8 + scales) * busy_sms / _L2_BYTES,
         latency / (config.stages - 1),
     )
 
