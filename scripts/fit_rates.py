@@ -87,7 +87,9 @@ def _memory(m: Measured, dram_tbps: float) -> dict[str, float]:
 def _mmas(m: Measured, branch: float) -> dict[str, float]:
     count = 8 * m.all["wgmma n128 by 2"]["products"]
     crowded = m.all["wgmma n128 beside arithmetic"]
-    alone, beside = (m.all[name]["cycles"][0] / 64 / m.all[name]["arithmetic"] for name in ("arithmetic", "arithmetic beside n128"))
+    alone, beside = (
+        m.all[name]["cycles"][0] / 64 / m.all[name]["arithmetic"] for name in ("arithmetic", "arithmetic beside n128")
+    )
     return {
         "mma_column": round(m.mma("n256 by 2") / count / 256, 2),
         "mma_least": m.mma("registers_n8 by 2") / count,
@@ -115,14 +117,22 @@ def _power(m: Measured, top_ghz: float, dram_tbps: float, l2_tbps: float) -> dic
 def table_from(document: dict[str, Any]) -> dict[str, Any]:
     m = Measured(document["benchmarks"])
     launch_us, dependent_us = m.us("launch plain"), m.us("launch dependent")
-    top_ghz = m.all["launch plain, small and long"]["period"] / (m.us("launch plain, small and long") - launch_us) / 1000
+    top_ghz = (
+        m.all["launch plain, small and long"]["period"] / (m.us("launch plain, small and long") - launch_us) / 1000
+    )
     dram_tbps = m.all["read dram"]["bytes"] / m.us("read dram") / 1e6
     # In a product, one operand is shared by neighbours, and the other by CTAs that lie far apart.
     l2_tbps = statistics.harmonic_mean([m.tma_tbps("l2 shared by 11"), m.tma_tbps("l2 shared by -11")])
     instructions = _instructions(m)
 
     def each_cta(name: str) -> float:
-        return (m.us(f"launch {name}") - launch_us) * top_ghz * 1000 * document["env"]["sms"] / m.all[f"launch {name}"]["blocks"]
+        return (
+            (m.us(f"launch {name}") - launch_us)
+            * top_ghz
+            * 1000
+            * document["env"]["sms"]
+            / m.all[f"launch {name}"]["blocks"]
+        )
 
     table = {
         "gpu": document["env"]["gpu"].removeprefix("NVIDIA "),

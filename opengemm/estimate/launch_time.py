@@ -87,7 +87,10 @@ def _at_clock(recording: Recording, table: Table, ghz: float, intervals: int) ->
 def _dram_costs(recording: Recording, table: Table, ghz: float) -> list[BufferCost]:
     """Each byte of a buffer comes from DRAM, or goes to it, at most once. L2 serves all further uses."""
     scale, sites = _all_to_sample(recording), _sites_at_work(recording)
-    sizes = [0 if each.is_workspace and each.size <= _KEPT_SHARE * recording.l2_bytes else each.size for each in recording.traffic]
+    sizes = [
+        0 if each.is_workspace and each.size <= _KEPT_SHARE * recording.l2_bytes else each.size
+        for each in recording.traffic
+    ]
     reads, writes = (
         [min(1, size / max(1, scale * getattr(each, way))) for each, size in zip(recording.traffic, sizes, strict=True)]
         for way in ("read", "written")

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import Any
 
 from opengemm.estimate.rates import Power, SmRates, Table, Unit
 
@@ -10,7 +11,9 @@ from opengemm.estimate.rates import Power, SmRates, Table, Unit
 def _read(name: str, basis: str) -> Table:
     """As scripts/fit_rates.py writes it."""
     table = json.loads(Path(__file__).with_name(name).read_text())
-    rates = {name: Unit(*rate) if isinstance(rate, list) else rate for name, rate in table["sm"].items()}
+    rates: dict[str, Any] = {
+        name: Unit(*rate) if isinstance(rate, list) else rate for name, rate in table["sm"].items()
+    }
     parts = {"usable_sms": tuple(table["usable_sms"]), "power": Power(**table["power"]), "sm": SmRates(**rates)}
     return Table(**table | parts, basis=basis)
 

@@ -69,11 +69,12 @@ class Listing:
         self._name, self._lines = source.name, source.cu.split("\n")
 
     def text(self, statement: Statement) -> str:
-        """The line that an instruction came from, or for inline PTX the line that called its helper."""
+        """The line that an instruction came from. Past inline PTX, and a helper for any barrier, it is the caller's."""
         lines = [
             self._lines[n - 1].strip() for file, n in statement.place if file == self._name and n <= len(self._lines)
         ]
-        return next((line for line in lines if '"' not in line), statement.opcode).partition("  //")[0]
+        telling = (line for line in lines if '"' not in line and not line.startswith("barrier."))
+        return next(telling, statement.opcode).partition("  //")[0]
 
 
 def roles_of(launch: LaunchTime, listing: Listing) -> list[Role]:

@@ -86,7 +86,9 @@ class Timing(NamedTuple):
 class Recording(Grid):
     """Once it has run, it knows what `clusters` of the launch did."""
 
-    def __init__(self, program: Program, launch: Launch, settings: Settings, origins: Origins, l2_bytes: int, place: float) -> None:
+    def __init__(
+        self, program: Program, launch: Launch, settings: Settings, origins: Origins, l2_bytes: int, place: float
+    ) -> None:
         super().__init__(program, launch, settings, origins)
         self.program, self.launch, self._place = program, launch, place
         self.l2_bytes = l2_bytes

@@ -4,7 +4,7 @@
 
 namespace {
 
-constexpr double kDrift = 4096;  // cycles by which SMs get out of step
+constexpr double kDrift = 4096;        // cycles by which SMs get out of step
 constexpr double kHighestLoad = 0.92;  // beyond it, the calendar is the queue
 
 }  // namespace

@@ -49,7 +49,12 @@ Timing Replay::run() {
   if (std::any_of(playing_.begin(), playing_.end(), [](int warps) { return warps; }))
     unsupported("how to time this kernel, in which a warp's lanes wait for different things at once");
   const MemorySystem::Port& port = memory_.ports[0];
-  Timing timing{end_, products_, 0, memory_.dram.busy, std::max({memory_.l2_reads.busy, memory_.l2_writes.busy, port.in.busy, port.out.busy}), port.shared.busy};
+  Timing timing{end_,
+                products_,
+                0,
+                memory_.dram.busy,
+                std::max({memory_.l2_reads.busy, memory_.l2_writes.busy, port.in.busy, port.out.busy}),
+                port.shared.busy};
   for (const Scheduler* one = &schedulers_[0]; one < &schedulers_[0] + kSchedulers; ++one) {
     timing.tensor += one->pipelines[kTensorPipe].busy / kSchedulers;
     timing.issue = std::max(timing.issue, one->issue.busy);
@@ -62,7 +67,8 @@ Timing Replay::run() {
 }
 
 void Replay::start_cluster(int seat, double now) {
-  const double start = launcher_.take(now, trace_.launch.overlaps ? rates_.dependent_cta_interval : rates_.cta_interval);
+  const double start =
+      launcher_.take(now, trace_.launch.overlaps ? rates_.dependent_cta_interval : rates_.cta_interval);
   playing_[seat] = ctas_ * warps_;
   for (int place = 0; place < ctas_ * warps_; ++place) {
     Player& player = players_[seat * ctas_ * warps_ + place];
@@ -113,7 +119,8 @@ bool Replay::step(Player& player, int pc) {
     const double let_go = mmas_let_go(player, op);
     const bool waits = let_go >= player.now + 1;  // and by then, arithmetic may have put that off again
     if (waits) stall(player, pc, let_go);
-    if (waits || (!turns_.empty() && player.now > turns_.top().first)) return turns_.emplace(player.now, &player), false;
+    if (waits || (!turns_.empty() && player.now > turns_.top().first))
+      return turns_.emplace(player.now, &player), false;
     Scheduler& scheduler = *player.scheduler;
     const bool is_beside = op.is_float && player.now - scheduler.stolen < scheduler.wgmmas_end;
     const double cycles = op.count * (1 + is_beside * rates_.beside_mma);
@@ -219,7 +226,8 @@ double Replay::copy(Player& player, int pc, const Detail& detail) {
 void Replay::multiply_as_warpgroup(Player& player, int pc) {
   const Coded& op = trace_.code.ops[pc];
   Server& tensor = player.scheduler->pipelines[kTensorPipe];
-  const double stolen = player.scheduler->stolen, start = tensor.take(player.now - stolen, op.number * rates_.mma_column);
+  const double stolen = player.scheduler->stolen,
+               start = tensor.take(player.now - stolen, op.number * rates_.mma_column);
   const double passes = (op.number + 64 * op.is_shared) * kMmaBytes / kPassBytes / kSchedulers;
   const double read = memory_.ports[player.cta].shared.book(start + stolen, passes) - stolen;
   player.scheduler->wgmmas_end = tensor.free_at = std::max({tensor.free_at, read, start + rates_.mma_least});

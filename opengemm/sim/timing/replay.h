@@ -16,7 +16,7 @@ struct Stall {
 
 struct Timing {
   double cycles;
-  double products;  // the cycles that its MMAs would take at the full rate
+  double products;                         // the cycles that its MMAs would take at the full rate
   double tensor, dram, l2, shared, issue;  // busy cycles
   const Stall* stalls;                     // warp by warp
   const double* lifetimes;                 // of each warp

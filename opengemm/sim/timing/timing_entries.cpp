@@ -27,7 +27,8 @@ EXPORTED Recording* opengemm_record(Run* run, double place) try {
 
 EXPORTED void opengemm_describe(const Recording* recording, Sample* sample) {
   const Trace& trace = recording->trace;
-  *sample = {i64(trace.clusters.size()) + trace.cancelled, i64(trace.instructions), trace.shares_by_atomics, trace.traffic.data()};
+  *sample = {i64(trace.clusters.size()) + trace.cancelled, i64(trace.instructions), trace.shares_by_atomics,
+             trace.traffic.data()};
 }
 
 // Gives null, or why it failed. That and the timing's arrays last until the next call.

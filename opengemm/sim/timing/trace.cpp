@@ -24,7 +24,8 @@ Trace::Trace(const Grid& grid, double place)
     : code(grid.program),
       launch(grid.launch),
       traffic(grid.memory.buffers.size()),
-      buffers_(grid.memory.buffers.data()), place_(place) {
+      buffers_(grid.memory.buffers.data()),
+      place_(place) {
   const i64 shared_bytes = launch.clusters_per_site * (grid.program.static_shared_bytes + launch.shared_bytes);
   l1_.assign(volume(launch.cluster), std::vector<Cached>((kL1AndSharedBytes - shared_bytes) / kSectorBytes));
 }
@@ -131,7 +132,8 @@ void Trace::cross(const Memory& buffer, u64 offset, u64 bytes, u64 lines) {
   if (op_->kind == Kind::kStore || op_->kind == Kind::kBulkStore) return void(total.written += bytes);
   if (op_->kind == Kind::kPrefetch) return;
   total.read += bytes;
-  const auto [first, is_first] = first_readers_.try_emplace(scramble(detail_->buffer) + offset / kLineBytes, warp_->trace->cta);
+  const auto [first, is_first] =
+      first_readers_.try_emplace(scramble(detail_->buffer) + offset / kLineBytes, warp_->trace->cta);
   detail_->is_new |= is_first || !has_arrived(first->second);
 }
 

@@ -12,8 +12,8 @@
 struct Detail {
   bool has_run = false;
   bool is_new = false;  // to these SMs, so that it has to wait for DRAM, whichever SM asks first
-  u16 ctas = 0;    // of the cluster, whose shared memory it uses: a bit for each
-  u16 buffer = 0;  // of global memory
+  u16 ctas = 0;         // of the cluster, whose shared memory it uses: a bit for each
+  u16 buffer = 0;       // of global memory
   u16 signals = 0;
   u32 passes = 0;            // through the shared memory or L1 of each of those CTAs, of up to 128 bytes each
   u32 bytes = 0, lines = 0;  // that cross between the SM and L2, and the 128-byte lines that they are in
@@ -92,6 +92,6 @@ class Trace {
   const Coded* op_ = nullptr;
   Detail *detail_ = &unused_, unused_;
   const double place_;
-  std::vector<std::vector<Cached>> l1_;      // of each SM
+  std::vector<std::vector<Cached>> l1_;         // of each SM
   std::unordered_map<u64, int> first_readers_;  // by the line at which a read starts
 };

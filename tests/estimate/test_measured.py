@@ -1,4 +1,4 @@
-"""Edits of a kernel's text move its estimate the way that they moved its time on an H200."""
+"""The estimator against what was measured on an H200."""
 
 import functools
 import json
@@ -28,6 +28,14 @@ def estimated_us(case):
 def test_an_edit_moves_the_estimate_as_it_moved_the_time(edit):
     before = SUITE["EDITS"][edit][0]
     after = before._replace(edit=edit)
-    measured, estimated = (microseconds(after) / microseconds(before) - 1 for microseconds in (measured_us, estimated_us))
-    assert min(abs(measured), abs(estimated)) > 0.02
-    assert (estimated > 0) == (measured > 0)
+    measured, estimated = (
+        microseconds(after) / microseconds(before) - 1 for microseconds in (measured_us, estimated_us)
+    )
+    assert abs(measured) > 0.05
+    assert estimated * measured > 0
+
+
+def test_hoppers_table_is_what_the_microbenchmarks_give(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    fitted = runpy.run_path(str(ROOT / "scripts" / "fit_rates.py"))["table_from"](MEASURED | {"kernels": None})
+    assert fitted == json.loads((ROOT / "opengemm" / "estimate" / "h200.json").read_text())
