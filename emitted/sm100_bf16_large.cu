@@ -1,13 +1,13 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, bf16 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_large.cu -o libsm100_bf16_large.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0x8b648723 checksum=89fd20ea
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0x8e629465 checksum=98c55362
 // problem: arch=sm_100a dtype=bf16 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
-// config: block_m=128 block_n=256 stages=6 cluster_m=4 cluster_n=2 pair=true launch_control=true
+// config: block_m=128 block_n=240 stages=7 cluster_m=2 pair=true launch_control=true
 
 #include "sm100_bf16_large.cuh"
-#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x8b648723
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x8e629465
 #error "this file and its header were emitted for different kernels; emit the pair again"
 #endif
 
@@ -61,20 +61,20 @@ using Accumulator = float;
 using Output = float;
 
 constexpr int kTileRows = 128;
-constexpr int kTileCols = 256;
+constexpr int kTileCols = 240;
 
 // A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
-constexpr int kPatchRows = 4;  // in tiles
-constexpr int kPatchCols = 2;
+constexpr int kPatchRows = 2;  // in tiles
+constexpr int kPatchCols = 1;
 constexpr int kPatchTiles = kPatchRows * kPatchCols;
 constexpr int kSplitK = 1;  // CTAs that share a tile, each taking a range of K
 constexpr int kClusterSize = kPatchTiles * kSplitK;
-constexpr int kBandPatches = 4;  // see Schedule
+constexpr int kBandPatches = 8;  // see Schedule
 
 constexpr int kStepBytes = 128;  // of each row, per stage: the width of the widest swizzle
 constexpr int kStepK = 64;  // the values that they hold
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
-constexpr int kStages = 6;
+constexpr int kStages = 7;
 
 #define RETURN_IF_FAILED(call)                                                   \
   do {                                                                           \
@@ -468,17 +468,16 @@ __device__ __forceinline__ void tmem_fence_after_sync() {
 // The whole warp reads 16 lanes, from `address` on, as a strip.
 template <int kRegisters>
 __device__ __forceinline__ void load_strip(float (&strip)[kRegisters], uint32_t address) {
-  constexpr int kLoadCols = 32;
+  constexpr int kLoadCols = 16;
   static_assert(2 * kRegisters % kLoadCols == 0);
   __syncwarp();
 #pragma unroll
   for (int col = 0; col < 2 * kRegisters; col += kLoadCols) {
     auto* const d = &strip[col / 2];
     asm volatile(
-        "tcgen05.ld.sync.aligned.16x256b.x4.b32"
-        " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, [%16];"
-        : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3]), "=f"(d[4]), "=f"(d[5]), "=f"(d[6]), "=f"(d[7]),
-          "=f"(d[8]), "=f"(d[9]), "=f"(d[10]), "=f"(d[11]), "=f"(d[12]), "=f"(d[13]), "=f"(d[14]), "=f"(d[15])
+        "tcgen05.ld.sync.aligned.16x256b.x2.b32"
+        " {%0, %1, %2, %3, %4, %5, %6, %7}, [%8];"
+        : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3]), "=f"(d[4]), "=f"(d[5]), "=f"(d[6]), "=f"(d[7])
         : "r"(address + col)
         : "memory");
   }
@@ -618,9 +617,9 @@ __device__ __forceinline__ void write_pair(void* place, Result first, Result sec
 
 // Each warp sends its rows out in pieces, through a ring of buffers of its own. So warps never wait for each other,
 // and the last pieces of a tile are still on their way while the next tile is multiplied.
-constexpr int kPieceBytes = 128;  // per row
+constexpr int kPieceBytes = 64;  // per row
 constexpr int kPieceCols = kPieceBytes / sizeof(Output);
-constexpr int kPieceBuffers = 4;  // as many as fit beside the stages
+constexpr int kPieceBuffers = 2;  // as many as fit beside the stages
 static_assert(kTileCols % kPieceCols == 0, "a tile is a whole number of pieces wide");
 
 struct alignas(8 * kPieceBytes) Piece {

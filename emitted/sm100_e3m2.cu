@@ -1,13 +1,13 @@
 // C[M, 2048] = A[M, 2048] * B[2048, 2048]^T, e3m2 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_e3m2.cu -o libsm100_e3m2.so
 //
-// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 pair=0xaa4b2846 checksum=e2d2eafc
+// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 pair=0xc19c23d1 checksum=e2b18b9e
 // problem: arch=sm_100a dtype=e3m2 out=f32 m=2048 n=2048 k=2048
 // call: m=2048 a_row_stride=1536 b_row_stride=1536 out_row_stride=2048
-// config: block_m=128 block_n=240 stages=7 cluster_m=2 pair=true
+// config: block_m=128 block_n=128 stages=8 cluster_m=4 cluster_n=2 pair=true launch_control=true
 
 #include "sm100_e3m2.cuh"
-#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xaa4b2846
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xc19c23d1
 #error "this file and its header were emitted for different kernels; emit the pair again"
 #endif
 
@@ -45,6 +45,8 @@ namespace {
 //   stage_empty[s]        a commit by each MMA warp that the producer feeds       the producer
 //   accumulator_full[a]   a commit by the MMA warp                                epilogue warps
 //   accumulator_empty[a]  each epilogue warp                                      the MMA warp
+//   answers.full[q]       the producer, plus the answer's bytes                   all three roles
+//   answers.empty[q]      each warp of the cluster that reads it                  the first CTA's producer
 
 // ---- Shape ----
 //
@@ -59,20 +61,20 @@ using Accumulator = float;
 using Output = float;
 
 constexpr int kTileRows = 128;
-constexpr int kTileCols = 240;
+constexpr int kTileCols = 128;
 
 // A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
-constexpr int kPatchRows = 2;  // in tiles
-constexpr int kPatchCols = 1;
+constexpr int kPatchRows = 4;  // in tiles
+constexpr int kPatchCols = 2;
 constexpr int kPatchTiles = kPatchRows * kPatchCols;
 constexpr int kSplitK = 1;  // CTAs that share a tile, each taking a range of K
 constexpr int kClusterSize = kPatchTiles * kSplitK;
-constexpr int kBandPatches = 8;  // see Schedule
+constexpr int kBandPatches = 4;  // see Schedule
 
 constexpr int kStepBytes = 128;  // of each row, per stage: the width of the widest swizzle
 constexpr int kStepK = 128;  // the values that they hold
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
-constexpr int kStages = 7;
+constexpr int kStages = 8;
 
 #define RETURN_IF_FAILED(call)                                                   \
   do {                                                                           \
@@ -129,23 +131,6 @@ struct Launch {
     return cudaLaunchKernelEx(&settings, kernel, parameters...);
   }
 };
-
-// How many clusters of this launch the current device runs at once. The query is slow, hence the memo.
-template <auto kKernel>
-cudaError_t resident_clusters(Launch launch, int* clusters) {
-  constexpr int kRememberedDevices = 64;
-  thread_local int remembered[kRememberedDevices];
-  int device;
-  RETURN_IF_FAILED(cudaGetDevice(&device));
-  *clusters = device < kRememberedDevices ? remembered[device] : 0;
-  if (*clusters > 0) return cudaSuccess;
-  launch.cluster_size = max(launch.cluster_size, 1);  // the query needs one
-  cudaLaunchAttribute attributes[2] = {};
-  const cudaLaunchConfig_t config = launch.config(attributes);
-  RETURN_IF_FAILED(cudaOccupancyMaxActiveClusters(clusters, kKernel, &config));
-  if (device < kRememberedDevices) remembered[device] = *clusters;
-  return *clusters > 0 ? cudaSuccess : cudaErrorLaunchOutOfResources;
-}
 
 // ---- Dynamic shared memory ----
 
@@ -281,6 +266,40 @@ __device__ __forceinline__ void wait_for_cluster(Barrier& barrier, uint32_t pari
         : "r"(barrier.address()), "r"(parity)
         : "memory");
   } while (!done);
+}
+
+// ---- Cluster launch control ----
+//
+// A running cluster can cancel one that has not started, and do its work.
+
+// One thread of the cluster asks. The hardware writes the answer to every CTA, and credits its bytes to `arrived`.
+__device__ __forceinline__ void try_to_cancel(uint4& answer, Barrier& arrived) {
+  asm volatile("fence.proxy.async::generic.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+  asm volatile(
+      "clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.multicast::cluster::all.b128"
+      " [%0], [%1];"
+      ::"r"(shared_address(&answer)), "r"(arrived.address())
+      : "memory");
+}
+
+struct Cancellation {
+  uint32_t succeeded, first_cta = 0;
+};
+
+__device__ __forceinline__ Cancellation read_answer(const uint4& answer) {
+  Cancellation result;
+  asm volatile(
+      "{ .reg .b128 answer; .reg .pred p;"
+      "ld.shared.b128 answer, [%2];"
+      "clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 p, answer;"
+      "@p clusterlaunchcontrol.query_cancel.get_first_ctaid.v4.b32.b128 {%1, _, _, _}, answer;"
+      "selp.u32 %0, 1, 0, p; }"
+      : "=r"(result.succeeded), "+r"(result.first_cta)
+      : "r"(shared_address(&answer))
+      : "memory");
+  // With the fence in try_to_cancel, this keeps a later answer from overtaking our read.
+  asm volatile("fence.proxy.async::generic.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  return result;
 }
 
 //# On sm_120 a load that names the cluster is emulated in software.
@@ -449,16 +468,17 @@ __device__ __forceinline__ void tmem_fence_after_sync() {
 // The whole warp reads 16 lanes, from `address` on, as a strip.
 template <int kRegisters>
 __device__ __forceinline__ void load_strip(float (&strip)[kRegisters], uint32_t address) {
-  constexpr int kLoadCols = 16;
+  constexpr int kLoadCols = 32;
   static_assert(2 * kRegisters % kLoadCols == 0);
   __syncwarp();
 #pragma unroll
   for (int col = 0; col < 2 * kRegisters; col += kLoadCols) {
     auto* const d = &strip[col / 2];
     asm volatile(
-        "tcgen05.ld.sync.aligned.16x256b.x2.b32"
-        " {%0, %1, %2, %3, %4, %5, %6, %7}, [%8];"
-        : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3]), "=f"(d[4]), "=f"(d[5]), "=f"(d[6]), "=f"(d[7])
+        "tcgen05.ld.sync.aligned.16x256b.x4.b32"
+        " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, [%16];"
+        : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3]), "=f"(d[4]), "=f"(d[5]), "=f"(d[6]), "=f"(d[7]),
+          "=f"(d[8]), "=f"(d[9]), "=f"(d[10]), "=f"(d[11]), "=f"(d[12]), "=f"(d[13]), "=f"(d[14]), "=f"(d[15])
         : "r"(address + col)
         : "memory");
   }
@@ -598,9 +618,9 @@ __device__ __forceinline__ void write_pair(void* place, Result first, Result sec
 
 // Each warp sends its rows out in pieces, through a ring of buffers of its own. So warps never wait for each other,
 // and the last pieces of a tile are still on their way while the next tile is multiplied.
-constexpr int kPieceBytes = 64;  // per row
+constexpr int kPieceBytes = 128;  // per row
 constexpr int kPieceCols = kPieceBytes / sizeof(Output);
-constexpr int kPieceBuffers = 2;  // as many as fit beside the stages
+constexpr int kPieceBuffers = 4;  // as many as fit beside the stages
 static_assert(kTileCols % kPieceCols == 0, "a tile is a whole number of pieces wide");
 
 struct alignas(8 * kPieceBytes) Piece {
@@ -651,6 +671,58 @@ __device__ __forceinline__ void store_strip(const Strip& d, const Arguments& arg
   }
 }
 
+// ---- Taking over patches ----
+//
+// The grid has a cluster for every patch. One that is running cancels one that has not started, and does its patch
+// next. So the work goes to whichever SMs are free, even if another kernel holds some.
+
+constexpr int kAnswers = 4;  // how many patches the producer may be ahead of the epilogue warps
+constexpr int kNoPatch = -1;
+
+// The hardware writes each answer to every CTA of the cluster.
+struct Answers {
+  uint4 opaque[kAnswers];
+  Barrier full[kAnswers];
+  Barrier empty[kAnswers];  // only the first CTA's are used
+
+  __device__ void init() {
+    constexpr int kReaders = kClusterSize * (1 + kEpilogueWarps) + kClusterSize / kMmaCtas;
+    for (Barrier& each : full) each.init(1);
+    for (Barrier& each : empty) each.init(kReaders);
+  }
+};
+
+// Each reader has its own. One thread calls the methods.
+struct PatchQueue {
+  Answers& answers;
+  Ring<kAnswers> ring = {};
+
+  // Each producer calls this as it starts a patch, so that the answer is there when it has finished.
+  __device__ void ask(int rank) {
+    answers.full[ring.slot].arrive_expecting(sizeof(uint4));
+    if (rank != 0) return;
+    wait_for_cluster(answers.empty[ring.slot], ring.parity ^ 1);
+    try_to_cancel(answers.opaque[ring.slot], answers.full[ring.slot]);
+  }
+
+  // The next patch, or kNoPatch, after which nobody may ask again.
+  __device__ int take() {
+    wait_for_cluster(answers.full[ring.slot], ring.parity);
+    const Cancellation answer = read_answer(answers.opaque[ring.slot]);
+    arrive_in_cluster(answers.empty[ring.slot], 0);
+    ring.advance();
+    return answer.succeeded ? static_cast<int>(answer.first_cta / kClusterSize) : kNoPatch;
+  }
+
+  // For a whole warp, which counts as one reader.
+  __device__ int take_for_warp(int lane) { return __shfl_sync(0xffffffff, lane == 0 ? take() : 0, 0); }
+
+  // Waits until every reader has arrived for the last time.
+  __device__ void drain() {
+    for (int i = 0; i < kAnswers; ++i, ring.advance()) wait_for_cluster(answers.empty[ring.slot], ring.parity ^ 1);
+  }
+};
+
 // ---- Shared memory ----
 
 // The swizzle repeats every 1024 bytes, so each operand starts on that boundary.
@@ -662,6 +734,7 @@ struct alignas(1024) Stage {
 struct Shared {
   Stage stages[kStages];
   Piece pieces[kEpilogueWarps][kPieceBuffers];
+  Answers answers;
   Barrier stage_full[kStages];
   Barrier stage_empty[kStages];
   Barrier accumulator_full[kAccumulators];
@@ -677,7 +750,6 @@ struct Work {
   int col = rank / kPatchRows % kPatchCols;
   int place = row * kPatchCols + col;
   int first_patch = blockIdx.x / kClusterSize;
-  int patch_stride = gridDim.x / kClusterSize;
   int split = kSplitK > 1 ? rank / kPatchTiles : 0;  // which part of K
 
   // Sets of CTAs, one bit for each rank.
@@ -809,11 +881,14 @@ __device__ __forceinline__ void load_tile(const Arguments& arguments, const Work
 
 __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
   Ring<kStages> ring;
-  for (int patch = work.first_patch; patch < arguments.schedule.patches(); patch += work.patch_stride) {
+  PatchQueue queue = {shared.answers};
+  for (int patch = work.first_patch; patch != kNoPatch; patch = queue.take()) {
+    queue.ask(work.rank);
     load_tile(arguments, work, shared, arguments.schedule.tile(patch, work.place), ring);
   }
   // Shared memory must outlive the arrivals that are still on their way to it.
   for (int i = 0; i < kStages; ++i, ring.advance()) shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
+  if (work.rank == 0) queue.drain();
 }
 
 // ---- MMA warp ----
@@ -858,7 +933,8 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     accumulator.advance();
   };
 
-  for (int patch = work.first_patch; patch < arguments.schedule.patches(); patch += work.patch_stride) {
+  PatchQueue queue = {shared.answers};
+  for (int patch = work.first_patch; patch != kNoPatch; patch = queue.take()) {
     const Tile tile = arguments.schedule.tile(patch, work.place);
     const Steps steps = share_of(tile.steps(), work.split);
     multiply_steps(steps.first, steps.end);
@@ -906,7 +982,8 @@ __device__ __forceinline__ void store_tiles(const Arguments& arguments, const Wo
     if (strip == end_strip - 1) hand_back();
   };
 
-  for (int patch = work.first_patch; patch < arguments.schedule.patches(); patch += work.patch_stride) {
+  PatchQueue queue = {shared.answers};
+  for (int patch = work.first_patch; patch != kNoPatch; patch = queue.take_for_warp(lane)) {
     const Tile tile = arguments.schedule.tile(patch, work.place);
     shared.accumulator_full[ring.slot].wait(ring.parity);
     tmem_fence_after_sync();
@@ -929,6 +1006,7 @@ __device__ __forceinline__ void init_barriers(Shared& shared) {
   for (Barrier& empty : shared.stage_empty) empty.init(kMmaWarpsFed);
   for (Barrier& full : shared.accumulator_full) full.init(1);
   for (Barrier& empty : shared.accumulator_empty) empty.init(kMmaCtas * kEpilogueWarps);
+  shared.answers.init();
   publish_barriers();
 }
 
@@ -985,10 +1063,6 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
   const int patches = arguments.schedule.patches();
   Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
   grid.cluster_size = kClusterSize;
-  int resident;
-  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
-  // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
-  grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
 
   RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix));
   constexpr int64_t kOutputBytes = sizeof(Output);

@@ -1,13 +1,13 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, nvfp4 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_nvfp4.cu -o libsm100_nvfp4.so
 //
-// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0x1cae5886 checksum=928de578
+// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0x34d68a34 checksum=a17811d1
 // problem: arch=sm_100a dtype=nvfp4 out=bf16 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=2048 b_row_stride=2048 out_row_stride=4096
-// config: block_m=128 block_n=256 stages=5 cluster_m=4 cluster_n=2 pair=true storers=8 launch_control=true
+// config: block_m=128 block_n=192 stages=6 cluster_m=2 pair=true launch_control=true
 
 #include "sm100_nvfp4.cuh"
-#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x1cae5886
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x34d68a34
 #error "this file and its header were emitted for different kernels; emit the pair again"
 #endif
 
@@ -61,20 +61,20 @@ using Accumulator = float;
 using Output = uint16_t;  // the bits of a bf16
 
 constexpr int kTileRows = 128;
-constexpr int kTileCols = 256;
+constexpr int kTileCols = 192;
 
 // A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
-constexpr int kPatchRows = 4;  // in tiles
-constexpr int kPatchCols = 2;
+constexpr int kPatchRows = 2;  // in tiles
+constexpr int kPatchCols = 1;
 constexpr int kPatchTiles = kPatchRows * kPatchCols;
 constexpr int kSplitK = 1;  // CTAs that share a tile, each taking a range of K
 constexpr int kClusterSize = kPatchTiles * kSplitK;
-constexpr int kBandPatches = 4;  // see Schedule
+constexpr int kBandPatches = 8;  // see Schedule
 
 constexpr int kStepBytes = 128;  // of each row, per stage: the width of the widest swizzle
 constexpr int kStepK = 256;  // the values that they hold
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
-constexpr int kStages = 5;
+constexpr int kStages = 6;
 
 #define RETURN_IF_FAILED(call)                                                   \
   do {                                                                           \
@@ -549,12 +549,12 @@ __device__ __forceinline__ void commit(Barrier& barrier, uint16_t ranks) {
 constexpr int kMmaCtas = 2;  // CTAs whose tensor cores work on one MMA
 constexpr int kStepMmas = kStepBytes / 32;
 constexpr int kMmaK = kStepK / kStepMmas;
-constexpr int kAccumulators = 1;
+constexpr int kAccumulators = 2;
 constexpr int kAccumulatorCols = ceil_div(kTileCols, 32) * 32;
 static_assert(kAccumulators * kAccumulatorCols <= kTmemCols, "the accumulators do not fit in TMEM");
 
 // Warps, in this order.
-constexpr int kEpilogueWarps = 8;
+constexpr int kEpilogueWarps = 4;
 constexpr int kProducerWarp = kEpilogueWarps;
 constexpr int kMmaWarp = kProducerWarp + 1;
 constexpr int kThreads = 32 * (kMmaWarp + 1);
@@ -727,10 +727,7 @@ struct alignas(128) Scales {
 // TMEM has a ring of slots behind the accumulators. For each atom along K, a slot holds X's and then Y's.
 constexpr int kScaleGroupCols = (1 + kAtomsAcrossY) * kAtomCols;
 constexpr int kScaleSlotCols = kStepAtoms * kScaleGroupCols;
-// Two whole accumulators would leave no room for that. So tiles take turns at two places that overlap.
-constexpr int kCommonCols = ceil_div(2 * kScaleSlotCols, 32) * 32;
-constexpr int kOwnCols = kAccumulatorCols - kCommonCols;
-constexpr int kFirstScaleCol = kOwnCols + kAccumulatorCols;
+constexpr int kFirstScaleCol = kAccumulators * kAccumulatorCols;
 constexpr int kScaleSlotsThatFit = (kTmemCols - kFirstScaleCol) / kScaleSlotCols;
 constexpr int kScaleSlots = kScaleSlotsThatFit < kStages ? kScaleSlotsThatFit : kStages;
 static_assert(kScaleSlots >= 2, "with one slot, the tensor cores would idle between steps");
@@ -1030,7 +1027,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
 
   // The main loop. It sums a range of steps into the next accumulator, and hands that to the epilogue warps.
   const auto multiply_steps = [&](int first_step, int end_step, int y_skip) {
-    const uint32_t d = tmem + accumulator.parity * kOwnCols;
+    const uint32_t d = tmem + accumulator.slot * kAccumulatorCols;
     wait_for_cluster(shared.accumulator_empty[accumulator.slot], accumulator.parity ^ 1);
     for (int step = first_step; step < end_step; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
@@ -1077,11 +1074,6 @@ __device__ __forceinline__ uint32_t strip_address(uint32_t accumulator, int stri
   return accumulator + ((strip / kQuarterStrips * 32 + strip % kQuarterStrips * kStripRows) << 16);
 }
 
-template <int kFirstCol, int kCols>
-__device__ __forceinline__ void load_part(Strip& d, uint32_t address) {
-  load_strip(reinterpret_cast<Accumulator(&)[kCols / 2]>(d[kFirstCol / 2]), address + kFirstCol);
-}
-
 __device__ __forceinline__ void store_tiles(const Arguments& arguments, const Work& work, Shared& shared, int warp) {
   const int lane = threadIdx.x % 32;
   const int end_strip = first_strip(warp) + kWarpStrips;
@@ -1099,15 +1091,10 @@ __device__ __forceinline__ void store_tiles(const Arguments& arguments, const Wo
     __syncwarp();
     if (lane == 0) arrive_in_cluster(shared.accumulator_empty[ring.slot], work.rank - work.rank % kMmaCtas);
   };
-  // The next tile can start once the columns that it shares with this one are in registers.
-  static_assert(kWarpStrips == 1);
+  // Once the last of our rows are in registers, the accumulator is handed back.
   const auto take_strip = [&](int strip) {
-    const uint32_t address = strip_address(shared.tmem + ring.parity * kOwnCols, strip);
-    if (ring.parity == 0) {
-      load_part<kOwnCols, kCommonCols>(d, address), hand_back(), load_part<0, kOwnCols>(d, address);
-    } else {
-      load_part<0, kCommonCols>(d, address), hand_back(), load_part<kCommonCols, kOwnCols>(d, address);
-    }
+    load_strip(d, strip_address(shared.tmem + ring.slot * kAccumulatorCols, strip));
+    if (strip == end_strip - 1) hand_back();
   };
 
   PatchQueue queue = {shared.answers};
