@@ -1,7 +1,7 @@
 // flash_attn of bf16 values, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_flash_attn.cu -o libsm90_flash_attn.so
 //
-// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0xf7c4d352 checksum=477967bd
+// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0xf7c4d352 checksum=70aa62b9
 // problem: arch=sm_90a dtype=bf16 queries=8192 heads=32 kv_heads=8 head_dim=128 causal=true out=bf16 vector=8
 // call: queries=8192 keys=8192 batch=1 q_batch_stride=33554432 q_query_stride=4096 q_head_stride=128 k_batch_stride=8388608 k_key_stride=1024 k_kv_head_stride=128 v_batch_stride=8388608 v_key_stride=1024 v_kv_head_stride=128 out_batch_stride=33554432 out_query_stride=4096 out_head_stride=128 softmax_scale=0.08838834764831843
 // config: held_rows=128 key_step=160 stages=2 persistent=true held_stages=2 packed_heads=4
@@ -436,7 +436,7 @@ struct Item {
 };
 
 // Under the mask, tiles differ in cost. In two laps a CTA takes opposite ones of two lines, which together always cost
-// the same. The last lines go by falling cost, so that all CTAs end together. Here a line starts with its cheapest tile.
+// the same. The last lines go by falling cost, so that all CTAs end together. A line starts with its cheapest tile.
 struct Order {
   uint32_t lines, tiles, ctas, pairs;
 
@@ -832,7 +832,8 @@ cudaError_t encode_input(CUtensorMap* map, Input input, int64_t batches, int64_t
                          int heads_in_tile = 1) {
   const auto bytes = [&](int axis) { return input.strides[axis] * int64_t{sizeof(Value)}; };
   const Matrix matrix = {input.data, rows, kDim, bytes(1), heads, bytes(2), batches, bytes(0)};
-  return encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, matrix, kRows, kPanelCols, 2 * kPanelCols, heads_in_tile);
+  return encode_tensor_map(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, matrix, kRows, kPanelCols, 2 * kPanelCols,
+                           heads_in_tile);
 }
 
 template <typename Tile>
