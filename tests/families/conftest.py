@@ -21,5 +21,5 @@ device = pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "sm_
 def portable(request, monkeypatch):
     """True or False; or "one_pass", for the Hopper kernel that only longer sequences would get."""
     if request.param == "one_pass":
-        monkeypatch.setattr("opengemm.ops.attention.flash_kernels._ROWS_THAT_REPAY_SUMS", -(10**6))
+        monkeypatch.setattr("opengemm.ops.attention.flash_cost._ROWS_THAT_REPAY_SUMS", -(10**6))
     return request.param is True

@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opengemm.ops.attention.flash_kernels import FlashConfig, FlashKernel, padded_sizes
+from opengemm.ops.attention.flash_config import FlashConfig, tile_cols, value_cols
+from opengemm.ops.attention.flash_kernels import FlashKernel
 from opengemm.ops.attention.modded import TUNED_TOKENS
 from opengemm.ops.attention.mods import MODDED
 from opengemm.spec.gpu import Gpu
@@ -88,7 +89,7 @@ class BlackwellFlash(FlashKernel):
         }
 
     def _register_misfit(self, problem: Any, config: FlashConfig) -> str | None:
-        if config.held_rows > _TILE_ROWS and padded_sizes(problem)[1] > _WIDEST_FOR_TWO_TILES:
+        if config.held_rows > _TILE_ROWS and value_cols(problem) > _WIDEST_FOR_TWO_TILES:
             return f"held_rows must be {_TILE_ROWS} for values of more than {_WIDEST_FOR_TWO_TILES} columns"
         mods = problem.op.mods
         # These read both dot products before they weigh either.
@@ -98,7 +99,7 @@ class BlackwellFlash(FlashKernel):
         return None
 
     def _passes(self, problem: Any, config: FlashConfig) -> list[_Pass]:
-        first, second = padded_sizes(problem)
+        first, second = tile_cols(problem), value_cols(problem)
         if not self.backward:
             return [_Pass(config.key_step, first, second)]
         of_queries, step = _Pass(config.key_step, first + second, first), config.query_step
@@ -107,7 +108,7 @@ class BlackwellFlash(FlashKernel):
         return [of_queries, _Pass(step, first, second), _Pass(step, first + second, first)]
 
     def _shared_bytes(self, problem: Any, config: FlashConfig) -> int:
-        first, second = (2 * cols for cols in padded_sizes(problem))
+        first, second = 2 * tile_cols(problem), 2 * value_cols(problem)
         step = max(config.key_step, config.query_step)
         held = config.held_stages * config.held_rows * (first + self.backward * second)
         streamed = step * (config.stages * first + (config.stages - self.backward) * second)
@@ -128,7 +129,7 @@ class BlackwellFlash(FlashKernel):
 
     def _step_cycles(self, problem: Any, config: Any, work: _Pass) -> float:
         tiles, scores = config.held_rows // _TILE_ROWS, config.held_rows * work.step
-        loaded = work.step * sum(padded_sizes(problem))
+        loaded = work.step * (tile_cols(problem) + value_cols(problem))
         read = tiles * ((_TILE_ROWS + work.step) * work.dots + work.step * work.sums)
         share = config.polynomial / 8
         weighing = scores * max((1 - share) / _EXPONENTIALS[problem.arch], 1 / _WEIGHTS + share / _POLYNOMIALS)
