@@ -152,6 +152,7 @@ def bench_calls(
         if name not in done:
             results.rows[name] = _bench_call(op, call, config, device, quick, against, seed)
             results.save(aborted=True)
+            torch.cuda.empty_cache()  # or a long suite's many sizes would come to hold the whole GPU
         print(table_line(results.rows[name]), flush=True)
     results.save(aborted=False)
 

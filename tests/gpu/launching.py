@@ -61,9 +61,10 @@ def launch_share(tool, share, shares):
     for case, call in list(rows())[share::shares]:
         print(case.name, flush=True)
         inputs = case.op.random_inputs(call, torch.Generator().manual_seed(0))
-        # The portable kernel's cp.async is told to read only the bytes of a last piece that exist, and memcheck counts
-        # all 16. An aligned piece cannot cross into another page, and the simulator holds it to the exact bounds.
-        tensors = bare_tensors(case.op, call, inputs, 16 if getattr(call.problem, "family", "") == "portable" else 1)
+        # A cp.async is told to read only the bytes of a last piece that exist, and memcheck counts all 16. An aligned
+        # piece cannot cross into another page, and the simulator holds it to the exact bounds.
+        copies = getattr(call.problem, "family", "") == "portable" or getattr(call.problem, "gathers", False)
+        tensors = bare_tensors(case.op, call, inputs, 16 if copies else 1)
         load_plan(source_for(tool, case, call), JIT_ENTRY, case.op, call, None).run(call, tensors)
         torch.cuda.synchronize()
     print("launched them all")

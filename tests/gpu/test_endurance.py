@@ -11,6 +11,7 @@ import opengemm as og
 from opengemm.build.cache import build_library
 from opengemm.codegen.render import jit_source
 from opengemm.runtime.plan import build_plan
+from opengemm.spec.gpu import typical_gpu
 from tests.cases import gemm, grouped, name_of
 from tests.declared_cases import row
 from tests.gpu.launching import bare_tensors
@@ -32,7 +33,9 @@ OTHERS += [
 @pytest.mark.parametrize("case", WIDE + OTHERS, ids=name_of)
 def test_a_thousand_repeats_on_two_streams_are_bit_identical(case):
     call = case.call()
-    plan, streams = build_plan(case.op, call, case.config), [torch.cuda.Stream() for _ in range(3)]
+    configs = case.config, *case.op.kernel_for(call.problem).candidates(call.problem, typical_gpu("sm_90a"))
+    config = next(each for each in configs if each.is_repeatable)  # as a deterministic run chooses
+    plan, streams = build_plan(case.op, call, config), [torch.cuda.Stream() for _ in range(3)]
     inputs = [case.op.random_inputs(call, torch.Generator("cuda").manual_seed(seed)) for seed in range(2)]
     # Each stream takes both in turn, so what an earlier run left in a workspace is not the right answer.
     sets = [bare_tensors(case.op, call, inputs[index // 2]) for index in range(4)]
