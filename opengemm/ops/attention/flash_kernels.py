@@ -17,6 +17,7 @@ _POWERS = (16, 32, 64, 128)  # the backward pass pads its statistics to the last
 _HOPPER_REGISTERS = {128: (40, 232), 192: (32, 160)}  # of a producer's thread and a consumer's, by held rows
 _PART_COLS = 64  # of dQ, which a warpgroup multiplies in the one pass
 _OTHER_REGISTERS = 34  # of a thread, beside its strips
+_COST_OF_SPILLS = 1.1  # a guess: enough to settle a near tie, too little to give up the one pass
 _TOLERATED = 1.06  # times the favourite's cost
 
 
@@ -146,7 +147,16 @@ class FlashKernel(Skeleton):
         else:
             resident = 1 if self.hopper else SHARED_KIB[problem.arch] * 1024 // self._shared_bytes(problem, config)
             per_score = flash_cost.of_passes(problem, config, self.hopper, resident)
+        if self._dropout_spills(problem, config):
+            per_score *= _COST_OF_SPILLS
         return per_score * flash_cost.for_idle_sms(problem, config, gpu, self.varlen)
+
+    def _dropout_spills(self, problem: Any, config: FlashConfig) -> bool:
+        if not (self.hopper and self.backward and problem.dropout_p):
+            return False
+        hashes = config.query_step / 4  # one for each of a lane's columns
+        needed = self._strip_registers(problem, config) + _OTHER_REGISTERS + hashes
+        return needed > self._usable_registers(problem, config)
 
 
 def _has_mask_mod(problem: Any) -> bool:
