@@ -30,12 +30,9 @@ class FlashKernel(Skeleton):
     varlen: bool
 
     def candidates(self, problem: Any, gpu: Gpu) -> list[FlashConfig]:
-        knobs = self._knobs()
-        every = (FlashConfig(**dict(zip(knobs, each, strict=True))) for each in itertools.product(*knobs.values()))
         # Packed sequences and a mask's tiles differ in cost, which the GPU's own scheduler evens out.
         is_persistent = self.hopper and not (self.varlen or _has_mask_mod(problem))
-        fitting = (each for each in every if each.persistent == is_persistent)
-        costs = {each: self._cost(problem, each, gpu) for each in fitting if not self._misfit(problem, each)}
+        costs = self._costs(problem, gpu, is_persistent)
         ranked = sorted(costs, key=costs.__getitem__)
         if self.hopper and not self.backward and problem.queries <= flash_cost.LONGEST_SHORT:
             # The tuner times a bucket's end, where a tile that suits no shorter length may win.
@@ -94,6 +91,12 @@ class FlashKernel(Skeleton):
             "packed_heads": (1, 2, 3, 4, 8) if self.hopper and not self.backward else (1,),
             "one_pass": (False, True)[: 1 + (self.hopper and self.backward)],
         }
+
+    def _costs(self, problem: Any, gpu: Gpu, is_persistent: bool) -> dict[FlashConfig, float]:
+        """Of every config that fits."""
+        knobs = {**self._knobs(), "persistent": (is_persistent,)}
+        every = (self.config_type(**dict(zip(knobs, each, strict=True))) for each in itertools.product(*knobs.values()))
+        return {each: self._cost(problem, each, gpu) for each in every if not self._misfit(problem, each)}
 
     def _misfit(self, problem: Any, config: FlashConfig) -> str | None:
         if config.strip_rows > config.held_rows:

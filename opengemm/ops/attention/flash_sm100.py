@@ -1,7 +1,6 @@
 """Flash attention on tcgen05: its knobs, what limits them, and its templates' values."""
 
 import dataclasses
-import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -46,11 +45,8 @@ class BlackwellFlash(FlashKernel):
     hopper: bool = False
 
     def candidates(self, problem: Any, gpu: Gpu) -> list[FlashConfig]:
-        knobs = {**self._knobs(), "persistent": (not self.varlen,)}
-        every = (BlackwellFlashConfig(**dict(zip(knobs, x, strict=True))) for x in itertools.product(*knobs.values()))
-        ranked = sorted(
-            (each for each in every if not self._misfit(problem, each)), key=lambda each: self._cost(problem, each, gpu)
-        )
+        costs = self._costs(problem, gpu, is_persistent=not self.varlen)
+        ranked = sorted(costs, key=costs.__getitem__)
         by_tile: dict[tuple[int, int, int], FlashConfig] = {}
         for each in ranked:
             by_tile.setdefault((each.held_rows, each.key_step, each.query_step), each)
