@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from opengemm import processes
 from opengemm.build.scratch import is_plain, scratch_folder
 from opengemm.build.toolchain import Toolchain, ToolchainError, install_advice
 from opengemm.codegen.source import LINK_PREFIX, NESTED, Source
@@ -120,22 +121,23 @@ def _compile_through_torch(source: Source, toolchain: Toolchain) -> bytes:
     with build_folder() as folder:
         name = f"opengemm_{uuid.uuid4().hex}"
         try:
-            cpp_extension.load(
-                name,
-                [str(source.write_to(folder))],
-                # --keep puts nvcc's temporary files into the folder, so that they go with it.
-                extra_cuda_cflags=[
-                    *source.flags,
-                    *source.time_saving_flags,
-                    "--keep",
-                    _HIDE_SYMBOLS,
-                    *_KEEP_HALF_CONVERSIONS,
-                ],
-                extra_ldflags=["-Wl,--as-needed", f"-Wl,-rpath,{toolchain.runtime.parent}"],
-                build_directory=str(folder),
-                with_cuda=True,
-                is_python_module=False,
-            )
+            with processes.forks_held_back():  # it starts programs throughout
+                cpp_extension.load(
+                    name,
+                    [str(source.write_to(folder))],
+                    # --keep puts nvcc's temporary files into the folder, so that they go with it.
+                    extra_cuda_cflags=[
+                        *source.flags,
+                        *source.time_saving_flags,
+                        "--keep",
+                        _HIDE_SYMBOLS,
+                        *_KEEP_HALF_CONVERSIONS,
+                    ],
+                    extra_ldflags=["-Wl,--as-needed", f"-Wl,-rpath,{toolchain.runtime.parent}"],
+                    build_directory=str(folder),
+                    with_cuda=True,
+                    is_python_module=False,
+                )
         except (RuntimeError, OSError, subprocess.SubprocessError) as error:
             ninja_status = getattr(error.__cause__, "returncode", 1)
             raise _explain_failure(source, toolchain, as_user_names(str(error), source, folder), ninja_status) from None

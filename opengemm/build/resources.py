@@ -2,9 +2,9 @@
 
 import contextlib
 import re
-import subprocess
 from typing import NamedTuple
 
+from opengemm import processes
 from opengemm.build.cache import cached
 from opengemm.build.compiler import run_nvcc
 from opengemm.build.toolchain import Toolchain
@@ -46,5 +46,5 @@ def _parse(symbol: str, text: str) -> Resources:
 def kernel_name(symbol: str) -> str:
     """A symbol in an anonymous namespace differs from one build to the next, and this does not."""
     with contextlib.suppress(OSError):
-        symbol = subprocess.run(["c++filt", "-p", symbol], capture_output=True, text=True).stdout.strip() or symbol
+        symbol = processes.run(["c++filt", "-p", symbol]).stdout.strip() or symbol
     return symbol.replace("(anonymous namespace)::", "")

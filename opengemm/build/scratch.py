@@ -9,6 +9,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from opengemm import processes
+
 _PLAIN_PATH = re.compile(r"[\w./+-]+", re.ASCII)
 # A process of its own, so that it outlives even kill -9, which it notices as the end of its input.
 _JANITOR = """
@@ -31,13 +33,15 @@ def is_plain(path: str | os.PathLike[str]) -> bool:
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
     folder = _plain_temporary_folder() / f"opengemm-{uuid.uuid4().hex}"
-    with subprocess.Popen(
-        ["/bin/sh", "-c", _JANITOR, "opengemm-janitor", folder],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    ) as janitor:
+    with processes.forks_held_back():
+        janitor = subprocess.Popen(
+            ["/bin/sh", "-c", _JANITOR, "opengemm-janitor", folder],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    with janitor:
         outcome, owner = b"busy\n", os.getpid()
         try:
             folder.mkdir(0o700)

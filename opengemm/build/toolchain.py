@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from opengemm import processes
 from opengemm.build.scratch import scratch_folder
 
 Release = tuple[int, int]
@@ -81,16 +82,8 @@ class Toolchain:
 
     def run(self, folder: Path, arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
         """Runs nvcc in a scratch folder, which takes its temporary files too."""
-        return subprocess.run(
-            [self.nvcc, *arguments],
-            cwd=folder,
-            env={**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"},  # its messages are read, so in English
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        )
+        environment = {**os.environ, "TMPDIR": str(folder), "LC_ALL": "C"}  # its messages are read, so in English
+        return processes.run([self.nvcc, *arguments], cwd=folder, env=environment, stderr=subprocess.STDOUT)
 
 
 def find_toolchain(arch: str = "") -> Toolchain:
@@ -190,9 +183,7 @@ def _root(toolchain: Toolchain) -> Path:
 def _banner(program: Path, changed_at: int) -> str:
     """`changed_at` makes it ask again after an upgrade."""
     try:
-        return subprocess.run(
-            [program, "--version"], capture_output=True, encoding="utf-8", errors="replace", timeout=60
-        ).stdout
+        return processes.run([program, "--version"], timeout=60).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""
 

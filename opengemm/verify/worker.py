@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from opengemm import processes
+
 SETUP_SECONDS = 300  # starting torch, compiling, drawing inputs and computing the reference
 _PR_SET_PDEATHSIG, _STDERR = 1, 2
 # Not multiprocessing's spawn, which would run the caller's script again.
@@ -57,9 +59,10 @@ class Worker:
     def hold(self, make: Callable[..., object], *arguments: Any) -> None:
         """Replaces the object, in a new process if the last was lost."""
         if self._process is None:
-            self._pipe, far_end = Pipe()
-            with far_end:
-                self._process = self._start(far_end.fileno())
+            with processes.forks_held_back():
+                self._pipe, far_end = Pipe()
+                with far_end:
+                    self._process = self._start(far_end.fileno())
         self._exchange(make, arguments, SETUP_SECONDS)
 
     def ask(self, method: str, *arguments: Any, seconds: float | None) -> Any:

@@ -12,7 +12,7 @@ from tests.conftest import ROOT
 PACKAGE = ROOT / "opengemm"
 # In the order of the data: call, Problem, Config, Source, library, Plan, launch; then what is made of those.
 GENERAL = ["spec", "expr", "codegen", "build", "sim", "runtime", "estimate", "verify", "tuning", "dispatch"]
-LAYERS = ["version", "messages", "environment", "files", "formats", *GENERAL]
+LAYERS = ["version", "messages", "environment", "processes", "files", "formats", *GENERAL]
 LAYERS += ["ops", "pytorch", "fusion", "declare", "nn", "compat", "workloads", "cli"]
 MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 

@@ -5,10 +5,10 @@ import functools
 import hashlib
 import json
 import re
-import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from opengemm import processes
 from opengemm.build.cache import cached
 from opengemm.build.compiler import as_user_names, build_folder, run_nvcc, run_nvcc_in
 from opengemm.build.toolchain import Toolchain, ToolchainError
@@ -58,7 +58,7 @@ def _compile(source: Source, toolchain: Toolchain) -> bytes:
     with build_folder() as folder:
         host_code, log = run_nvcc_in(folder, source, toolchain, ["-c", "--keep"])
         ptx = _name_files(next(folder.glob("*.ptx")).read_text("utf-8", "replace"), source, folder, toolchain)
-        undefined = subprocess.run(["nm", "-uP", "output"], cwd=folder, capture_output=True, text=True)
+        undefined = processes.run(["nm", "-uP", "output"], cwd=folder)
     if undefined.returncode != 0:
         raise ToolchainError(f"nm ended with {undefined.returncode} on what nvcc built:\n{undefined.stderr}")
     facts = {"ptx": ptx, "log": log, "calls": _CUDA_SYMBOL.findall(undefined.stdout)}

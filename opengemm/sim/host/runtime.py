@@ -5,7 +5,6 @@ import ctypes
 import dataclasses
 import functools
 import os
-import subprocess
 import threading
 import time
 import weakref
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from opengemm import processes
 from opengemm.sim import tensor_map
 from opengemm.sim.errors import SimulationError, UnsupportedError
 from opengemm.sim.host.build import Build
@@ -48,7 +48,7 @@ def _array(address: int, element: Any, count: int) -> list[int]:
 
 def _demangle(name: str) -> str:
     with contextlib.suppress(OSError):
-        name = subprocess.run(["c++filt", "-p", "-r", name], capture_output=True, text=True).stdout.strip() or name
+        name = processes.run(["c++filt", "-p", "-r", name]).stdout.strip() or name
     return name.replace("(anonymous namespace)::", "").partition("<")[0]
 
 
