@@ -7,6 +7,7 @@ from tests.cases import SWAP, dynamic_k, gemm, grouped
 
 FUSED = "swap_ab=true fused_decode=true"
 WIDE = f"{FUSED} wgmma=true"
+TURNED = "swap_ab=true tma_store=true"
 HALVES = {"activation": "swiglu", "gate_layout": "halves"}
 EXPERTS = {**HALVES, "gather": True, "with_pre_activation": True, "out_dtype": "bf16"}
 CLAMPED = {"activation": "swiglu", "gate_constants": (7.0, 7.0, 1.702, 1.0), "gather": True, "bias": True}
@@ -176,6 +177,17 @@ HOPPER_FEATURES = [
     gemm("bf16xint4", 392, 328, f"block_m=128 block_n=256 stages=4 {WIDE} widths=5", out_dtype="bf16"),
     gemm("bf16xnvfp4", 256, 600, f"block_m=256 block_n=128 stages=2 {WIDE} split_k=2 widths=8", **HALVES),
     gemm("s8", 272, 528, "block_m=64 block_n=176 stages=3 multipliers=1 split_k=2 widths=8"),
+    # Swapped tiles that TMA stores
+    gemm("bf16", 328, 136, f"block_m=256 block_n=128 stages=4 {TURNED} cluster_n=2 widths=8", out_dtype="bf16"),
+    gemm("f16", 328, 136, f"block_m=192 block_n=256 stages=3 {TURNED} cluster_m=2 widths=7", out_dtype="f16"),
+    gemm("bf16", 200, 136, f"block_m=192 block_n=128 stages=5 {TURNED} alternate=true cluster_n=2 widths=7"),
+    gemm("bf16", 200, 136, f"block_m=80 block_n=64 stages=3 {TURNED} multipliers=1", batch=2, bias=True, beta=1.0),
+    gemm("bf16", 200, 136, f"block_m=128 block_n=128 stages=3 {TURNED} widths=5", layout="tn", activation="gelu"),
+    gemm("bf16", 272, 136, f"block_m=256 block_n=128 stages=4 {TURNED} widths=8", out_dtype="bf16", **HALVES),
+    gemm("bf16", 264, 136, f"block_m=96 block_n=128 stages=3 {TURNED} alternate=true", activation="geglu", bias=True),
+    gemm("s8", 200, 272, f"block_m=112 block_n=128 stages=3 {TURNED} widths=4"),
+    gemm("bf16xint4", 392, 328, f"block_m=256 block_n=128 stages=2 {WIDE} tma_store=true widths=8", out_dtype="bf16"),
+    gemm("bf16xnvfp4", 256, 344, f"block_m=128 block_n=256 stages=3 {WIDE} tma_store=true", out_dtype="bf16", **HALVES),
     # Decoded into wgmma's registers
     gemm("bf16xint4", 392, 1096, f"block_m=128 block_n=256 stages=4 {WIDE}", out_dtype="bf16"),
     gemm("f16xint4z_g32", 200, 520, f"block_m=256 block_n=128 stages=2 prefetch=2 {WIDE}", bias=True, out_dtype="f16"),

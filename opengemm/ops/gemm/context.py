@@ -9,13 +9,22 @@ from opengemm.ops.gemm.epilogue_arguments import GATE_CONSTANTS
 from opengemm.ops.gemm.operands import Operand, copies_scales
 from opengemm.ops.gemm.problem import GATED, GemmProblem
 from opengemm.ops.gemm.tensors import AXES, slots
-from opengemm.ops.gemm.tiling import STEP_BYTES, TiledConfig, Tiling, piece_bytes, stores_by_tma, stores_row_pairs
+from opengemm.ops.gemm.tiling import (
+    SLAB_ROWS,
+    STEP_BYTES,
+    TiledConfig,
+    Tiling,
+    piece_bytes,
+    stores_by_tma,
+    stores_row_pairs,
+)
 
 
 class Store(NamedTuple):
     """How results reach memory: by TMA, directly from threads, or by whichever suits a strip."""
 
     by_tma: bool
+    turns: bool  # D is transposed in shared memory on its way to TMA
     is_direct: bool
     by_pairs: bool  # a thread's direct stores take two neighbours each
     by_row_pairs: bool  # the same where D is transposed, after an exchange between lanes
@@ -28,7 +37,11 @@ class Store(NamedTuple):
 
 
 def shared_context(
-    problem: GemmProblem, config: TiledConfig, fused: bool = False, piece_buffers: int | None = None
+    problem: GemmProblem,
+    config: TiledConfig,
+    fused: bool = False,
+    piece_buffers: int | None = None,
+    turns: bool = False,
 ) -> dict[str, Any]:
     """`fused` is whether B is decoded in the kernel. `piece_buffers` is None in a kernel that has no TMA."""
     a, b = (Operand.of(problem, name, fused) for name in "ab")
@@ -57,10 +70,11 @@ def shared_context(
         "copies_scales": copies_scales(problem),
         "epilogue": epilogue,
         "inputs": [*block_factors, *epilogue.inputs],
-        "store": _store(problem, config, piece_buffers),
+        "store": _store(problem, config, piece_buffers, turns),
         # A kernel may change these.
         "is_persistent": False,
         "narrows": False,
+        "mixes_widths": False,
         "step_bytes": STEP_BYTES,
         "paces_epilogue": False,
         "prefetched": (),
@@ -93,14 +107,15 @@ def _input(problem: GemmProblem, name: str, dtype: str = "f32", by_row: bool = F
     return Input(name, dtype, by_row, by_col, tuple(strides))
 
 
-def _store(problem: GemmProblem, config: TiledConfig, piece_buffers: int | None) -> Store:
+def _store(problem: GemmProblem, config: TiledConfig, piece_buffers: int | None, turns: bool) -> Store:
     contiguous = stores_by_tma(problem, config.swap_ab)
-    by_tma = contiguous and piece_buffers is not None
+    by_tma = turns or (contiguous and piece_buffers is not None)
     is_stack = problem.batch > 0 and not problem.grouped
     axes_of_c = dict(zip(("row", "col"), ("col", "row") if config.swap_ab else ("row", "col"), strict=True))
     unit_of_c = {"row": "col", "col": "row"}.get(problem.out_order)
     return Store(
         by_tma=by_tma,
+        turns=turns,
         is_direct=(not by_tma and not problem.traced) or problem.out_order == "col" or problem.grouped,
         by_pairs=contiguous and not by_tma and problem.out_order == "row" and not problem.is_gated,
         by_row_pairs=stores_row_pairs(problem, config),
@@ -108,6 +123,6 @@ def _store(problem: GemmProblem, config: TiledConfig, piece_buffers: int | None)
         is_stack=is_stack,
         unit_axis=next((axis for axis, of_c in axes_of_c.items() if of_c == unit_of_c), None),
         strides=[f"out_{axis}_stride" for axis in (*["batch"] * is_stack, *axes_of_c.values()) if axis != unit_of_c],
-        piece_bytes=piece_bytes(problem, Tiling.of(config).cols),
+        piece_bytes=piece_bytes(problem, SLAB_ROWS if turns else Tiling.of(config).cols),
         buffers=piece_buffers,
     )

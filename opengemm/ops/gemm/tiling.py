@@ -10,6 +10,7 @@ from opengemm.spec.kernel import Config
 SHARED_BYTES = 227 * 1024  # the most that one CTA can have
 STEP_BYTES = 128  # of each operand row, per stage
 STRIP_ROWS = 16  # a warp holds sums in strips of this many rows
+SLAB_ROWS = 4 * STRIP_ROWS  # a warpgroup's
 ATOM_ROWS = 128
 ATOM_BYTES = 512  # four bytes of scales for each of its rows
 MOST_PREFETCHED_STEPS = 32

@@ -1,5 +1,7 @@
 """A model of the Hopper kernel's time. It only has to rank the configs of one problem."""
 
+import functools
+import math
 import statistics
 from dataclasses import replace
 from typing import NamedTuple
@@ -7,22 +9,20 @@ from typing import NamedTuple
 from opengemm.ops.gemm import decoding
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.sm90.knobs import (
-    OVERHEAD_COLS,
     HopperConfig,
     k_steps,
     promotes,
     resident_ctas,
+    sends_pieces,
     stage_bytes,
     step_k,
-    widths,
 )
+from opengemm.ops.gemm.sm90.widths import as_launched
 from opengemm.ops.gemm.tiling import (
     SHARED_BYTES,
     STEP_BYTES,
     Tiling,
     input_bytes,
-    patch_count,
-    stores_by_tma,
     stores_row_pairs,
 )
 from opengemm.spec.problem import BUCKETS
@@ -63,6 +63,7 @@ class Rates(NamedTuple):
 
 RATES = Rates()
 _FULL_PREFETCH = 64 * 1024
+_FIRST_SAMPLE = 0.3  # of the distance between two: a bucket's start is where configs are worst
 # SMs, by the size of a cluster. It lies within one GPC, so larger ones leave some SMs of each unused.
 _USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
 # Not fitted: cycles of an SM for each element that the epilogue finishes, and for each instruction that decodes.
@@ -79,12 +80,12 @@ _SCHEDULER_LOAD = {1: 1, 2: 1.04, 4: 1.12}  # by multipliers: each fetches its o
 
 def estimated_cycles(problem: GemmProblem, config: HopperConfig, sms: int, rates: Rates = RATES) -> float:
     cluster = config.cluster_m * config.cluster_n * config.split_k
-    patches = patch_count(problem, config.block_m * config.cluster_m, config.block_n * config.cluster_n)
     usable = sms * _USABLE_OF_132[cluster] // 132
+    fills_sm = config.stages * stage_bytes(problem, config) > SHARED_BYTES / 2
+    config, patches = as_launched(problem, config, max(usable // cluster, 1))
     together = resident_ctas(problem, config)  # such CTAs share an SM's time, but pack GPCs better
     rounds = -(-patches * together // max(1, usable * together // cluster))
     busy_sms = patches * cluster / rounds
-    fills_sm = config.stages * stage_bytes(problem, config) > SHARED_BYTES / 2
 
     steps = -(-k_steps(problem, config) // config.split_k)
     main_loop = steps * _step(problem, config, rates, busy_sms, min(rounds, together))
@@ -104,26 +105,16 @@ def estimated_cycles(problem: GemmProblem, config: HopperConfig, sms: int, rates
     return start + body + epilogue
 
 
-def share_inside_bucket(problem: GemmProblem, config: HopperConfig, sms: int) -> float:
-    """Its mean time at smaller values of M in the problem's bucket, over that at the bucket's end."""
+def cycles_inside_bucket(problem: GemmProblem, config: HopperConfig, sms: int, samples: int) -> float:
+    """Its mean time at values of M that are spread over the problem's bucket, and are no round numbers."""
+    return statistics.geometric_mean(estimated_cycles(each, config, sms) for each in _inside_bucket(problem, samples))
+
+
+@functools.lru_cache(maxsize=8)
+def _inside_bucket(problem: GemmProblem, samples: int) -> list[GemmProblem]:
     start = max((top for top in BUCKETS if top < problem.m), default=0)
-    smaller = (replace(problem, m=start + (problem.m - start) * sixths // 6) for sixths in (1, 3, 5))
-    inside = statistics.geometric_mean(estimated_cycles(x, _as_launched(x, config, sms), sms) for x in smaller)
-    return inside / estimated_cycles(problem, config, sms)
-
-
-def _as_launched(problem: GemmProblem, config: HopperConfig, sms: int) -> HopperConfig:
-    """With the width that the launcher would choose."""
-    cluster = config.cluster_m * config.cluster_n * config.split_k
-    resident = max(sms * _USABLE_OF_132[cluster] // 132 // cluster, 1)
-
-    def time(width: int) -> int:
-        m, n = (width, config.block_n) if config.swap_ab else (config.block_m, width)
-        rounds = -(-patch_count(problem, m * config.cluster_m, n * config.cluster_n) // resident)
-        return rounds * (width + OVERHEAD_COLS)
-
-    width = min(widths(config), key=time)
-    return replace(config, block_m=width) if config.swap_ab else replace(config, block_n=width)
+    places = ((sample + _FIRST_SAMPLE) / samples for sample in range(samples))
+    return [replace(problem, m=start + math.ceil((problem.m - start) * place)) for place in places]
 
 
 def _step(problem: GemmProblem, config: HopperConfig, rates: Rates, busy_sms: float, ctas_per_sm: int) -> float:
@@ -170,7 +161,7 @@ def _epilogue(problem: GemmProblem, config: HopperConfig, rates: Rates) -> float
         moved = results * problem.traced.bytes_moved
         cycles = moved / 2 / rates.transposed_stores if config.swap_ab else moved / rates.tma_store_bytes
         cycles += sums * problem.traced.instructions * _INSTRUCTION_CYCLES
-    elif stores_by_tma(problem, config.swap_ab):
+    elif sends_pieces(problem, config):
         cycles = result_bytes / rates.tma_store_bytes
     elif stores_row_pairs(problem, config):
         cycles = results / 2 / rates.transposed_stores

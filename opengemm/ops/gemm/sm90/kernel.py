@@ -16,7 +16,12 @@ _ACCUMULATORS_AT_LAUNCH = 104
 _EPILOGUE_REGISTERS = 48
 _DECODED_OPERAND_REGISTERS = 48
 _STEPS_THAT_HIDE_AN_EPILOGUE = 16
-_NARROWING = {"narrows": True, "width_step": knobs.WIDTH_STEP, "overhead_cols": knobs.OVERHEAD_COLS}
+_NARROWING = {
+    "narrows": True,
+    "width_step": knobs.WIDTH_STEP,
+    "overhead_cols": knobs.OVERHEAD_COLS,
+    "most_width_tries": knobs.MOST_WIDTH_TRIES,
+}
 
 
 class Registers(NamedTuple):
@@ -56,7 +61,9 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
         plays_ping_pong = config.alternate and not config.fused_decode
         is_long = knobs.k_steps(problem, config) >= _STEPS_THAT_HIDE_AN_EPILOGUE
         return {
-            **shared_context(problem, config, config.fused_decode, knobs.piece_buffers(problem, config)),
+            **shared_context(
+                problem, config, config.fused_decode, knobs.piece_buffers(problem, config), config.tma_store
+            ),
             "is_clustered": Tiling.of(config).shares or config.split_k > 1,
             "is_persistent": config.split_k == 1,
             # The other activations wait for their divisions, which leaves gaps enough.
@@ -66,6 +73,7 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
             and not problem.pre_activation,
             "widths": knobs.widths(config),
             **(_NARROWING if config.widths > 1 else {}),
+            "mixes_widths": config.widths > 1 and config.swap_ab,
             **({"tma_rank": 3} if config.widths > 1 and not config.swap_ab else {}),  # for d_by_tiles
             "gather_warps": knobs.gather_warps(problem, config),
             "promotes": knobs.promotes(problem),

@@ -6,6 +6,7 @@ from opengemm.ops.gemm import decoding
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.tiling import (
     SHARED_BYTES,
+    SLAB_ROWS,
     STEP_BYTES,
     STRIP_ROWS,
     ClusterConfig,
@@ -25,6 +26,7 @@ _FACTOR_WARPS = 3
 _DECODING_REGISTERS = 68
 WIDTH_STEP, NARROWEST, MOST_WIDTHS = 16, 32, 8
 OVERHEAD_COLS = 32  # what a tile costs beside its MMAs, by the cost model
+MOST_WIDTH_TRIES = 16  # numbers of tiles along M that a launch compares
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class HopperConfig(ClusterConfig):
     fused_decode: bool = False  # B's codes are decoded in registers, not in a pass of their own
     wgmma: bool = False  # with fused_decode: those registers go to wgmma, which suits more rows than mma.sync does
     widths: int = 1  # of a tile, from its columns down, among which each launch chooses
+    tma_store: bool = False  # with swap_ab: results are transposed in shared memory, so that TMA can store them
 
 
 def promotes(problem: GemmProblem) -> bool:
@@ -54,6 +57,11 @@ def k_steps(problem: GemmProblem, config: HopperConfig) -> int:
 
 def widths(config: HopperConfig) -> list[int]:
     return [Tiling.of(config).cols - WIDTH_STEP * narrower for narrower in range(config.widths)]
+
+
+def sends_pieces(problem: GemmProblem, config: HopperConfig) -> bool:
+    """Whether TMA stores the result."""
+    return config.tma_store or stores_by_tma(problem, config.swap_ab)
 
 
 def tile_warps(config: HopperConfig) -> int:
@@ -87,15 +95,15 @@ def most_stages(problem: GemmProblem, config: HopperConfig) -> int:
     """As many as leave room to send the result out."""
     tile_bytes = out_bytes(problem, config.block_m * config.block_n)
     one_each = 4 * max(config.multipliers, 2) * _WIDEST_PIECE_BYTES
-    staging = min(tile_bytes, one_each) if stores_by_tma(problem, config.swap_ab) else 0
+    staging = min(tile_bytes, one_each) if sends_pieces(problem, config) else 0
     return min(_MOST_STAGES, (SHARED_BYTES - BARRIER_BYTES - staging) // stage_bytes(problem, config))
 
 
 def piece_buffers(problem: GemmProblem, config: HopperConfig) -> int:
     """Per warp: as many as fit beside the stages, up to its whole share of a tile."""
     tiling = Tiling.of(config)
-    piece = STRIP_ROWS * piece_bytes(problem, tiling.cols)
-    whole_share = out_bytes(problem, tiling.rows * tiling.cols) // (tile_warps(config) * piece)
+    piece = STRIP_ROWS * piece_bytes(problem, SLAB_ROWS if config.tma_store else tiling.cols)
+    whole_share = -(-out_bytes(problem, tiling.rows * tiling.cols) // (tile_warps(config) * piece))
     free = SHARED_BYTES - BARRIER_BYTES - config.stages * stage_bytes(problem, config)
     return min(whole_share, free // (4 * config.multipliers * piece))
 
@@ -116,6 +124,7 @@ def config_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
         or problem_refusal(problem, config)
         or (_fusion_refusal(problem, config) if config.fused_decode or config.wgmma else None)
         or (_widths_refusal(problem, config) if config.widths != 1 else None)
+        or (_tma_store_refusal(problem, config) if config.tma_store else None)
         or _room_refusal(problem, config)
     )
 
@@ -179,8 +188,18 @@ def _widths_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     return "with widths, at most two CTAs share a tile's columns" if tiling.patch_rows > 2 else None
 
 
+def _tma_store_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
+    if not config.swap_ab or config.split_k > 1 or config.block_m % STRIP_ROWS:
+        return f"tma_store needs swap_ab=true, split_k=1 and a block_m that is a multiple of {STRIP_ROWS}"
+    if config.fused_decode and not config.wgmma:
+        return "with fused_decode, tma_store needs wgmma"
+    if problem.out_order != "row" or problem.grouped or problem.traced:
+        return "tma_store needs a result whose rows are contiguous and aligned, and takes no groups or traced steps"
+    return None
+
+
 def _room_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
-    tiling, by_tma = Tiling.of(config), stores_by_tma(problem, config.swap_ab)
+    tiling, by_tma = Tiling.of(config), sends_pieces(problem, config)
     lean = by_tma and problem.out_order == "row" and config.split_k == 1 and not (problem.grouped or problem.gathers)
     limits = [
         (accumulator_registers(problem, config), _MOST_ACCUMULATORS if lean else _MOST_ACCUMULATORS_BESIDE_ADDRESSES)

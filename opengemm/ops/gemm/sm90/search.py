@@ -8,7 +8,7 @@ from dataclasses import replace
 from opengemm.ops.gemm.decoding import MOST_FUSED_ROWS
 from opengemm.ops.gemm.operands import uses_workspace
 from opengemm.ops.gemm.problem import GemmProblem
-from opengemm.ops.gemm.sm90.cost import estimated_cycles, share_inside_bucket
+from opengemm.ops.gemm.sm90.cost import cycles_inside_bucket, estimated_cycles
 from opengemm.ops.gemm.sm90.knobs import (
     MOST_WIDTHS,
     NARROWEST,
@@ -36,6 +36,7 @@ _FUSED_TEAMS = (
 )
 _WGMMA_TEAMS = ((64, 1), (128, 2), (256, 2))  # rows, multipliers
 _FEWEST_WGMMA_COLS = 24
+_TURNED_WIDTHS = (96, 128, 160, 192, 224, 256)
 _MULTICASTS = ((2, 1), (1, 2), (2, 2))
 _SPLITS = (2, 3, 4, 8)
 _TILES_KEPT = 16  # only the likeliest tiles are tried with multicast, fewer stages and other depths of prefetch
@@ -43,42 +44,45 @@ _PREFETCHED_KIB = (32, 64)
 _FUSED_PREFETCHED_KIB = (16, 32)
 _MOST_ROWS_TO_PREFETCH = 1024  # beyond these, the gap between two kernels is lost in the rest
 _FEWEST_ROWS_THAT_VARY = 128  # with fewer, reading B takes the time
-_RANKED_AGAIN, _TOLERATED_INSIDE = 40, 1.03
+_FEW_SAMPLES, _SAMPLES = 2, 6  # values of M at which every tile is ranked, and the likeliest
+_WEIGHT_INSIDE, _TOLERATED_INSIDE = 0.75, 1.02
 _SAME_TILE_PENALTY = 0.025  # the model errs alike for configs of one tile, so other tiles go before its third or fourth
 
 
 def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
-    def valid(configs: Iterable[HopperConfig]) -> list[HopperConfig]:
-        return [config for config in configs if config_refusal(problem, config) is None]
+    varies = problem.m > _FEWEST_ROWS_THAT_VARY and not (problem.batch or problem.dynamic_k)
+    at_end = functools.cache(lambda config: estimated_cycles(problem, config, sms))
+    inside = functools.cache(lambda config, samples: cycles_inside_bucket(problem, config, sms, samples))
 
-    def by_estimate(configs: Iterable[HopperConfig]) -> list[tuple[float, HopperConfig]]:
-        return sorted(
-            ((estimated_cycles(problem, config, sms), config) for config in configs), key=lambda pair: pair[0]
-        )
+    def cycles(config: HopperConfig, samples: int) -> float:
+        """The bucket's end counts extra, since round sizes are the commonest."""
+        if not varies:
+            return at_end(config)
+        bare = replace(config, prefetch=0)
+        return at_end(config) * (inside(bare, samples) / at_end(bare)) ** _WEIGHT_INSIDE
+
+    def valid(configs: Iterable[HopperConfig]) -> list[HopperConfig]:
+        allowed = (config for config in configs if config_refusal(problem, config) is None)
+        return [_with_widths(problem, config) if varies else config for config in allowed]
 
     tiles = valid(_tiles(problem, sms))
     if problem.format.is_weight_only:  # it is quantised to save memory, which a decoded copy would take back
         tiles = [tile for tile in tiles if tile.fused_decode] or tiles
-    ranked = []
-    for _, tile in by_estimate(tiles)[:_TILES_KEPT]:
-        family = by_estimate(valid(_with_prefetch(problem, [tile, *_variants(problem, tile)], sms)))
-        ranked += [(cycles * (1 + _SAME_TILE_PENALTY * place), config) for place, (cycles, config) in enumerate(family)]
-    ranked.sort(key=lambda pair: pair[0])
-    if problem.m <= _FEWEST_ROWS_THAT_VARY or problem.batch or problem.dynamic_k:
-        return [_with_widths(problem, config) for _, config in ranked]
-    return _for_whole_bucket(problem, {_with_widths(problem, x): cycles for cycles, x in ranked[:_RANKED_AGAIN]}, sms)
-
-
-def _for_whole_bucket(problem: GemmProblem, cycles: dict[HopperConfig, float], sms: int) -> list[HopperConfig]:
-    """The tuner times a config at its bucket's end, so it gets only those that suit the rest of the bucket too."""
-    share_of = functools.cache(functools.partial(share_inside_bucket, problem, sms=sms))
-    inside = {config: share_of(replace(config, prefetch=0)) for config in cycles}
-    configs = sorted(cycles, key=lambda config: cycles[config] * inside[config] ** 0.5)
-    return [config for config in configs if inside[config] <= _TOLERATED_INSIDE * inside[configs[0]]]
+    ranked = {}
+    for tile in sorted(tiles, key=lambda tile: cycles(tile, _FEW_SAMPLES))[:_TILES_KEPT]:
+        family = valid(_with_prefetch(problem, [tile, *_variants(problem, tile)], sms))
+        for place, config in enumerate(sorted(family, key=lambda config: cycles(config, _SAMPLES))):
+            ranked[config] = cycles(config, _SAMPLES) * (1 + _SAME_TILE_PENALTY * place)
+    configs = sorted(ranked, key=ranked.__getitem__)
+    if not varies:
+        return [_with_widths(problem, config) for config in configs]
+    # The tuner times a config at its bucket's end, so it gets only those that suit the rest of the bucket too.
+    shares = {config: cycles(config, _SAMPLES) / at_end(config) for config in configs}
+    return [config for config in configs if shares[config] <= _TOLERATED_INSIDE * shares[configs[0]]]
 
 
 def _tiles(problem: GemmProblem, sms: int) -> Iterator[HopperConfig]:
-    for tile in (*_plain_tiles(problem), *_fused_tiles(problem)):
+    for tile in (*_plain_tiles(problem), *_fused_tiles(problem), *_turned_tiles(problem)):
         tiles = patch_count(problem, tile.block_m, tile.block_n)
         if tile.alternate and not tile.fused_decode and tiles <= sms:
             continue
@@ -127,6 +131,20 @@ def _fused_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
                 yield HopperConfig(block_m, block_n, 0, True, multipliers=count, fused_decode=True, wgmma=True)
 
 
+def _turned_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
+    """Swapped tiles that TMA stores. With their widths they cover any M in steps of 16 rows."""
+    if problem.m <= _FEWEST_ROWS_THAT_VARY or promotes(problem) or problem.batch:
+        return
+    tiles = [HopperConfig(0, rows, 0, True, multipliers=count, alternate=turns) for rows, count, turns in _TEAMS]
+    if "b" in problem.decoded:
+        tiles += [
+            HopperConfig(0, rows, 0, True, multipliers=count, fused_decode=True, wgmma=True)
+            for rows, count in _WGMMA_TEAMS
+        ]
+    for block_m, tile in itertools.product(_TURNED_WIDTHS, tiles):
+        yield replace(tile, block_m=block_m, tma_store=True)
+
+
 def _variants(problem: GemmProblem, tile: HopperConfig) -> Iterator[HopperConfig]:
     for cluster_m, cluster_n in _MULTICASTS:
         if (cluster_m - 1) * tile.block_m < problem.m and (cluster_n - 1) * tile.block_n < problem.n:
@@ -142,6 +160,8 @@ def _with_widths(problem: GemmProblem, config: HopperConfig) -> HopperConfig:
     gains = (config.wgmma or cols > 64) if config.swap_ab else (problem.m > config.block_m or problem.transposed_b)
     gains &= config.swap_ab or problem.activation in ("none", "relu")  # a test of the width slows a long epilogue
     count = min((cols - max(cols // 2, NARROWEST)) // WIDTH_STEP + 1, MOST_WIDTHS) if gains else 1
+    if count == config.widths:
+        return config
     narrowing = replace(config, widths=count)
     return narrowing if config_refusal(problem, narrowing) is None else config
 
