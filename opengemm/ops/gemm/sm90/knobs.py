@@ -22,6 +22,8 @@ _WIDEST_PIECE_BYTES = 2048
 BARRIER_BYTES = 1024
 _MOST_ACCUMULATORS = 192  # of a multiplier's 232 registers
 _MOST_ACCUMULATORS_BESIDE_ADDRESSES = 128  # direct stores, split-K and an epilogue keep more addresses in registers
+_MOST_ACCUMULATORS_OF_THREE = 128  # of 160 registers
+_WIDEST_MMA_OF_THREE = 192  # ptxas wants an instruction's operands to fit the 128 registers at launch
 _FACTOR_WARPS = 3
 _DECODING_REGISTERS = 68
 WIDTH_STEP, NARROWEST, MOST_WIDTHS = 16, 32, 8
@@ -56,7 +58,11 @@ def k_steps(problem: GemmProblem, config: HopperConfig) -> int:
 
 
 def widths(config: HopperConfig) -> list[int]:
-    return [Tiling.of(config).cols - WIDTH_STEP * narrower for narrower in range(config.widths)]
+    return list(range(Tiling.of(config).cols, narrowest(config) - 1, -WIDTH_STEP))
+
+
+def narrowest(config: HopperConfig) -> int:
+    return (config.block_m if config.swap_ab else config.block_n) - WIDTH_STEP * (config.widths - 1)
 
 
 def sends_pieces(problem: GemmProblem, config: HopperConfig) -> bool:
@@ -134,8 +140,8 @@ def _tile_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     rows, cols = ("block_n", "block_m") if config.swap_ab else ("block_m", "block_n")
     if config.multipliers not in (1, 2, 4 if config.fused_decode else 3):
         return "multipliers must be 1, 2 or 3; with fused_decode, 1, 2 or 4"
-    if config.multipliers == 3 and (tiling.cols > 128 or config.swap_ab or config.split_k > 1):
-        return "multipliers=3 needs block_n up to 128, swap_ab=false and split_k=1"
+    if config.multipliers == 3 and not config.tma_store and (tiling.cols > 128 or config.swap_ab or config.split_k > 1):
+        return "multipliers=3 needs tma_store; or block_n up to 128, swap_ab=false and split_k=1"
     if config.alternate and not config.fused_decode and (config.multipliers != 2 or config.split_k != 1):
         return "alternate needs multipliers=2 and split_k=1"
     if not 0 < tiling.rows <= 256 or tiling.rows % (16 * tile_warps(config)):
@@ -177,7 +183,7 @@ def _fusion_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
 
 def _widths_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     tiling = Tiling.of(config)
-    if not 1 <= config.widths <= MOST_WIDTHS or widths(config)[-1] < NARROWEST or tiling.cols % WIDTH_STEP:
+    if not 1 <= config.widths <= MOST_WIDTHS or narrowest(config) < NARROWEST or tiling.cols % WIDTH_STEP:
         return f"widths must be from 1 to {MOST_WIDTHS}, and each a multiple of {WIDTH_STEP} from {NARROWEST} up"
     if problem.batch or problem.traced or promotes(problem) or (problem.is_gated and not config.swap_ab):
         return "widths takes no batch, groups or traced steps; fp8 only with fast_accum, and a gate only with swap_ab"
@@ -191,6 +197,8 @@ def _widths_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
 def _tma_store_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     if not config.swap_ab or config.split_k > 1 or config.block_m % STRIP_ROWS:
         return f"tma_store needs swap_ab=true, split_k=1 and a block_m that is a multiple of {STRIP_ROWS}"
+    if config.multipliers == 3 and config.block_m > _WIDEST_MMA_OF_THREE:
+        return f"with multipliers=3, tma_store needs a block_m of at most {_WIDEST_MMA_OF_THREE}"
     if config.fused_decode and not config.wgmma:
         return "with fused_decode, tma_store needs wgmma"
     if problem.out_order != "row" or problem.grouped or problem.traced:
@@ -206,6 +214,8 @@ def _room_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     ]
     if problem.has_epilogue:
         limits.append((sum_registers(config), _MOST_ACCUMULATORS_BESIDE_ADDRESSES))
+    if config.multipliers == 3:
+        limits.append((accumulator_registers(problem, config), _MOST_ACCUMULATORS_OF_THREE))
     for registers, limit in limits:
         if registers > limit:
             return f"a thread would hold {registers} accumulators, and more than {limit} spill"

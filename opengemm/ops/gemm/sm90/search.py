@@ -44,7 +44,8 @@ _PREFETCHED_KIB = (32, 64)
 _FUSED_PREFETCHED_KIB = (16, 32)
 _MOST_ROWS_TO_PREFETCH = 1024  # beyond these, the gap between two kernels is lost in the rest
 _FEWEST_ROWS_THAT_VARY = 128  # with fewer, reading B takes the time
-_FEW_SAMPLES, _SAMPLES = 2, 6  # values of M at which every tile is ranked, and the likeliest
+_TILES_SAMPLED, _FEW_SAMPLES = 48, 2  # tiles that are also ranked inside their bucket, and at how many values of M
+_VARYING_TILES_KEPT, _SAMPLES = 10, 5
 _WEIGHT_INSIDE, _TOLERATED_INSIDE = 0.75, 1.02
 _SAME_TILE_PENALTY = 0.025  # the model errs alike for configs of one tile, so other tiles go before its third or fourth
 
@@ -58,18 +59,20 @@ def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
         """The bucket's end counts extra, since round sizes are the commonest."""
         if not varies:
             return at_end(config)
-        bare = replace(config, prefetch=0)
+        bare = replace(config, prefetch=0) if config.prefetch else config
         return at_end(config) * (inside(bare, samples) / at_end(bare)) ** _WEIGHT_INSIDE
 
     def valid(configs: Iterable[HopperConfig]) -> list[HopperConfig]:
-        allowed = (config for config in configs if config_refusal(problem, config) is None)
-        return [_with_widths(problem, config) if varies else config for config in allowed]
+        return [config for config in configs if config_refusal(problem, config) is None]
 
     tiles = valid(_tiles(problem, sms))
     if problem.format.is_weight_only:  # it is quantised to save memory, which a decoded copy would take back
         tiles = [tile for tile in tiles if tile.fused_decode] or tiles
+    tiles = sorted(tiles, key=at_end)[:_TILES_SAMPLED]
+    if varies:
+        tiles = sorted((_with_widths(problem, tile) for tile in tiles), key=lambda tile: cycles(tile, _FEW_SAMPLES))
     ranked = {}
-    for tile in sorted(tiles, key=lambda tile: cycles(tile, _FEW_SAMPLES))[:_TILES_KEPT]:
+    for tile in tiles[: _VARYING_TILES_KEPT if varies else _TILES_KEPT]:
         family = valid(_with_prefetch(problem, [tile, *_variants(problem, tile)], sms))
         for place, config in enumerate(sorted(family, key=lambda config: cycles(config, _SAMPLES))):
             ranked[config] = cycles(config, _SAMPLES) * (1 + _SAME_TILE_PENALTY * place)
@@ -142,7 +145,7 @@ def _turned_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
             for rows, count in _WGMMA_TEAMS
         ]
     for block_m, tile in itertools.product(_TURNED_WIDTHS, tiles):
-        yield replace(tile, block_m=block_m, tma_store=True)
+        yield _with_widths(problem, replace(tile, block_m=block_m, tma_store=True))
 
 
 def _variants(problem: GemmProblem, tile: HopperConfig) -> Iterator[HopperConfig]:

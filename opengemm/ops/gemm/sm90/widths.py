@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from opengemm.ops.gemm.problem import GemmProblem
-from opengemm.ops.gemm.sm90.knobs import MOST_WIDTH_TRIES, OVERHEAD_COLS, WIDTH_STEP, HopperConfig, widths
+from opengemm.ops.gemm.sm90.knobs import MOST_WIDTH_TRIES, OVERHEAD_COLS, WIDTH_STEP, HopperConfig, narrowest, widths
 from opengemm.ops.gemm.tiling import patch_count
 
 Cut = tuple[int, int, int]  # rounds, patches, and the mean width in the cluster that finishes last
@@ -27,13 +27,13 @@ def _cuts_of_n(problem: GemmProblem, config: HopperConfig, resident: int) -> Ite
 
 def _cuts_of_m(problem: GemmProblem, config: HopperConfig, resident: int) -> Iterator[Cut]:
     down, steps = -(-problem.n // (config.block_n * config.cluster_n)), -(-problem.m // WIDTH_STEP)
-    fewest, narrowest = -(-problem.m // (config.block_m * config.cluster_m)), widths(config)[-1]
+    fewest, least = -(-problem.m // (config.block_m * config.cluster_m)), narrowest(config)
     for across in range(fewest, fewest + MOST_WIDTH_TRIES):
         tiles = across * config.cluster_m
         most = -(-steps // tiles)
-        if most * WIDTH_STEP <= narrowest:
-            patches = down * -(-problem.m // (narrowest * config.cluster_m))
-            yield -(-patches // resident), patches, narrowest
+        if most * WIDTH_STEP <= least:
+            patches = down * -(-problem.m // (least * config.cluster_m))
+            yield -(-patches // resident), patches, least
             return
         rounds, wide = -(-down * across // resident), -(-(steps - tiles * (most - 1)) // config.cluster_m)
         wide_rounds = -(-wide * rounds // across)
