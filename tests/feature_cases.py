@@ -185,6 +185,7 @@ HOPPER_FEATURES = [
     gemm("bf16", 200, 136, f"block_m=128 block_n=128 stages=3 {TURNED} widths=5", layout="tn", activation="gelu"),
     gemm("bf16", 272, 136, f"block_m=256 block_n=128 stages=4 {TURNED} widths=8", out_dtype="bf16", **HALVES),
     gemm("bf16", 264, 136, f"block_m=96 block_n=128 stages=3 {TURNED} alternate=true", activation="geglu", bias=True),
+    gemm("bf16", 392, 136, f"block_m=192 block_n=192 stages=4 {TURNED} multipliers=3 widths=7", bias=True, beta=1.0),
     gemm("s8", 200, 272, f"block_m=112 block_n=128 stages=3 {TURNED} widths=4"),
     gemm("bf16xint4", 392, 328, f"block_m=256 block_n=128 stages=2 {WIDE} tma_store=true widths=8", out_dtype="bf16"),
     gemm("bf16xnvfp4", 256, 344, f"block_m=128 block_n=256 stages=3 {WIDE} tma_store=true", out_dtype="bf16", **HALVES),

@@ -70,6 +70,7 @@ _USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120
 _INPUT_CYCLES, _ACTIVATION_CYCLES = 0.04, 0.12
 _DECODE_CYCLES = _INSTRUCTION_CYCLES = 0.0105
 _DECODE_CYCLES_BESIDE_WGMMA = 0.017  # from the time of a step of int4, on an H200
+_UNBUFFERED = 1.25  # a large tile's direct stores hold up the next tile; from `opengemm estimate`
 _GATHER_CYCLES, _GATHER_STALL = 7, 170  # for 128 bytes, and for a step whose tokens are gathered; on an H200
 _MMA_SYNC_CYCLES = 1 / 1365  # per product; it does not overlap decoding
 _CROWDING = 1.25  # CTAs that start early take whatever room is free, and double up although other SMs have none
@@ -164,7 +165,7 @@ def _epilogue(problem: GemmProblem, config: HopperConfig, rates: Rates) -> float
     elif sends_pieces(problem, config):
         cycles = result_bytes / rates.tma_store_bytes
     elif stores_row_pairs(problem, config):
-        cycles = results / 2 / rates.transposed_stores
+        cycles = results / 2 / rates.transposed_stores * (_UNBUFFERED if problem.m > 128 and config.split_k == 1 else 1)
     else:
         cycles = results / rates.transposed_stores if config.swap_ab else result_bytes / rates.direct_store_bytes
     if problem.has_epilogue:

@@ -145,7 +145,9 @@ def _turned_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
             for rows, count in _WGMMA_TEAMS
         ]
     for block_m, tile in itertools.product(_TURNED_WIDTHS, tiles):
-        yield _with_widths(problem, replace(tile, block_m=block_m, tma_store=True))
+        tile = replace(tile, block_m=block_m, tma_store=True)
+        if most_stages(problem, tile) > 2:
+            yield _with_widths(problem, tile)
 
 
 def _variants(problem: GemmProblem, tile: HopperConfig) -> Iterator[HopperConfig]:
