@@ -7,6 +7,7 @@ import torch
 
 import opengemm as og
 from opengemm.dispatch import eager
+from opengemm.sim.host.device import Kernel
 from tests.exact import assert_same, integers, product
 from tests.operators.conftest import on
 
@@ -124,12 +125,26 @@ def test_bad_offsets_stop_a_product_of_integers():
         og.grouped_gemm(a, a[None], torch.tensor([0, 9], dtype=torch.int32))
 
 
-@on("sm_80")
-def test_more_groups_than_a_warp_has_lanes(device):
-    a, b = integers(45, K, device=device), integers(70, N, K, device=device)
-    bounds = [min(index // 31 * 20 + (index > 32), 45) for index in range(71)]
+@on("sm_80", "sm_90a")
+@pytest.mark.parametrize("groups", [159, 160, 512, 513])
+def test_more_groups_than_a_warp_scans_at_once(device, groups):
+    a, b = integers(45, K, device=device), integers(groups, 8, K, device=device)
+    cuts = torch.randint(46, (9,), generator=torch.Generator().manual_seed(groups)).sort().values.tolist()
+    bounds = [cuts[index * 8 // groups] for index in range(groups + 1)]
     offsets = torch.tensor(bounds, dtype=torch.int32, device=device)
     assert_same(og.grouped_gemm(a, b, offsets), grouped_products(a, b, bounds))
+    offsets[-2] = 46
+    assert og.grouped_gemm(a, b, offsets).isnan().all()
+
+
+def test_small_groups_take_one_launch_on_hopper_unless_they_are_very_many(monkeypatch):
+    launches, accept = [], Kernel.accept
+    monkeypatch.setattr(Kernel, "accept", lambda *args: launches.append(None) or accept(*args))
+    for groups, expected in ((128, 1), (513, 2)):
+        launches.clear()
+        with og.simulator("sm_90a"):
+            og.grouped_gemm(integers(45, K), integers(groups, 8, K), torch.arange(groups + 1).int().clamp(max=45))
+        assert len(launches) == expected
 
 
 @on("sm_90a")

@@ -76,6 +76,7 @@ def shared_context(
         "narrows": False,
         "mixes_widths": False,
         "step_bytes": STEP_BYTES,
+        "own_groups": 0,
         "paces_epilogue": False,
         "prefetched": (),
         "staged": (),

@@ -76,6 +76,7 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
             "mixes_widths": config.widths > 1 and config.swap_ab,
             **({"tma_rank": 3} if config.widths > 1 and not config.swap_ab else {}),  # for d_by_tiles
             "gather_warps": knobs.gather_warps(problem, config),
+            "own_groups": knobs.own_groups(problem, config),
             "promotes": knobs.promotes(problem),
             "step_k": knobs.step_k(problem, config),
             "resident_ctas": knobs.resident_ctas(problem, config),
