@@ -288,6 +288,8 @@ def portable_features(arch):
             512,
             "block_m=32 block_n=256 stages=2 warps_m=1 warps_n=8 swap_ab=true fused_decode=true",
         ),
+        gemm("bf16xint4", 264, 640, f"block_m=64 block_n=256 stages=2 warps_n=4 {FUSED}", out_dtype="bf16"),
+        gemm("bf16xnvfp4", 256, 528, f"block_m=48 block_n=128 stages=2 warps_m=1 warps_n=4 {FUSED}", **HALVES),
         gemm("f16xe5m2", 72, 200, f"{narrow} fused_decode=true split_k=2"),
         gemm("bf16", 72, 0, small, beta=1.0, bias=True, activation="relu"),
         gemm("bf16", 138, 136, small, batch=2, bias=True, **HALVES),

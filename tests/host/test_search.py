@@ -56,7 +56,7 @@ def test_batch_invariance_leaves_one_kernel_and_no_split_of_k(arch, dtype):
 
 
 def test_few_rows_decode_in_the_kernel_and_many_in_a_pass():
-    for dtype in ("nvfp4", "bf16xint4"):
+    for dtype in ("nvfp4", "bf16xe4m3"):
         found = [candidates(GEMM, "sm_80", dtype, (m, 4096, 4096))[0] for m in (16, 4096)]
         assert [config.fused_decode for config in found] == [True, False]
 
@@ -66,6 +66,12 @@ def test_hopper_decodes_a_prepared_weight_in_the_kernel_at_any_number_of_rows(dt
     found = {m: candidates(GEMM, "sm_90a", dtype, (m, 4096, 4096)) for m in (1, 230, 8192)}
     assert all(config.fused_decode for config in itertools.chain(*found.values()))
     assert [configs[0].wgmma for configs in found.values()] == [False, True, True]
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_120"])
+def test_the_portable_kernel_decodes_four_bit_weights_itself_at_any_number_of_rows(arch):
+    for dtype, m in itertools.product(["bf16xint4", "f16xint4z_g32", "bf16xnvfp4", "bf16xmxfp4"], (1, 230, 8192)):
+        assert all(config.fused_decode for config in candidates(GEMM, arch, dtype, (m, 4096, 4096)))
 
 
 def test_each_feature_has_its_own_entry_in_the_store():

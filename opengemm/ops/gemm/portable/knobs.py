@@ -30,13 +30,13 @@ def stage_bytes(problem: GemmProblem, config: PortableConfig) -> int:
 def registers(problem: GemmProblem, config: PortableConfig) -> int:
     """A thread's sums, and the operands of two parts of a step."""
     rows, cols = warp_share(config)
-    operands = rows // 2 + cols if config.fused_decode else (rows + cols) // 4
-    if problem.mma_format.name == "f32":
-        operands = rows // 2 + cols
+    operands = rows + 2 * cols if config.fused_decode or problem.mma_format.name == "f32" else (rows + cols) // 2
+    if config.fused_decode and problem.format.is_weight_only and problem.format.b.bits == 4 and not problem.gathers:
+        operands -= cols  # ptxas refills A's registers as they come free
     sums, temporaries = rows * cols // 32, _TEMPORARIES * (config.fused_decode + problem.has_block_factors)
     warps = config.warps_m * config.warps_n * config.split_k
     gathered_rows = -(-config.block_m // (4 * warps)) * (problem.gathers and problem.grouped)
-    return sums * (2 if problem.has_block_factors else 1) + 2 * operands + temporaries + gathered_rows
+    return sums * (2 if problem.has_block_factors else 1) + operands + temporaries + gathered_rows
 
 
 def config_refusal(problem: GemmProblem, config: PortableConfig) -> str | None:

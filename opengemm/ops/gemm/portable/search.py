@@ -35,6 +35,8 @@ _TILES = (
     (64, 16, 4, 1),
     (32, 16, 2, 1),
 )
+# In these a decoded value serves more rows of A, or A's are read less often.
+_FUSED_TILES = ((256, 64, 4, 2), (256, 64, 8, 1), (128, 64, 4, 1), (128, 48, 4, 1), (128, 32, 2, 1))
 
 # Cycles, and bytes per cycle of one SM: round figures from the A100's data sheet.
 _MMA_CYCLES = 8  # for one of an SM's four tensor cores
@@ -50,16 +52,19 @@ _REGISTERS_BESIDE = 40
 
 def ranked_configs(problem: GemmProblem, sms: int) -> list[PortableConfig]:
     configs = [config for config in dict.fromkeys(_configs(problem)) if config_refusal(problem, config) is None]
+    if problem.format.is_weight_only and problem.format.b.bits == 4:  # a decoded copy would take four times its memory
+        configs = [config for config in configs if config.fused_decode] or configs
     return sorted(configs, key=lambda config: _estimated_cycles(problem, config, sms))
 
 
 def _configs(problem: GemmProblem) -> Iterator[PortableConfig]:
     shared_bytes = SHARED_KIB[problem.arch] * 1024
-    for rows, cols, down, across in _TILES:
+    for rows, cols, down, across in (*_TILES, *_FUSED_TILES):
         plain = PortableConfig(rows, cols, 0, warps_m=down, warps_n=across)
         swapped = PortableConfig(cols, rows, 0, swap_ab=True, warps_m=across, warps_n=down)
         tiles = [plain, swapped] if problem.m <= 256 or problem.out_order == "col" else [plain]
-        if "b" in problem.decoded:
+        tiles = tiles if (rows, cols, down, across) in _TILES else []
+        if "b" in problem.decoded and cols // across <= 2 * (rows // down):  # or reading A would take the time
             tiles.append(replace(swapped, fused_decode=True))
         for tile in tiles:
             for ctas in (1, 2, 4):  # that an SM holds at once
