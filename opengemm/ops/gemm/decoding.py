@@ -56,10 +56,10 @@ def fusion_refusal(problem: GemmProblem, config: TiledConfig, most_rows: int = M
         return f"fused_decode is for formats that the tensor cores do not take, and they take {entry.name}"
     if entry.scale and entry.scale.bits > 8 and entry.block < _SMALLEST_FUSED_BLOCK:
         return f"fused_decode needs groups that are a multiple of {_SMALLEST_FUSED_BLOCK}"
-    if not config.swap_ab or config.block_m > most_rows or config.block_n not in (32, 64, 128, 256):
-        return f"fused_decode needs swap_ab=true, block_m up to {most_rows}, and block_n of 32, 64, 128 or 256"
-    if problem.halves and entry.scale and problem.n % config.block_n:
-        return "with halves, fused_decode needs a block_n that divides N, so that a tile's ups share an atom of scales"
+    if not config.swap_ab or config.block_m > most_rows or config.block_n not in (32, 64, 128, 192, 256):
+        return f"fused_decode needs swap_ab=true, block_m up to {most_rows}, and block_n of 32, 64, 128, 192 or 256"
+    if problem.halves and entry.scale and (problem.n % config.block_n or config.block_n == 192):
+        return "with halves, fused_decode needs a block_n that divides N, and not 192, so that its ups share an atom"
     return None
 
 

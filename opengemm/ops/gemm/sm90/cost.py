@@ -75,7 +75,7 @@ _GATHER_CYCLES, _GATHER_STALL = 7, 170  # for 128 bytes, and for a step whose to
 _MMA_SYNC_CYCLES = 1 / 1365  # per product; it does not overlap decoding
 _CROWDING = 1.25  # CTAs that start early take whatever room is free, and double up although other SMs have none
 _LONE_WARP = 1.25  # with one warp to a scheduler, latency shows
-_DECODE_SHARPNESS = {1: 1, 2: 1.5}  # by multipliers: how well decoding hides behind wgmma
+_DECODE_SHARPNESS = {1: 1, 2: 1.5, 3: 1.5}  # by multipliers: how well decoding hides behind wgmma
 _SCHEDULER_LOAD = {1: 1, 2: 1.04, 4: 1.12}  # by multipliers: each fetches its own copy of A's values
 
 

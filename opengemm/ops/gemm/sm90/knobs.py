@@ -163,10 +163,13 @@ def config_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
 def _tile_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     tiling = Tiling.of(config)
     rows, cols = ("block_n", "block_m") if config.swap_ab else ("block_m", "block_n")
-    if config.multipliers not in (1, 2, 4 if config.fused_decode else 3):
-        return "multipliers must be 1, 2 or 3; with fused_decode, 1, 2 or 4"
-    if config.multipliers == 3 and not config.tma_store and (tiling.cols > 128 or config.swap_ab or config.split_k > 1):
-        return "multipliers=3 needs tma_store; or block_n up to 128, swap_ab=false and split_k=1"
+    if config.multipliers not in (1, 2, 4 if config.fused_decode and not config.wgmma else 3):
+        return "multipliers must be 1, 2 or 3; with fused_decode but not wgmma, 1, 2 or 4"
+    if config.multipliers == 3 and (config.tma_store or config.wgmma):
+        if config.block_m > _WIDEST_MMA_OF_THREE or problem.gathers:
+            return f"with swap_ab, multipliers=3 needs a block_m of at most {_WIDEST_MMA_OF_THREE}, and takes no gather"
+    elif config.multipliers == 3 and (tiling.cols > 128 or config.swap_ab or config.split_k > 1):
+        return "multipliers=3 needs tma_store or wgmma; or block_n up to 128, swap_ab=false and split_k=1"
     if config.alternate and not config.fused_decode and (config.multipliers != 2 or config.split_k != 1):
         return "alternate needs multipliers=2 and split_k=1"
     if not 0 < tiling.rows <= 256 or tiling.rows % (16 * tile_warps(config)):
@@ -187,8 +190,8 @@ def _tile_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
 
 
 def _fusion_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
-    if config.wgmma and (not config.fused_decode or config.alternate or config.multipliers > 2):
-        return "wgmma needs fused_decode=true, alternate=false, and 1 or 2 multipliers"
+    if config.wgmma and (not config.fused_decode or config.alternate):
+        return "wgmma needs fused_decode=true and alternate=false"
     if config.cluster_m * config.cluster_n > 1:
         return "fused_decode takes no cluster_m or cluster_n"
     if config.alternate and (min(config.multipliers, config.split_k) == 1 or config.stages % config.multipliers):
@@ -198,6 +201,8 @@ def _fusion_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     if config.wgmma:
         if sum_registers(config) > _MOST_ACCUMULATORS_BESIDE_ADDRESSES:
             return f"with fused_decode, more than {_MOST_ACCUMULATORS_BESIDE_ADDRESSES} accumulators spill"
+        if config.multipliers == 3 and config.block_m > 128 and not config.tma_store:
+            return "with fused_decode and 3 multipliers, a block_m above 128 spills without tma_store"
         return decoding.fusion_refusal(problem, config, most_rows=128 if problem.gathers else 256)
     if config.multipliers == 4 and config.block_m > 16:
         return "fused_decode with 4 multipliers needs a block_m of at most 16"
@@ -222,8 +227,6 @@ def _widths_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
 def _tma_store_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     if not config.swap_ab or config.split_k > 1 or config.block_m % STRIP_ROWS:
         return f"tma_store needs swap_ab=true, split_k=1 and a block_m that is a multiple of {STRIP_ROWS}"
-    if config.multipliers == 3 and config.block_m > _WIDEST_MMA_OF_THREE:
-        return f"with multipliers=3, tma_store needs a block_m of at most {_WIDEST_MMA_OF_THREE}"
     if config.fused_decode and not config.wgmma:
         return "with fused_decode, tma_store needs wgmma"
     if problem.out_order != "row" or problem.grouped or problem.traced:

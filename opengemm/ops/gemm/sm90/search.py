@@ -34,7 +34,7 @@ _FUSED_TEAMS = (
     *((rows, multipliers, False) for rows, multipliers in ((64, 1), (128, 1), (128, 2), (256, 2), (256, 4))),
     *((rows, multipliers, True) for rows in (64, 128) for multipliers in (2, 4)),
 )
-_WGMMA_TEAMS = ((64, 1), (128, 2), (256, 2))  # rows, multipliers
+_WGMMA_TEAMS = ((64, 1), (128, 2), (192, 3), (256, 2))  # rows, multipliers
 _FEWEST_WGMMA_COLS = 24
 _TURNED_WIDTHS = (96, 128, 160, 192, 224, 256)
 _MULTICASTS = ((2, 1), (1, 2), (2, 2))
@@ -146,7 +146,8 @@ def _turned_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
         ]
     for block_m, tile in itertools.product(_TURNED_WIDTHS, tiles):
         tile = replace(tile, block_m=block_m, tma_store=True)
-        if most_stages(problem, tile) > 2:
+        spills = tile.wgmma and tile.block_n == 256 and problem.c != "none"
+        if most_stages(problem, tile) > 2 and not spills:
             yield _with_widths(problem, tile)
 
 
