@@ -1,7 +1,7 @@
 // C[M, 4097] = A[M, 4093] * B[4097, 4093]^T, f16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_f16_unaligned.cu -o libsm90_f16_unaligned.so
 //
-// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xf960c445 checksum=2881a314
+// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xf960c445 checksum=2341b629
 // problem: arch=sm_90a dtype=f16 out=f32 m=4096 n=4097 k=4093 repack_a=true repack_b=true out_order=any
 // call: m=4095 a_row_stride=4093 a_col_stride=1 b_row_stride=4093 b_col_stride=1 out_row_stride=4097 out_col_stride=1
 // config: block_m=128 block_n=128 stages=7 swap_ab=true cluster_m=2 alternate=true widths=5
@@ -556,15 +556,37 @@ constexpr int kWidthStep = 16;
 constexpr int kNarrowest = kTileCols - 4 * kWidthStep;
 constexpr int kOverheadCols = 32;  // what a tile costs beside its MMAs, in columns that take as long
 
-// The width with which `resident` clusters finish first.
-inline int best_width(int rows, int cols, int resident) {
-  const auto time = [&](int width) {
-    const int patches = ceil_div(rows, kTileRows * kPatchRows) * ceil_div(cols, width * kPatchCols);
-    return int64_t{ceil_div(patches, resident)} * (width + kOverheadCols);
+// D's columns, shared out evenly: the first tiles are `widest`, and the others a step narrower.
+struct Widths {
+  int tiles = 0, widest = kTileCols, wide_tiles = 0;
+
+  __host__ __device__ int width_of(int tile) const { return tile < wide_tiles ? widest : widest - kWidthStep; }
+  __host__ __device__ int start_of(int tile) const { return tile * widest - max(tile - wide_tiles, 0) * kWidthStep; }
+
+  // Every tile loads boxes that suit the widest. The one that crosses the last column has so many before it.
+  __host__ __device__ int edge(int cols, int box) const { return ((cols - start_of(tiles - 1)) % box + box) % box; }
+};
+
+inline Widths shared_evenly(int cols, int tiles) {
+  const int steps = ceil_div(cols, kWidthStep), most = ceil_div(steps, tiles);
+  if (most * kWidthStep > kNarrowest) return {tiles, most * kWidthStep, steps - tiles * (most - 1)};
+  tiles = ceil_div(cols, kNarrowest * kPatchCols) * kPatchCols;
+  return {tiles, kNarrowest, tiles};
+}
+
+// The widths with which `resident` clusters finish first.
+inline Widths best_widths(int rows, int cols, int resident) {
+  constexpr int kMostTries = 16;
+  const int64_t down = ceil_div(rows, kTileRows * kPatchRows);
+  const auto time = [&](const Widths& widths) {
+    const int64_t patches = down * widths.tiles / kPatchCols, rounds = (patches + resident - 1) / resident;
+    const int64_t wide_rounds = (down * ceil_div(widths.wide_tiles, kPatchCols) * rounds + patches - 1) / patches;
+    return rounds * (widths.widest - kWidthStep + kOverheadCols) + wide_rounds * kWidthStep;
   };
-  int best = kTileCols;
-  for (int width = kTileCols - kWidthStep; width >= kNarrowest; width -= kWidthStep) {
-    if (time(width) < time(best)) best = width;
+  Widths best = shared_evenly(cols, ceil_div(cols, kTileCols * kPatchCols) * kPatchCols), next = best;
+  for (int tries = 1; tries < kMostTries && next.widest > kNarrowest; ++tries) {
+    next = shared_evenly(cols, next.tiles + kPatchCols);
+    if (time(next) < time(best)) best = next;
   }
   return best;
 }
@@ -574,6 +596,7 @@ inline int best_width(int rows, int cols, int resident) {
 struct Tile {
   int row, col;  // of its first element in D
   int matrix = 0;
+  int width = 0;
   static constexpr int first_k = 0, end_k = kK;
 
   __device__ int steps() const { return kSteps; }
@@ -598,10 +621,10 @@ __device__ __forceinline__ Steps share_of(int steps, int split) {
 // They go down each column of a band of kBandPatches rows, and each band runs back the way the last one came.
 struct Schedule {
   int rows, cols;  // of D
-  int width = kTileCols;  // of a tile
+  Widths widths = {};
 
   __host__ __device__ int down() const { return ceil_div(rows, kTileRows * kPatchRows); }
-  __host__ __device__ int across() const { return ceil_div(cols, width * kPatchCols); }
+  __host__ __device__ int across() const { return widths.tiles / kPatchCols; }
   __host__ __device__ int patches() const { return down() * across(); }
 
   // `place` numbers the tiles of a patch, row by row.
@@ -613,7 +636,8 @@ struct Schedule {
     const int col = band % 2 == 0 ? in_band / height : across() - 1 - in_band / height;
     Tile tile;
     tile.row = (row * kPatchRows + place / kPatchCols) * kTileRows;
-    tile.col = (col * kPatchCols + place % kPatchCols) * width;
+    tile.col = widths.start_of(col * kPatchCols + place % kPatchCols);
+    tile.width = widths.width_of(col * kPatchCols + place % kPatchCols);
     return tile;
   }
 };
@@ -650,7 +674,7 @@ __device__ __forceinline__ void store_directly(const Strip& d, const Arguments& 
                                                int lane) {
   const StridedOutput& out = arguments.output;
   const int row = strip.row + row_of(0, lane), col = strip.col + col_of(0, lane);
-  const int width = arguments.schedule.width, end_col = min(strip.col + width, arguments.schedule.cols);
+  const int width = strip.width, end_col = min(strip.col + width, arguments.schedule.cols);
   const int rows_left = arguments.schedule.rows - row, cols_left = end_col - col;
   Output* const origin = out.data + out.offset(row, col);
   constexpr int kRun = 4;
@@ -746,16 +770,17 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
 // TMA can fill the rows beyond a matrix with zeros, but that is slower than loading real ones. Hence the edge's map.
 // The rest of its stage keeps whatever it held, which reaches only elements of D that are never stored.
 template <typename Operand>
-cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix, int box_rows = kBoxRows<Operand>) {
+cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix, const Widths* widths = nullptr) {
+  const int box_rows = widths ? widths->widest / Operand::kSharers : kBoxRows<Operand>;
   constexpr CUtensorMapDataType kType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
   RETURN_IF_FAILED(encode_tensor_map(whole, kType, matrix, box_rows, kBoxCols, kStepBytes));
-  const int edge_rows = Operand::kHasEdge ? matrix.rows % box_rows : 0;
+  const int edge_rows = widths ? widths->edge(matrix.rows, box_rows) : Operand::kHasEdge ? matrix.rows % box_rows : 0;
   return edge_rows == 0 ? cudaSuccess : encode_tensor_map(edge, kType, matrix, edge_rows, kBoxCols, kStepBytes);
 }
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, x));
-  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, y, arguments->schedule.width / Y::kSharers));
+  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, y, &arguments->schedule.widths));
   return cudaSuccess;
 }
 
@@ -778,7 +803,7 @@ struct Source {
 __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
   const Schedule& d = arguments.schedule;
   const int x_slice = work.place % kPatchCols * kBoxRows<X>;
-  const int y_slice = work.place / kPatchCols * (d.width / Y::kSharers);
+  const int y_slice = work.place / kPatchCols * (d.widths.widest / Y::kSharers);
   // Sets of CTAs, one bit for each rank.
   constexpr int kFirstColumn = ((1 << kPatchTiles) - 1) / ((1 << kPatchCols) - 1);  // every kPatchCols-th bit
   const uint16_t same_row = ((1 << kPatchCols) - 1) << (work.rank - work.place % kPatchCols);
@@ -787,7 +812,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
   for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
     const Tile tile = d.tile(patch, work.place);
     const Source<X> x = {arguments.x, arguments.x_edge, tile.row, d.rows, x_slice, same_row};
-    const Source<Y> y = {arguments.y, arguments.y_edge, tile.col, d.cols, y_slice, same_col, d.width};
+    const Source<Y> y = {arguments.y, arguments.y_edge, tile.col, d.cols, y_slice, same_col, d.widths.widest};
     const Steps steps = share_of(tile.steps(), work.split);
 
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
@@ -862,7 +887,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     uint32_t previous_slot = 0;
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
-      multiply_stage(d, shared.stages[ring.slot], first_row, step > steps.first, arguments.schedule.width);
+      multiply_stage(d, shared.stages[ring.slot], first_row, step > steps.first, tile.width);
       wait_for_mmas<1>();
       if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
       previous_slot = ring.slot;
@@ -895,7 +920,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
       prefetch_tensor_map(arguments.x_edge);
     }
     prefetch_tensor_map(arguments.y);
-    if (Y::kHasEdge && arguments.schedule.cols % (arguments.schedule.width / Y::kSharers) != 0) {
+    const Widths& widths = arguments.schedule.widths;
+    if (widths.edge(arguments.schedule.cols, widths.widest / Y::kSharers) != 0) {
       prefetch_tensor_map(arguments.y_edge);
     }
   }
@@ -1020,12 +1046,12 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
   Arguments arguments;
   arguments.schedule = {kN, static_cast<int>(m)};
 
-  int patches = arguments.schedule.patches();
+  int patches = 1;  // until the widths are chosen
   Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
   grid.cluster_size = kClusterSize;
   int resident;
   RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
-  arguments.schedule.width = best_width(arguments.schedule.rows, arguments.schedule.cols, resident);
+  arguments.schedule.widths = best_widths(arguments.schedule.rows, arguments.schedule.cols, resident);
   patches = arguments.schedule.patches();
   // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
   grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;

@@ -1,7 +1,7 @@
 // C[M, 768] = epilogue(A[M, 2048] * B[1536, 2048]^T), by groups of rows, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_grouped_swiglu.cu -o libsm90_grouped_swiglu.so
 //
-// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=3c841acd
+// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=a2872a36
 // problem: arch=sm_90a dtype=bf16 out=f32 m=32 n=1536 k=2048 batch=128 shared_a=true grouped=true activation=swiglu
 // call: m=4096 batch=128 a_row_stride=2048 b_batch_stride=3145728 b_row_stride=2048 out_row_stride=768
 // config: block_m=64 block_n=128 stages=8 alternate=true stream_b=true
@@ -507,6 +507,7 @@ struct Order {
 //
 // Each group of A's rows is a product of its own, whose tiles start at its first row. Only the GPU knows the offsets,
 // so a small kernel turns them into a table first. Its last entry is where a further group would start.
+// With up to kOwnGroups, each CTA makes its own table instead, which takes less time than a launch.
 
 struct Group {
   int first_patch, first_row;
@@ -514,16 +515,21 @@ struct Group {
 
 __host__ __device__ inline Order order_of(int rows) { return {rows, kN}; }
 
+constexpr int kOwnGroups = 512;
+__device__ __forceinline__ Group* own_table();  // in shared memory
+
 struct Schedule : Order {
   int matrices;
-  const Group* groups;
+  const Group* common_table;  // or null
 
-  __device__ int patches() const { return groups[matrices].first_patch; }
+  __device__ const Group* table() const { return common_table ? common_table : own_table(); }
+  __device__ int patches() const { return table()[matrices].first_patch; }
 
   // Each group that has rows may leave one row of patches partly empty.
   int most_patches() const { return Order::patches() + min(matrices, rows) * order_of(1).patches(); }
 
   __device__ Tile tile(int patch, int place) const {
+    const Group* const groups = table();
     int group = 0;  // the last that starts at or before `patch`, which passes over empty ones
     for (int count = matrices; count > 1; count -= count / 2) {
       if (groups[group + count / 2].first_patch <= patch) group += count / 2;
@@ -555,46 +561,70 @@ struct Rows {
   }
 };
 
-// One warp scans the offsets, 32 at a time.
-__device__ void write_table(Group* groups, const int* offsets, int count) {
-  const int lane = threadIdx.x;
-  int patches_before = 0;
-  for (int index = lane; index - lane <= count; index += 32) {
-    const int row = offsets[min(index, count)];
-    int patches = index == 0 ? 0 : order_of(row - offsets[min(index - 1, count)]).patches();
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int earlier = __shfl_up_sync(0xffffffff, patches, distance);
-      if (lane >= distance) patches += earlier;
-    }
-    if (index <= count) groups[index] = {patches_before + patches, row};
-    patches_before += __shfl_sync(0xffffffff, patches, 31);
-  }
-}
+// What a table is made from.
+struct Grouping {
+  const int* offsets;
+  int count;
+  Rows rows;
+  bool zeroes_gaps;
+};
 
-__global__ void __launch_bounds__(32)
-plan_kernel(Group* groups, const int* offsets, int count, Rows rows, bool zeroes_gaps) {
-  wait_for_previous_kernel();
+// One warp scans the offsets. Returns whether they are bounds, and only checks that if there is no `table`.
+__device__ __forceinline__ bool scan_offsets(Group* table, const Grouping& grouping) {
+  constexpr int kEach = 5;  // groups of a lane, whose loads overlap
   bool are_bounds = true;
-  for (int index = threadIdx.x; index <= count; index += 32) {
-    are_bounds &= (index == 0 ? 0 : offsets[index - 1]) <= offsets[index] && offsets[index] <= rows.count;
+  uint32_t patches_before = 0;
+  for (int start = 0; start <= grouping.count; start += 32 * kEach) {
+    const int first = start + kEach * lane();
+    int rows[kEach + 1];
+    uint32_t patches[kEach + 1] = {};  // of the lane's groups before each
+#pragma unroll
+    for (int i = 0; i <= kEach; ++i) rows[i] = grouping.offsets[min(first + i, grouping.count)];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      are_bounds &= 0 <= rows[i] && rows[i] <= rows[i + 1] && rows[i + 1] <= grouping.rows.count;
+      patches[i + 1] = patches[i] + order_of(are_bounds ? rows[i + 1] - rows[i] : 0).patches();
+    }
+    uint32_t end = patches[kEach];
+#pragma unroll
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const uint32_t earlier = __shfl_up_sync(0xffffffff, end, distance);
+      if (lane() >= distance) end += earlier;
+    }
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int first_patch = patches_before + end - patches[kEach] + patches[i];
+      if (table && first + i <= grouping.count) table[first + i] = {first_patch, rows[i]};
+    }
+    patches_before += __shfl_sync(0xffffffff, end, 31);
   }
-  if (!__all_sync(0xffffffff, are_bounds)) {
+  __syncwarp();
+  return __all_sync(0xffffffff, are_bounds);
+}
+
+// The first warp of every block calls this.
+__device__ __forceinline__ void plan(Group* table, const Grouping& grouping) {
+  const Rows& rows = grouping.rows;
+  if (!scan_offsets(table, grouping)) {
     // Offsets that fall or leave the rows mean nothing. So there are no patches, and every row is NaN.
-    if (blockIdx.x == 0 && threadIdx.x == 0) groups[count] = {0, 0};
-    return rows.fill(0, rows.count, 0x7fff7fff);  // in f32, f16 and bf16 alike
-  }
-  if (blockIdx.x == 0) write_table(groups, offsets, count);
-  if (zeroes_gaps) {
-    rows.fill(0, offsets[0], 0);
-    rows.fill(offsets[count], rows.count, 0);
+    if (table && lane() == 0) table[grouping.count] = {0, 0};
+    rows.fill(0, rows.count, 0x7fff7fff);  // in f32, f16 and bf16 alike
+  } else if (grouping.zeroes_gaps) {
+    rows.fill(0, grouping.offsets[0], 0);
+    rows.fill(grouping.offsets[grouping.count], rows.count, 0);
   }
 }
 
-cudaError_t plan_groups(Group* groups, const void* offsets, int count, Rows rows, bool zeroes_gaps,
-                        cudaStream_t stream) {
+__global__ void __launch_bounds__(32) plan_kernel(Group* table, const Grouping grouping) {
+  wait_for_previous_kernel();
+  plan(blockIdx.x == 0 ? table : nullptr, grouping);
+}
+
+cudaError_t plan_groups(Group* table, const Grouping& grouping, cudaStream_t stream) {
   constexpr int kRowsPerWarp = 32, kMostWarps = 512;  // enough to fill rows at the speed of DRAM
-  const Launch launch = {min(ceil_div(rows.count, kRowsPerWarp), kMostWarps), 32, stream, 0, /* is_dependent */ true};
-  return launch.run(plan_kernel, groups, static_cast<const int*>(offsets), count, rows, zeroes_gaps);
+  const int warps = min(ceil_div(grouping.rows.count, kRowsPerWarp), kMostWarps);
+  const Launch launch = {warps, 32, stream, 0, /* is_dependent */ true};
+  return launch.run(plan_kernel, table, grouping);
 }
 
 // ---- Arguments ----
@@ -613,6 +643,7 @@ struct Arguments {
   CUtensorMap x, y, x_edge, y_edge;
   CUtensorMap d;
   StridedOutput output;
+  Grouping grouping;
   Schedule schedule;
 };
 
@@ -672,7 +703,7 @@ __device__ __forceinline__ void write_pair(void* place, Result first, Result sec
 // and the last pieces of a tile are still on their way while the next tile is multiplied.
 constexpr int kPieceBytes = 128;  // per row
 constexpr int kPieceCols = kPieceBytes / sizeof(Output);
-constexpr int kPieceBuffers = 2;  // as many as fit beside the stages
+constexpr int kPieceBuffers = 1;  // as many as fit beside the stages
 static_assert(kTileCols % kPieceCols == 0, "a tile is a whole number of pieces wide");
 
 struct alignas(8 * kPieceBytes) Piece {
@@ -767,7 +798,10 @@ struct Shared {
   Piece pieces[4 * kConsumers][kPieceBuffers];
   Barrier stage_full[kStages];
   Barrier stage_empty[kStages];
+  Group groups[kOwnGroups + 1];
 };
+
+__device__ __forceinline__ Group* own_table() { return shared_memory<Shared>().groups; }
 
 // This CTA's share of the work.
 struct Work {
@@ -990,6 +1024,10 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   }
   __syncthreads();
   wait_for_previous_kernel();
+  if (!arguments.schedule.common_table) {
+    if (warp == 0) plan(shared.groups, arguments.grouping);
+    __syncthreads();
+  }
 
   if (warp < kProducerWarps) {
     give_up_registers<40>();  // the accumulators need them
@@ -1024,9 +1062,10 @@ cudaError_t launch(const void* a, const void* b, const void* offsets, void* out,
 
   uint8_t* const scratch = static_cast<uint8_t*>(workspace);
   const Workspace parts = {m, batch};
-  Group* const groups = reinterpret_cast<Group*>(scratch + parts.groups);
+  Group* const groups = 0 < batch && batch <= kOwnGroups ? nullptr : reinterpret_cast<Group*>(scratch + parts.groups);
   const Rows rows = {static_cast<Output*>(out), static_cast<int>(m), out_row_stride};
-  RETURN_IF_FAILED(plan_groups(groups, offsets, batch, rows, zeroes_gaps, stream));
+  const Grouping grouping = {static_cast<const int*>(offsets), static_cast<int>(batch), rows, zeroes_gaps};
+  if (groups) RETURN_IF_FAILED(plan_groups(groups, grouping, stream));
   if (batch == 0) return cudaSuccess;
 
   Matrix a_matrix = {a, m, kK, a_row_stride * 2};
@@ -1034,6 +1073,7 @@ cudaError_t launch(const void* a, const void* b, const void* offsets, void* out,
 
   Arguments arguments;
   arguments.schedule = {{static_cast<int>(m), kN}, static_cast<int>(batch), groups};
+  arguments.grouping = grouping;
 
   const int patches = arguments.schedule.most_patches();
   Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};

@@ -23,7 +23,6 @@ BARRIER_BYTES = 1024
 _MOST_ACCUMULATORS = 192  # of a multiplier's 232 registers
 _MOST_ACCUMULATORS_BESIDE_ADDRESSES = 128  # direct stores, split-K and an epilogue keep more addresses in registers
 _MOST_ACCUMULATORS_OF_THREE = 128  # of 160 registers
-_WIDEST_MMA_OF_THREE = 192  # ptxas wants an instruction's operands to fit the 128 registers at launch
 _RESERVED_BYTES = 1024  # by the system, for each CTA
 _SM_BYTES = SHARED_BYTES + _RESERVED_BYTES
 _GROUP_BYTES, _LARGEST_TABLE_BYTES = 8, 4096
@@ -165,11 +164,11 @@ def _tile_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     rows, cols = ("block_n", "block_m") if config.swap_ab else ("block_m", "block_n")
     if config.multipliers not in (1, 2, 4 if config.fused_decode and not config.wgmma else 3):
         return "multipliers must be 1, 2 or 3; with fused_decode but not wgmma, 1, 2 or 4"
-    if config.multipliers == 3 and (config.tma_store or config.wgmma):
-        if config.block_m > _WIDEST_MMA_OF_THREE or problem.gathers:
-            return f"with swap_ab, multipliers=3 needs a block_m of at most {_WIDEST_MMA_OF_THREE}, and takes no gather"
-    elif config.multipliers == 3 and (tiling.cols > 128 or config.swap_ab or config.split_k > 1):
-        return "multipliers=3 needs tma_store or wgmma; or block_n up to 128, swap_ab=false and split_k=1"
+    # ptxas wants an MMA's operands to fit the 128 registers that three consumers start with.
+    if config.multipliers == 3 and (tiling.cols > (192 if config.tma_store else 128) or problem.gathers):
+        return f"multipliers=3 leaves registers for a {cols} up to 128, or 192 with tma_store, and for no gather"
+    if config.multipliers == 3 and config.split_k > 1 and not config.swap_ab:
+        return "multipliers=3 needs swap_ab=true or split_k=1"
     if config.alternate and not config.fused_decode and (config.multipliers != 2 or config.split_k != 1):
         return "alternate needs multipliers=2 and split_k=1"
     if not 0 < tiling.rows <= 256 or tiling.rows % (16 * tile_warps(config)):
@@ -201,8 +200,6 @@ def _fusion_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
     if config.wgmma:
         if sum_registers(config) > _MOST_ACCUMULATORS_BESIDE_ADDRESSES:
             return f"with fused_decode, more than {_MOST_ACCUMULATORS_BESIDE_ADDRESSES} accumulators spill"
-        if config.multipliers == 3 and config.block_m > 128 and not config.tma_store:
-            return "with fused_decode and 3 multipliers, a block_m above 128 spills without tma_store"
         return decoding.fusion_refusal(problem, config, most_rows=128 if problem.gathers else 256)
     if config.multipliers == 4 and config.block_m > 16:
         return "fused_decode with 4 multipliers needs a block_m of at most 16"

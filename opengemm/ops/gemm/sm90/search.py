@@ -51,7 +51,7 @@ _SAME_TILE_PENALTY = 0.025  # the model errs alike for configs of one tile, so o
 
 
 def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
-    varies = problem.m > _FEWEST_ROWS_THAT_VARY and not (problem.batch or problem.dynamic_k)
+    varies = _varies(problem)
     at_end = functools.cache(lambda config: estimated_cycles(problem, config, sms))
     inside = functools.cache(lambda config, samples: cycles_inside_bucket(problem, config, sms, samples))
 
@@ -82,6 +82,11 @@ def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
     # The tuner times a config at its bucket's end, so it gets only those that suit the rest of the bucket too.
     shares = {config: cycles(config, _SAMPLES) / at_end(config) for config in configs}
     return [config for config in configs if shares[config] <= _TOLERATED_INSIDE * shares[configs[0]]]
+
+
+def _varies(problem: GemmProblem) -> bool:
+    """Whether the time depends on where M lies in its bucket."""
+    return problem.m > _FEWEST_ROWS_THAT_VARY and not (problem.batch or problem.dynamic_k)
 
 
 def _tiles(problem: GemmProblem, sms: int) -> Iterator[HopperConfig]:
@@ -136,7 +141,7 @@ def _fused_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
 
 def _turned_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
     """Swapped tiles that TMA stores. With their widths they cover any M in steps of 16 rows."""
-    if problem.m <= _FEWEST_ROWS_THAT_VARY or promotes(problem) or problem.batch:
+    if not _varies(problem) or promotes(problem):
         return
     tiles = [HopperConfig(0, rows, 0, True, multipliers=count, alternate=turns) for rows, count, turns in _TEAMS]
     if "b" in problem.decoded:
