@@ -173,10 +173,10 @@ def inputs(v: Values, draw: Draw) -> dict[str, Tensor]:
 
 
 def _padding_and_holes(draw: Draw, batch: int, keys: int) -> Tensor:
-    """Up to a quarter is padding at each end, and the first sequence has holes too."""
+    """Up to a quarter is padding at each end, and the first sequence has small holes and a long one too."""
     places = (draw.permutation(keys).sort().values.float() + 0.5) / max(keys, 1)
     mask = (places > draw.uniform(batch, 1) / 4) & (places < 1 - draw.uniform(batch, 1) / 4)
-    mask[:1] &= draw.uniform(keys) < 0.8
+    mask[:1] &= (draw.uniform(keys) < 0.8) & ((places < 0.3) | (places > 0.65))
     return mask
 
 
