@@ -244,6 +244,9 @@ VARIANTS = [
     row("attn_decode", "bf16", "3x9x4x1x1x8", "seq_lens=s64 window_size=-1:0", arch="sm_80"),
     row("attn_decode", "bf16", "2x90x2x4x4x192", "value_dim=128"),
     row("paged_attn_decode", "f16", "2x9x16x4x2x128x18", "value_dim=40"),
+    row("paged_attn_decode", "f16", "2x30x12x8x2x72x70", "queries=5 window_size=100:0 softcap=7.5 sinks=true"),
+    row("paged_attn_decode", "bf16", "3x2x16x2x2x64x6", "queries=64", arch="sm_80"),  # more queries than tokens
+    row("mla_decode", "bf16", "2x3x64x12x512x64x6", "queries=2"),
     row("attn_decode", "bf16", "3x0x2x1x1x32", "sinks=true"),
     row("mla_decode", "f16", "3x5x7x3x96x8x9", "softmax_scale=0.05"),
     # Linear attention

@@ -25,7 +25,7 @@ class Cache:
 
     def decode(self, tables, lengths):
         tables, lengths = (torch.as_tensor(each, dtype=torch.int32, device=self.device) for each in (tables, lengths))
-        q = self.q.expand(len(lengths), -1, -1)
+        q = self.q.expand(len(lengths), *self.q.shape[1:])
         if self.latent:
             return og.mla_decode(q[..., :512], q[..., 512:], self.keys[:, 0], tables, lengths)
         return og.paged_attn_decode(q, self.keys, self.values, tables, lengths)
@@ -62,6 +62,34 @@ def test_negative_pages_are_skipped_and_what_is_past_the_end_gives_nan(device, l
     assert not out[2].any() and out[3:].isnan().all()
     for out in cache.decode([[], []], [0, 1]), cache.emptied().decode([[0], [0]], [0, 1]):
         assert not out[0].any() and out[1].isnan().all()
+
+
+@BOTH
+def test_each_of_a_few_queries_sees_the_tokens_up_to_its_own(device, latent):
+    cache = Cache(latent, 66, [2, 0, 5, 1, 3], device)
+    cache.q = queries = torch.randn(1, 3, *cache.q.shape[1:], device=device).bfloat16()
+    out = cache.decode([[2, 0, 5, 1, 3]] * 2, [66, 2])
+    assert out.shape[:3] == (2, *queries.shape[1:3]) and not out[1, 0].any()
+    for seq, query, seen in (0, 0, 64), (0, 1, 65), (0, 2, 66), (1, 1, 1), (1, 2, 2):
+        cache.q = queries[:, query]
+        cache.assert_attends_to(out[seq, query], slice(seen))
+
+
+def test_a_compiled_call_follows_the_number_of_queries(device):
+    cache = Cache(False, 21, [2, 0], device)
+    rest = cache.keys, cache.values, *(torch.tensor(each, device=device).int() for each in ([[2, 0]], [21]))
+    compiled = torch.compile(lambda q: 2 * og.paged_attn_decode(q, *rest), backend="aot_eager", fullgraph=True)
+    for shape in (1, 6, 64), (1, 3, 6, 64), (1, 2, 6, 64):
+        q = torch.randn(shape, device=device).bfloat16()
+        assert torch.equal(compiled(q), 2 * og.paged_attn_decode(q, *rest))
+
+
+@pytest.mark.parametrize("queries, message", [(65, "up to 64 queries, got 65"), (0, "queries to be 1 or more")])
+def test_too_many_queries_or_none_are_refused(queries, message):
+    cache = Cache(False, 21, [2, 0], "cpu")
+    cache.q = torch.zeros(1, queries, 6, 64).bfloat16()
+    with og.simulator("sm_90a"), pytest.raises(ValueError, match=message):
+        cache.decode([[2, 0]], [21])
 
 
 def test_huge_scores_pick_the_best_key(device):

@@ -58,6 +58,7 @@ def test_forward_and_backward(ours, theirs, shapes, of_backward):
             21 * 256,
         ),
         (lambda: og.mla_decode(ones(1, 4, 32), ones(1, 4, 8), ones(2, 16, 40), integers([0]), integers(9)), 9 * 4 * 72),
+        (lambda: og.mla_decode(ones(1, 2, 4, 32), ones(1, 2, 4, 8), ones(2, 16, 40), integers([0]), integers(9)), 5184),
     ],
 )
 def test_other_products(call, multiplications):

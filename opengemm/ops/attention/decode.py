@@ -67,17 +67,28 @@ def _reach(v: Values, room: int) -> int:
     return room if left < 0 else min(left, room)
 
 
+def _paged_queries(v: Values) -> int:
+    """Of a sequence. A q with no such axis has one."""
+    return int(v.queries or 1)
+
+
 def _attended(v: Values, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """The caches are [blocks, kv_heads, block_size, width]."""
-    out = q.new_empty(v.seqs, v.heads, values.shape[3])
+    queries = _paged_queries(v)
+    out = q.new_empty(v.seqs, queries, v.heads, values.shape[3])
     for seq, table in enumerate(v.block_tables):
         pages = table.clamp(0, v.blocks - 1)
         distances = v.seq_lens[seq] - 1 - torch.arange(v.pages * v.block_size, device=q.device)
-        in_use = (distances >= 0) & (distances <= _reach(v, len(distances)))
+        in_use = (distances >= 0) & (distances < _reach(v, len(distances)) + queries)
         shown, past_end = (each.repeat_interleave(v.block_size) & in_use for each in (pages == table, pages < table))
         k, x = (each[pages].transpose(0, 1).flatten(1, 2) for each in (keys, values))
-        out[seq] = _of_sequence(v, q[seq, None], k, x, v.seq_lens[seq], shown)[0].masked_fill(past_end.any(), torch.nan)
-    return out
+        attended = _of_sequence(v, q[seq].reshape(queries, v.heads, -1), k, x, v.seq_lens[seq], shown)
+        out[seq] = attended.masked_fill(past_end.any(), torch.nan)
+    return out if v.queries else out[:, 0]
+
+
+def _check_queries(v: Values) -> None:
+    require(v.queries <= _MOST_QUERIES, f"decode takes up to 64 queries, got {v.queries}; use flash_attn for more")
 
 
 def _tables(v: Values, draw: Draw) -> dict[str, Tensor]:
@@ -109,6 +120,9 @@ def paged_attn_decode(
     q is `[seqs, heads, head_dim]`, and the caches are `[blocks, kv_heads, block_size, head_dim]` with any strides but
     the last. Tables and lengths are read on the device. The scale is by default 1 / sqrt(head_dim). The query is
     the last token, and `window_size`, `softcap` and `sinks` are as in a causal `flash_attn`.
+
+    q may be `[seqs, queries, heads, head_dim]`, with up to 64 queries, as for checking draft tokens. They are the last
+    tokens, and each sees those up to itself. The result then has that axis too.
     """
     tensors = q, k_cache, v_cache, block_tables, seq_lens, sinks, out
     return run(PAGED_ATTN_DECODE, tensors, (softmax_scale, window_size, softcap), config)
@@ -117,17 +131,18 @@ def paged_attn_decode(
 def _check_paged(v: Values) -> None:
     check_heads(v)
     check_length("tokens in a row of block_tables", v.pages * v.block_size)
+    _check_queries(v)
 
 
 PAGED_ATTN_DECODE = _decoding(
     paged_attn_decode,
     tensors=[
-        Input("q", "seqs heads head_dim"),
+        Input("q", "seqs ?queries heads head_dim"),
         Input("k_cache", "blocks kv_heads block_size head_dim"),
         Input("v_cache", "blocks kv_heads block_size value_dim"),
         *_TABLES,
         SINKS,
-        Output("out", "seqs heads value_dim"),
+        Output("out", "seqs ?queries heads value_dim"),
     ],
     options=_OPTIONS,
     usually=NARROWER_VALUES,
@@ -136,11 +151,11 @@ PAGED_ATTN_DECODE = _decoding(
     positive=("heads", "kv_heads", "block_size"),
     check=_check_paged,
     kernels=[DecodeKernel("attention/decode.cuh.j2", name="attention/decode")],
-    multiplications=lambda v: v.seqs * v.pages * v.block_size * v.heads * (v.head_dim + v.value_dim),
+    multiplications=lambda v: v.seqs * v.pages * v.block_size * _paged_queries(v) * v.heads * (v.head_dim + v.value_dim),
     formula=lambda v: _attended(v, v.q, v.k_cache, v.v_cache),
     samples=lambda v, draw: {
         **_tables(v, draw),
-        "q": peaked_queries(draw, v.seqs, v.heads, v.head_dim),
+        "q": peaked_queries(draw, v.seqs, _paged_queries(v), v.heads, v.head_dim),
         "v_cache": bounded(draw, v.blocks, v.kv_heads, v.block_size, v.value_dim),
         "sinks": rival_sinks(draw, v.heads),
     },
@@ -175,7 +190,7 @@ def attn_decode(
 def _check_plain(v: Values) -> None:
     check_heads(v)
     check_length("rows of a cache", v.length)
-    require(v.queries <= _MOST_QUERIES, f"attn_decode takes up to 64 queries, got {v.queries}; use flash_attn for more")
+    _check_queries(v)
 
 
 def _over_plain_cache(v: Values) -> Tensor:
@@ -231,7 +246,8 @@ def mla_decode(
     Its score is q_nope . latent + q_pe . key, and its value is the latent.
 
     q_nope is `[seqs, heads, rank]`, q_pe `[seqs, heads, rope_dim]` and the cache `[blocks, block_size, rank +
-    rope_dim]`. Paging is as in `paged_attn_decode`. The scale is by default 1 / sqrt(rank + rope_dim).
+    rope_dim]`. Paging, and an axis of queries after `seqs`, are as in `paged_attn_decode`. The scale is by default
+    1 / sqrt(rank + rope_dim).
     """
     return run(MLA_DECODE, (q_nope, q_pe, kv_cache, block_tables, seq_lens, out), (softmax_scale,), config)
 
@@ -244,16 +260,17 @@ def _check_latent(v: Values) -> None:
         complaint = f"the last size of {name} must be a multiple of {step}, from {step} to {largest}; got {size}"
         require(size in range(step, largest + 1, step), complaint)
     check_length("tokens in a row of block_tables", v.pages * v.block_size)
+    _check_queries(v)
 
 
 MLA_DECODE = _decoding(
     mla_decode,
     tensors=[
-        Input("q_nope", "seqs heads rank"),
-        Input("q_pe", "seqs heads rope_dim"),
+        Input("q_nope", "seqs ?queries heads rank"),
+        Input("q_pe", "seqs ?queries heads rope_dim"),
         Input("kv_cache", "blocks block_size width"),
         *_TABLES,
-        Output("out", "seqs heads rank"),
+        Output("out", "seqs ?queries heads rank"),
     ],
     sizes={"seqs": 2, "pages": 3, "block_size": 64, "heads": 16, "rank": 512, "rope_dim": 64, "blocks": 6},
     derived={"width": lambda v: v.rank + v.rope_dim, "softmax_scale": lambda v: scale_for(v, v.rank + v.rope_dim)},
@@ -261,14 +278,14 @@ MLA_DECODE = _decoding(
     positive=("heads", "block_size"),
     check=_check_latent,
     kernels=[DecodeKernel("attention/decode.cuh.j2", name="attention/decode", latent=True)],
-    multiplications=lambda v: v.seqs * v.pages * v.block_size * v.heads * (v.width + v.rank),
+    multiplications=lambda v: v.seqs * v.pages * v.block_size * _paged_queries(v) * v.heads * (v.width + v.rank),
     formula=lambda v: _attended(
-        v, torch.cat([v.q_nope, v.q_pe], 2), v.kv_cache[:, None], v.kv_cache[:, None, :, : v.rank]
+        v, torch.cat([v.q_nope, v.q_pe], -1), v.kv_cache[:, None], v.kv_cache[:, None, :, : v.rank]
     ),
     samples=lambda v, draw: {
         **_tables(v, draw),
-        "q_nope": 2 * peaked_queries(draw, v.seqs, v.heads, v.rank),
-        "q_pe": 2 * peaked_queries(draw, v.seqs, v.heads, v.rope_dim),
+        "q_nope": 2 * peaked_queries(draw, v.seqs, _paged_queries(v), v.heads, v.rank),
+        "q_pe": 2 * peaked_queries(draw, v.seqs, _paged_queries(v), v.heads, v.rope_dim),
         "kv_cache": bounded(draw, v.blocks, v.block_size, v.width),
     },
 )

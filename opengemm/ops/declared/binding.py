@@ -6,7 +6,7 @@ from typing import Any
 
 from opengemm.dispatch.arguments import advise_copy
 from opengemm.ops.declared.folding import expanded, fold, is_contiguous, spelled
-from opengemm.ops.declared.inference import find_types
+from opengemm.ops.declared.inference import find_optional_sizes, find_types
 from opengemm.ops.declared.parameters import SIZE, Input, Output, Values, require
 from opengemm.ops.declared.signature import ELEMENTWISE, LARGEST_STATIC_SIZE, Signature
 from opengemm.ops.declared.types import TYPES, parse_type
@@ -32,6 +32,7 @@ class Binding:
         parsed = {name: kind.parse(name, self._options[name]) for name, kind in kinds.items()}
         self.values = Values(**parsed, types={}, count=None)
         find_types(op, given, self._options, self.values)
+        find_optional_sizes(op, given, self.values)
         self._is_flat = op.flattens and all(
             is_contiguous(_without_unit_axes(given[tensor.name]))
             for tensor in op.tensors
@@ -147,6 +148,7 @@ def contiguous_call(
     """An option that has a tensor's name gives its type, and adds it if it is optional."""
     sizes = {name: whole_number(name, size) for name, size in zip(op.size_names, shape, strict=True)}
     sizes |= {name: whole_number(name, options.pop(name, sizes[other])) for name, other in op.usually.items()}
+    sizes |= {name: whole_number(name, options.pop(name, 0)) for name in op.optional_sizes}
     types = {name: options.pop(name) for name in op.tensor_names if name in options}
     options = {**{name: sizes[name] for name, kind in op.options.items() if kind is SIZE}, **options}
     choices = {name: kind.parse(name, options.get(name, op.defaults[name])) for name, kind in op.choices.items()}

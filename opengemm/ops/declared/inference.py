@@ -32,12 +32,21 @@ def find_types(op: Signature, given: Mapping[str, Layout], options: Mapping[str,
             values.types[tensor.name] = _type_of(tensor, given, allowed, like)
 
 
+def find_optional_sizes(op: Signature, given: Mapping[str, Layout], values: Values) -> None:
+    for name, tensor in op.optional_sizes.items():
+        dims, shape = str(tensor.dims).split(), given[tensor.name].shape
+        size = shape[dims.index(f"?{name}")] if len(shape) == len(dims) else None
+        require(size is None or size, f"{op.name} needs {name} to be 1 or more, but {tensor.name} has none")
+        setattr(values, name, size or 0)
+
+
 def infer_outputs(
     op: Signature, given: Mapping[str, Layout], options: Mapping[str, Any]
 ) -> dict[str, tuple[Any, torch.dtype]]:
     """The shape and type of each output that a valid call allocates."""
     values = Values(**{name: kind.parse(name, options[name]) for name, kind in op.choices.items()}, types={})
     find_types(op, given, options, values)
+    find_optional_sizes(op, given, values)
     sizes = {name: options[name] for name, kind in op.options.items() if kind is SIZE and options[name] is not None}
     spans: dict[str, tuple[Any, ...]] = {}  # the caller's dimensions that each declared one stands for
     for tensor in op.tensors:

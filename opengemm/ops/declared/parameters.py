@@ -40,6 +40,7 @@ def require(condition: object, complaint: str) -> None:
 @dataclass(frozen=True)
 class Input:
     """`dims` names the sizes, as in "*rows cols". A star folds any number of a tensor's dimensions into that one.
+    "?queries" is a compile-time size whose dimension a call may leave out. It is then 0.
 
     The last dimension is contiguous, and the others have strides that are given at run time.
     """
@@ -54,7 +55,8 @@ class Input:
     bounds_of: str = ""  # the size that it cuts into sequences; if it falls or leaves that, every result is NaN
 
     def dims_for(self, values: Values) -> list[str]:
-        return (self.dims if isinstance(self.dims, str) else self.dims(values)).split()
+        dims = (self.dims if isinstance(self.dims, str) else self.dims(values)).split()
+        return [dim.lstrip("?") for dim in dims if dim[0] != "?" or getattr(values, dim[1:])]
 
 
 @dataclass(frozen=True, kw_only=True)

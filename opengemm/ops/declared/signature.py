@@ -63,6 +63,9 @@ class Signature(Op[Any]):
         self.name = self.function.__name__.rstrip("_")
         self.tensor_names = tuple(tensor.name for tensor in self.tensors)
         self.option_names, self.size_names = tuple(self.options), tuple(self.sizes)
+        # Each with the first tensor that may have it.
+        self.optional_sizes = {name: x for x in self.tensors[::-1] for name in _optional_sizes(x)}
+        self.unlisted_sizes = (*self.usually, *self.optional_sizes)
         outputs = [tensor for tensor in self.tensors if isinstance(tensor, Written)]
         self.outputs = tuple(tensor.name for tensor in outputs)
         self.gapped_outputs = tuple(
@@ -87,7 +90,7 @@ class Signature(Op[Any]):
         """Has a field for each size but the unbucketed run-time ones, each choice or extra, and each varying type."""
         sizes = [name for name in self.sizes if not callable(self.run_time.get(name))] + ["count"] * self.flattens
         defaults = {
-            **dict.fromkeys((*sizes, *self.usually), 0),
+            **dict.fromkeys((*sizes, *self.unlisted_sizes), 0),
             **{name: kind.values[0] for name, kind in self.choices.items()},
             **dict.fromkeys(self.extras, False),
             **{tensor.name: _ABSENT for tensor in self.tensors if _type_varies(tensor)},
@@ -243,13 +246,17 @@ class Signature(Op[Any]):
             raise ValueError(f"{problem} is not a problem of {self.name}")
         for name, kind in self.choices.items():
             kind.parse(name, getattr(problem, name))
-        for name in (*self.sizes, *self.usually):
+        for name in (*self.sizes, *self.unlisted_sizes):
             whole_number(name, getattr(problem, name, 0), LARGEST_STATIC_SIZE)
         values = self._values(problem, {}, {})
         for tensor in self.tensors:
             allowed = (*self.types_for(tensor, values), *[_ABSENT] * _may_be_absent(tensor))
             if values.types.get(tensor.name, _ABSENT) not in allowed:
                 raise ValueError(f"{problem} is not a problem of {self.name}: {tensor.name} has no valid type")
+
+
+def _optional_sizes(tensor: Input) -> list[str]:
+    return re.findall(r"\?(\w+)", tensor.dims) if isinstance(tensor.dims, str) else []
 
 
 def _singular(size: str) -> str:
