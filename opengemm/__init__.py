@@ -10,7 +10,7 @@ from opengemm.formats.quantization import quantize
 from opengemm.formats.scales import to_blocked
 from opengemm.formats.table import DTYPES, dtype_name
 from opengemm.formats.weights import QuantizedWeight, prepare_weight
-from opengemm.fusion import attention_mods as _attention_mods  # noqa: F401, for the hook that it sets
+from opengemm.fusion import compiled_mods as _compiled_mods  # noqa: F401, for attention's hooks
 from opengemm.fusion.function import fuse
 from opengemm.fusion.refusals import FuseError
 from opengemm.messages import OpenGemmWarning

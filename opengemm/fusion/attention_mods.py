@@ -29,7 +29,7 @@ from opengemm.pytorch.flops import count_like
 from opengemm.pytorch.operator import TorchOperator
 
 _MOST_TRACES = 256
-_KINDS = ("score_mod", "mask_mod")
+KINDS = ("score_mod", "mask_mod")
 _OPERATORS = (*flash.BACKWARD_OF, *flash.BACKWARD_OF.values())
 _TAKEN = frozenset([*TAKEN_NAMES, "mods", "vector", "count", "dtype", "arch", "types", "traced", "config", "shapes"])
 _TAKEN |= {name for op in _OPERATORS for name in (*op.tensor_names, *op.option_names, *op.size_names)}
@@ -56,14 +56,22 @@ class _Traced(NamedTuple):
 _traces: dict[tuple[Any, ...], _Traced] = {}
 
 
-def trace_mods(plain: FlashAttention, arguments: Mapping[str, Any]) -> tuple[FlashAttention, dict[str, Tensor]]:
-    if not isinstance(q := arguments.get("q"), Tensor):
-        raise TypeError(f"q must be a torch.Tensor, got {type(q).__name__}")
-    for kind in _KINDS:
+def check_arguments(arguments: Mapping[str, Any]) -> None:
+    if not isinstance(arguments.get("q"), Tensor):
+        raise TypeError(f"q must be a torch.Tensor, got {type(arguments.get('q')).__name__}")
+    for kind in KINDS:
         if arguments.get(kind) is not None and not callable(arguments[kind]):
             raise TypeError(f"{kind} must be a function, got {type(arguments[kind]).__name__}")
+
+
+def trace_mods(
+    plain: FlashAttention, arguments: Mapping[str, Any], lifted: Callable[[Tensor], Tensor] = lambda tensor: tensor
+) -> tuple[FlashAttention, dict[str, Tensor]]:
+    """The tables that are in no closure go through `lifted`."""
+    check_arguments(arguments)
+    q = arguments["q"]
     outliner = Outliner(Names(_TAKEN))
-    outline, tensors = outliner.outline(tuple(map(arguments.get, _KINDS)), "table"), outliner.tensors
+    outline, tensors = outliner.outline(tuple(map(arguments.get, KINDS)), "table"), outliner.tensors
     facts = []
     for name, tensor in tensors.items():
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
@@ -79,7 +87,7 @@ def trace_mods(plain: FlashAttention, arguments: Mapping[str, Any]) -> tuple[Fla
         traced = _traces[key] = _traced(plain, outline, tensors, q.device)._replace(passing=outliner.passing)
     mods = traced.op.mods
     assert mods
-    found = (tensors[each] if isinstance(each, str) else each for each in traced.given)
+    found = (tensors[each] if isinstance(each, str) else lifted(each) for each in traced.given)
     tables = (
         (x, each if x in mods.of_the_score else each.detach()) for x, each in zip(mods.tables, found, strict=True)
     )
@@ -109,20 +117,20 @@ def _both_mods(outline: Outline) -> Callable[..., Any]:
 
     def mods(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor, **tensors: Tensor) -> list[Tensor]:
         score_mod, mask_mod = outline.filled({name: each.detach() for name, each in tensors.items()})
-        calls = zip(_KINDS, (score_mod, mask_mod), watched, ([score], []), strict=True)
-        with Picking():  # a mod may change its arguments in place, so it gets copies
-            return [
-                _scalar(kind, mod(*(each.clone() for each in (*first, b, h, q_idx, kv_idx))), b)
-                for kind, mod, given, first in calls
-                if given is not None
-            ]
+        calls = zip(KINDS, (score_mod, mask_mod), watched, ([score], []), strict=True)
+        return [
+            applied(kind, mod, [*first, b, h, q_idx, kv_idx]) for kind, mod, given, first in calls if given is not None
+        ]
 
     return mods
 
 
-def _scalar(kind: str, result: Any, like: Tensor) -> Tensor:
-    if isinstance(result, bool | int | float):
-        result = torch.full((), result, device=like.device)
+def applied(kind: str, mod: Callable[..., Any], scalars: Sequence[Tensor]) -> Tensor:
+    """Dynamo traces this too."""
+    with Picking():  # a mod may change its arguments in place, so it gets copies
+        result = mod(*[each.clone() for each in scalars])
+    if isinstance(result, (bool, int, float)):
+        result = torch.full((), result, device=scalars[0].device)
     if not isinstance(result, Tensor) or result.numel() != 1:
         found = f"a tensor of {list(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
         raise TypeError(f"{kind} must return one value for one query and one key, got {found}")
@@ -178,6 +186,10 @@ def _is_linear(gradient: Node, upstream: Sequence[Node]) -> bool:
     return True
 
 
+def name_in_torch(op: FlashAttention) -> str:
+    return f"{op.name}_{digest(op.definition())}"
+
+
 @functools.cache
 def _in_torch(op: FlashAttention) -> FlashAttention:
     assert op.plain and op.mods
@@ -185,7 +197,7 @@ def _in_torch(op: FlashAttention) -> FlashAttention:
     backward = flash.BACKWARD_OF.get(op.plain)
     if backward is None and MODDED in mods.results and SLOPE not in mods.results:
         raise refusal("the derivative of score_mod", "one of its steps has none", "")
-    name = f"{op.name}_{digest(op.definition())}"
+    name = name_in_torch(op)
     gradient = None if backward is None else gradient_of(op, lambda: _in_torch(backward.with_mods(mods)))
     op.in_torch = TorchOperator(op, gradient, name)
     count_like(name, op.name)

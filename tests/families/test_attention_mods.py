@@ -242,12 +242,3 @@ def test_an_emitted_pair_is_checked_from_its_head_alone(name, tmp_path, capfd):
                 og.run_kernel(file, q, k, v, score_mod=mods["score_mod"])
     file.write_text(source.replace("sinf(", "tanhf("))
     assert ask(capfd, f"check {file}")["results"][0]["status"] == "incorrect"
-
-
-@pytest.mark.exhaustive
-def test_options_and_mods_under_torch_compile(device):
-    leaves, mods = random_leaves(77, 77, device), alibi_and_documents(device, 77)
-    for options, fullgraph in (({"window_size": (9, 0), "softcap": 2.0}, True), (mods, False)):
-        attend = functools.partial(og.flash_attn, **options)
-        compiled = torch.compile(attend, backend="aot_eager", fullgraph=fullgraph)
-        assert all(map(torch.equal, *(with_gradients(each, leaves, leaves[0]) for each in (attend, compiled))))

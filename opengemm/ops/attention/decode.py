@@ -151,7 +151,9 @@ PAGED_ATTN_DECODE = _decoding(
     positive=("heads", "kv_heads", "block_size"),
     check=_check_paged,
     kernels=[DecodeKernel("attention/decode.cuh.j2", name="attention/decode")],
-    multiplications=lambda v: v.seqs * v.pages * v.block_size * _paged_queries(v) * v.heads * (v.head_dim + v.value_dim),
+    multiplications=lambda v: (
+        v.seqs * v.pages * v.block_size * _paged_queries(v) * v.heads * (v.head_dim + v.value_dim)
+    ),
     formula=lambda v: _attended(v, v.q, v.k_cache, v.v_cache),
     samples=lambda v, draw: {
         **_tables(v, draw),

@@ -149,8 +149,11 @@ def _seed_for(q: Any, dropout_p: float | None, given: Tensor | None) -> Tensor |
 def _run(op: FlashAttention, tensors: Any, options: Any, score_mod: Any, mask_mod: Any, config: Knobs) -> Any:
     if score_mod is None and mask_mod is None:
         return run(op, tensors, options, config)
-    if is_dynamo_compiling():  # the mods have a tracer of their own
-        return torch.compiler.disable(_run)(op, tensors, options, score_mod, mask_mod, config)
+    way = FlashAttention.run_compiled if is_dynamo_compiling() else run_with_mods
+    return way(op, tensors, options, score_mod, mask_mod, config)
+
+
+def run_with_mods(op: FlashAttention, tensors: Any, options: Any, score_mod: Any, mask_mod: Any, config: Knobs) -> Any:
     arguments = dict(zip((*op.tensor_names, *op.option_names), (*tensors, *options), strict=True))
     modded, given = op.for_arguments({**arguments, "score_mod": score_mod, "mask_mod": mask_mod})
     return run(modded, [given[name] for name in modded.tensor_names], (*options, modded.defaults["mods"]), config)  # type: ignore[attr-defined]

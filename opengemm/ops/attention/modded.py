@@ -33,6 +33,8 @@ class FlashAttention(Attention):
     # Takes a plain operator and a call's arguments, and gives the operator for its mods, and their tensors by name.
     # Tracing is the work of a layer above, which sets this.
     trace_mods: ClassVar[Callable[..., tuple["FlashAttention", dict[str, Tensor]]]]
+    # That layer also sets this, which torch.compile traces in place of `flash.run_with_mods`.
+    run_compiled: ClassVar[Callable[..., Any]]
 
     def typical_call(self, problem: Any, rows: int | None = None) -> Call[Any]:
         """Short sequences are tuned in a batch. One alone leaves most SMs idle, and favours too small a tile."""

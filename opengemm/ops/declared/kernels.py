@@ -79,7 +79,9 @@ class Skeleton(Kernel[Any, Any]):
             "c_types": c_types,
             "has": {name: name in values.types for name in op.tensor_names},
             "size": {
-                name: getattr(values, name) for name in (*op.sizes, *op.unlisted_sizes, *op.derived) if name not in op.run_time
+                name: getattr(values, name)
+                for name in (*op.sizes, *op.unlisted_sizes, *op.derived)
+                if name not in op.run_time
             },
             "sizes": list(call.sizes),
             "needed_sizes": [name for name in call.sizes if name not in op.may_be_zero],

@@ -177,7 +177,9 @@ class Operator(Signature):
         for name in self.choices:
             if getattr(problem, name) != self.defaults[name]:
                 variant[name] = getattr(problem, name)
-        variant.update({name: value for name in (*self.unlisted_sizes, *self.extras) if (value := getattr(problem, name))})
+        variant.update(
+            {name: value for name in (*self.unlisted_sizes, *self.extras) if (value := getattr(problem, name))}
+        )
         for tensor in self.tensors:
             kind = to_fields(problem).get(tensor.name)
             if kind and (tensor.optional or kind != problem.dtype) and not getattr(tensor, "when", ""):
