@@ -144,7 +144,7 @@ class Scalars:
             if is_coordinate:  # tiles reach past a sequence's ends
                 places.append(self._clamped(each.node, b.cast(length, torch.int32)))
             else:  # a check may draw a smaller table than the traced one
-                places.append(self._within(each._replace(is_checked=each == self._zero), length))
+                places.append(self._within(each._replace(is_checked=each == self._zero), length, True))
         return b.make("lookup", (table, *places), coordinates, (), tensor.dtype)
 
     def _clamped(self, index: Node, size: Any) -> Node:
@@ -153,12 +153,14 @@ class Scalars:
             "maximum", b.apply("minimum", index, b.apply("sub", size, 1, dtype=index.dtype)), 0, dtype=index.dtype
         )
 
-    def _within(self, index: _Index, size: Any) -> Node:
-        """A negative one counts from the end, as in torch."""
-        b, given = self._build, self._build.cast(index.node, torch.int64)
+    def _within(self, index: _Index, size: Any, of_table: bool = False) -> Node:
+        """A negative one counts from the end, as in torch. A table's axes fit 32 bits, which halves the work."""
+        b, narrow = self._build, torch.int32 if of_table else torch.int64
         if index.is_checked:
-            return given
-        wrapped = b.apply("where", b.apply("lt", given, 0), b.apply("add", given, size), given)
-        clamped = self._clamped(wrapped, size)
-        self._conditions[clamped] = b.apply("eq", clamped, wrapped)
+            return b.cast(index.node, torch.int64)
+        wide = torch.int64 if index.node.dtype == torch.int64 else narrow
+        given, length = b.cast(index.node, wide), b.cast(size, wide) if of_table else size
+        wrapped = b.apply("where", b.apply("lt", given, 0, dtype=wide), b.apply("add", given, length, dtype=wide), given, dtype=wide)
+        clamped = self._clamped(b.cast(wrapped, narrow), b.cast(size, narrow) if of_table else size)
+        self._conditions[clamped] = b.apply("eq", b.cast(clamped, wide), wrapped)
         return clamped

@@ -75,10 +75,7 @@ _KERNELS: dict[str, Callable[[Values], int]] = {
         _per_score(v.q, v.v_cache) * math.prod(v.q.shape[1:-1]) * _paged_keys(v, v.k_cache.shape[2])
     ),
     "mla_decode": lambda v: (
-        2
-        * math.prod(v.q_pe.shape[1:-1])
-        * (2 * v.q_nope.shape[-1] + v.q_pe.shape[-1])
-        * _paged_keys(v, v.kv_cache.shape[1])
+        (4 * math.prod(v.q_nope.shape[1:]) + 2 * math.prod(v.q_pe.shape[1:])) * _paged_keys(v, v.kv_cache.shape[1])
     ),
 }
 _FORMULAS: dict[str, Callable[[Values], int]] = {

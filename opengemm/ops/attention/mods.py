@@ -41,6 +41,8 @@ class Mods:
         self.graph, self.tables = graph, graph.inputs[1 + len(COORDINATES) :]
         self.results = {node.name: node.args[0] for node in graph.outputs}
         self.of_the_score = set(in_order([self.results[MODDED]] if MODDED in self.results else []))
+        query_and_key, lookups = set(graph.inputs[3:5]), (node for node in graph.nodes if node.op == "lookup")
+        self.looks_up_each_score = any(query_and_key <= set(in_order([each])) for each in lookups)
         self.fingerprint = fingerprint(graph)
 
     @classmethod
@@ -76,6 +78,7 @@ class Mods:
             "masks": MASKED in self.results,
             "masks_by_sequence": self.graph.inputs[1] in of_mask,
             "masks_by_head": self.graph.inputs[2] in of_mask,
+            "looks_up_each_score": self.looks_up_each_score,
             "needs_arithmetic": not ops.isdisjoint(NEED_ARITHMETIC),
             "narrows": "narrow" in ops,
             "activations": [name for name in ACTIVATIONS if name in ops],
@@ -89,7 +92,7 @@ class Mods:
         return wrapped_lines([*scope.lines, f"return {text.code};"])
 
 
-NO_MODS = {"scores": False, "masks": False, "functions": []}
+NO_MODS = {"scores": False, "masks": False, "looks_up_each_score": False, "functions": []}
 
 
 def axis_name(table: Node, axis: int) -> str:
