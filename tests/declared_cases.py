@@ -218,6 +218,14 @@ VARIANTS = [
             ("flash_attn_varlen_backward", "410x370x2x2x64x4", "causal=true", ONE_PASS.format(128)),
         )
     ),
+    # Three consumers leave the producer the fewest registers, and a long hole takes its longest path.
+    row(
+        "flash_attn_varlen",
+        "f16",
+        "400x900x2x1x64x3",
+        "causal=true key_mask=true",
+        "held_rows=192 key_step=112 stages=2",
+    ),
     row("flash_attn_backward", "f16", "70x150x1x1x256x2", "causal=true align=top_left"),
     row("flash_attn_backward", "f16", "70x90x1x1x192x1", "causal=true", arch="sm_120"),
     *(

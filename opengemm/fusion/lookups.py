@@ -160,7 +160,9 @@ class Scalars:
             return b.cast(index.node, torch.int64)
         wide = torch.int64 if index.node.dtype == torch.int64 else narrow
         given, length = b.cast(index.node, wide), b.cast(size, wide) if of_table else size
-        wrapped = b.apply("where", b.apply("lt", given, 0, dtype=wide), b.apply("add", given, length, dtype=wide), given, dtype=wide)
+        wrapped = b.apply(
+            "where", b.apply("lt", given, 0, dtype=wide), b.apply("add", given, length, dtype=wide), given, dtype=wide
+        )
         clamped = self._clamped(b.cast(wrapped, narrow), b.cast(size, narrow) if of_table else size)
         self._conditions[clamped] = b.apply("eq", b.cast(clamped, wide), wrapped)
         return clamped

@@ -21,6 +21,7 @@ from opengemm.verify.trial import Trial
 from tests.cases import name_of
 from tests.declared_cases import ALL_OPTIONS, row
 from tests.families import test_attention as plain
+from tests.families import test_attention_holes as holes
 from tests.families import test_attention_mods as mods
 from tests.families import test_attention_options as options
 from tests.families.plain_attention import plain_attention, random_leaves
@@ -60,6 +61,45 @@ def test_right_under_each_schedule_and_without_spills(each):
             assert fault_of(each, CPU, seed) is None
 
 
+SLOPES, IDS, BUCKETS = torch.ones(8), torch.ones(2, 9).long(), torch.ones(9).long()
+TABLE, BIAS = torch.ones(32, 8).bfloat16(), torch.ones(8, 9, 9).bfloat16()
+MODS = {
+    "alibi": {"score_mod": lambda s, b, h, q, k: s + SLOPES[h] * (k - q)},
+    "documents": {"mask_mod": lambda b, h, q, k: IDS[b, q] == IDS[b, k]},
+    "buckets": {"score_mod": lambda s, b, h, q, k: s + TABLE[BUCKETS[k - q + 40], h]},
+    "clamped": {"score_mod": lambda s, b, h, q, k: s + TABLE[(k - q).clamp(-16, 15) + 16, h]},
+    "bias": {"score_mod": lambda s, b, h, q, k: s + BIAS[h, q, k]},
+}
+CROWDED = f"causal=true softcap=9 key_mask=true {DROPOUT}"
+# The operator, the GPU, the head size, the mods and the options.
+WITH_TABLES = [
+    ("flash_attn", "sm_100a", 128, "buckets", "causal=true key_mask=true"),
+    ("flash_attn_backward", "sm_100a", 128, "buckets", "causal=true"),
+    ("flash_attn", "sm_100a", 128, "alibi documents", "softcap=9"),
+    ("flash_attn", "sm_100a", 128, "alibi documents", CROWDED),
+    ("flash_attn", "sm_100a", 128, "bias", CROWDED),
+    ("flash_attn", "sm_100a", 64, "clamped", "causal=true"),
+    ("flash_attn", "sm_103a", 64, "buckets documents", f"causal=true {DROPOUT}"),
+    ("flash_attn", "sm_103a", 64, "buckets", "softcap=9"),
+    ("flash_attn_varlen", "sm_100a", 128, "buckets documents", CROWDED),
+    ("flash_attn_backward", "sm_100a", 64, "clamped", "softcap=9"),
+    ("flash_attn_backward", "sm_103a", 64, "buckets documents", "causal=true key_mask=true"),
+    ("flash_attn_varlen_backward", "sm_100a", 128, "alibi documents", CROWDED),
+]
+
+
+@pytest.mark.parametrize("each", sampled(WITH_TABLES, WITH_TABLES[:2]), ids=lambda each: " ".join(map(str, each)))
+def test_mods_that_read_tensors_do_not_spill(each):
+    """At a size that gets two tiles, whose warps hold the most scores."""
+    name, arch, head_dim, names, options = each
+    functions = {kind: mod for chosen in names.split() for kind, mod in MODS[chosen].items()}
+    op, _ = OPS[name].for_arguments({"q": torch.zeros(1), **functions})
+    plain = row(name, "bf16", f"8192x8192x32x8x{head_dim}x2", options, arch=arch)
+    modded = plain._replace(op=op, shape=(*plain.shape, *[8192] * (len(op.sizes) - len(plain.shape))))
+    assert modded.config.held_rows == (128 if "backward" in name else 256)
+    assert complaints(build(jit_source(op, modded.call(), modded.config)).log) == []
+
+
 @pytest.fixture
 def device(monkeypatch):
     """Calls this small would never get two tiles by themselves."""
@@ -86,6 +126,7 @@ def device(monkeypatch):
         plain.test_no_bounds_lead_outside_the_tensors,
         options.test_nan_in_padding_and_in_hidden_keys_reaches_nothing,
         options.test_nan_in_queries_that_pad_on_the_right_reaches_no_gradient,
+        holes.test_long_holes_under_a_window,
         mods.test_both_mods_forward_and_backward,
         *(
             pytest.param(test, marks=pytest.mark.exhaustive)
@@ -93,6 +134,8 @@ def device(monkeypatch):
                 options.test_the_backward_pass_drops_the_same_weights,
                 options.test_packed_gradients_are_those_of_each_sequence_alone_among_nans,
                 mods.test_packed_mods_count_from_the_start_of_each_sequence,
+                mods.test_mods_beside_all_other_options,
+                holes.test_each_packed_sequence_has_its_own_holes,
             )
         ),
     ],

@@ -89,7 +89,7 @@ def test_both_mods_forward_and_backward(device, portable):
 @pytest.mark.parametrize("portable", [False, True])
 def test_mods_beside_all_other_options(device, portable):
     bias, key_mask = torch.randn(4, 200, 330, device=device).half(), torch.rand(2, 330, device=device) < 0.9
-    key_mask[1, :150] = False
+    key_mask[0, 100:290] = key_mask[1, :150] = False
     assert_as_plain(
         random_leaves(200, 330, device, heads=(4, 2)),
         portable,

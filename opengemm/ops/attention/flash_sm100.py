@@ -90,7 +90,7 @@ class BlackwellFlash(FlashKernel):
         mods = problem.op.mods
         is_crowded = mods is not None and (mods.looks_up_each_score or problem.dropout_p or problem.softcap)
         if is_crowded and config.held_rows > _TILE_ROWS and config.key_step > 96:
-            return "a mod with a lookup for each score, a cap or dropout leaves two tiles registers for a key_step of 96"
+            return "with this mod and these options, two tiles' key_step above 96 does not fit in registers"
         # These read both dot products before they weigh either.
         holds_more = problem.softcap or problem.dropout_p or (mods is not None and MODDED in mods.results)
         if config.query_step > 64 and holds_more:
