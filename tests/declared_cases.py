@@ -218,7 +218,7 @@ VARIANTS = [
             ("flash_attn_varlen_backward", "410x370x2x2x64x4", "causal=true", ONE_PASS.format(128)),
         )
     ),
-    # Three consumers leave the producer the fewest registers, and a long hole takes its longest path.
+    # The producer has the fewest registers here, and the most to keep
     row(
         "flash_attn_varlen",
         "f16",

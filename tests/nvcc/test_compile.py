@@ -23,10 +23,6 @@ from tests.sampling import sampled
 RARE_ARCHS = ("sm_87", "sm_88", "sm_110", "sm_121")
 OTHER_CASES = [case("gemm", "bf16", (4096, 4096, 4096), arch=arch) for arch in RARE_ARCHS]
 OTHER_CASES += [row("rms_norm", "f16", "256x40000", arch=arch) for arch in RARE_ARCHS]
-KNOWN_TO_SPILL = (
-    "flash_attn_backward-sm_90a-bf16-300x410x2x1x72x2-softcap:7.5-sinks:f32-key_mask:true-window_size:150:20"
-    "-held_rows:128-persistent:true-one_pass:true-stages:2-key_step:64-query_step:64"
-)
 
 
 def complaints(log):
@@ -41,11 +37,7 @@ def complaints(log):
 )
 def test_no_warnings_and_no_spills(each):
     """The simulator's build has the same code, and other tests need that anyway."""
-    found = complaints(build(jit_source(each.op, each.call(), each.config)).log)
-    if each.name == KNOWN_TO_SPILL:
-        assert [line.strip() for line in found] == ["8 bytes stack frame, 4 bytes spill stores, 4 bytes spill loads"]
-        pytest.xfail("attention's one pass has no register left for a cap beside a key mask")
-    assert found == []
+    assert complaints(build(jit_source(each.op, each.call(), each.config)).log) == []
 
 
 def test_a_spill_would_be_noticed():
