@@ -47,7 +47,7 @@ def _mods_and_plain_call(op: Any, tensors: Any, options: Any, score_mod: Any, ma
 
 def _with_mods(graph: Any) -> Callable[..., Any]:
     if not isinstance(graph, fx.GraphModule):  # dynamo has broken its graph at a mod that it cannot follow
-        return torch.compiler.disable(flash.run_with_mods)
+        return flash.run_with_mods
     if "opengemm_attention" not in graph.meta:  # a back end that does not compile comes here at each call
         graph.meta["opengemm_attention"] = with_floats(graph, _Attention(graph))
     return graph.meta["opengemm_attention"]

@@ -109,6 +109,35 @@ def test_a_given_output_is_written(device):
     assert torch.equal(out, og.flash_attn(*leaves, **mods))
 
 
+@pytest.mark.exhaustive
+def test_a_mod_that_dynamo_cannot_follow_breaks_the_graph_and_still_runs(device):
+    def alibi(slopes, score, b, h, q, k):
+        torch._dynamo.graph_break()
+        return score + slopes[h] * (k - q)
+
+    mods = {**alibi_and_documents(device, 77), "score_mod": functools.partial(alibi, torch.rand(2, device=device))}
+    attend = functools.partial(og.flash_attn, **mods)
+    assert_as_eager(torch.compile(attend, backend="aot_eager"), attend, random_leaves(77, 77, device))
+
+
+@pytest.mark.exhaustive
+def test_layers_with_their_own_tables_share_an_operator_under_autocast(device):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.slopes = torch.nn.Buffer(torch.rand(2, device=device))
+
+        def forward(self, x):
+            with torch.autocast(device.type, torch.float16):
+                return og.flash_attn(x, x, x, score_mod=lambda s, b, h, q, k: s + self.slopes[h] * (k - q)).float()
+
+    model, x = torch.nn.Sequential(Layer(), Layer()), torch.randn(2, 20, 2, 32, device=device)
+    compiled, graphs = counting_graphs(model)
+    assert torch.equal(compiled(x), model(x))
+    first, second = (node.target for node in graphs[0].graph.nodes if "flash_attn" in str(node.target))
+    assert first is second
+
+
 @pytest.mark.parametrize(
     "message, mod",
     [

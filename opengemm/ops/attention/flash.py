@@ -154,6 +154,8 @@ def _run(op: FlashAttention, tensors: Any, options: Any, score_mod: Any, mask_mo
 
 
 def run_with_mods(op: FlashAttention, tensors: Any, options: Any, score_mod: Any, mask_mod: Any, config: Knobs) -> Any:
+    if is_dynamo_compiling():  # it has given up on the caller, and must keep out of the mods' own tracer
+        return torch.compiler.disable(run_with_mods)(op, tensors, options, score_mod, mask_mod, config)
     arguments = dict(zip((*op.tensor_names, *op.option_names), (*tensors, *options), strict=True))
     modded, given = op.for_arguments({**arguments, "score_mod": score_mod, "mask_mod": mask_mod})
     return run(modded, [given[name] for name in modded.tensor_names], (*options, modded.defaults["mods"]), config)  # type: ignore[attr-defined]
