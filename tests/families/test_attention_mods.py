@@ -204,6 +204,13 @@ def test_an_index_past_the_end_is_refused_or_gives_nan(device):
     assert out[:, :4].isfinite().all() and out[:, 4:].isnan().all()
 
 
+def test_a_long_index_is_not_taken_for_its_low_bits():
+    ids, table = torch.tensor([1, -1, 2**32 + 1, -(2**32) - 1]), torch.tensor([3.0, 5.0, 7.0])
+    op, tables = traced_operator(score_mod=lambda s, b, h, q, k: s + table[ids[k]])
+    scores = op.mods.evaluated(MODDED, torch.zeros(4), [torch.arange(4)] * 4, tables)
+    assert scores[:2].tolist() == [5, 7] and scores[2:].isnan().all()
+
+
 def test_the_gradient_of_a_captured_tensor_is_refused(device):
     table = torch.zeros(4, device=device, requires_grad=True)
     out = og.flash_attn(*random_leaves(4, 4, device), causal=True, score_mod=lambda s, b, h, q, k: s + table[q - k])
