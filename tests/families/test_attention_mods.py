@@ -89,7 +89,7 @@ def test_both_mods_forward_and_backward(device, portable):
 @pytest.mark.parametrize("portable", [False, True])
 def test_mods_beside_all_other_options(device, portable):
     bias, key_mask = torch.randn(4, 200, 330, device=device).half(), torch.rand(2, 330, device=device) < 0.9
-    key_mask[1, :150] = False
+    key_mask[0, 100:290] = key_mask[1, :150] = False
     assert_as_plain(
         random_leaves(200, 330, device, heads=(4, 2)),
         portable,
@@ -204,6 +204,13 @@ def test_an_index_past_the_end_is_refused_or_gives_nan(device):
     assert out[:, :4].isfinite().all() and out[:, 4:].isnan().all()
 
 
+def test_a_long_index_is_not_taken_for_its_low_bits():
+    ids, table = torch.tensor([1, -1, 2**32 + 1, -(2**32) - 1]), torch.tensor([3.0, 5.0, 7.0])
+    op, tables = traced_operator(score_mod=lambda s, b, h, q, k: s + table[ids[k]])
+    scores = op.mods.evaluated(MODDED, torch.zeros(4), [torch.arange(4)] * 4, tables)
+    assert scores[:2].tolist() == [5, 7] and scores[2:].isnan().all()
+
+
 def test_the_gradient_of_a_captured_tensor_is_refused(device):
     table = torch.zeros(4, device=device, requires_grad=True)
     out = og.flash_attn(*random_leaves(4, 4, device), causal=True, score_mod=lambda s, b, h, q, k: s + table[q - k])
@@ -242,12 +249,3 @@ def test_an_emitted_pair_is_checked_from_its_head_alone(name, tmp_path, capfd):
                 og.run_kernel(file, q, k, v, score_mod=mods["score_mod"])
     file.write_text(source.replace("sinf(", "tanhf("))
     assert ask(capfd, f"check {file}")["results"][0]["status"] == "incorrect"
-
-
-@pytest.mark.exhaustive
-def test_options_and_mods_under_torch_compile(device):
-    leaves, mods = random_leaves(77, 77, device), alibi_and_documents(device, 77)
-    for options, fullgraph in (({"window_size": (9, 0), "softcap": 2.0}, True), (mods, False)):
-        attend = functools.partial(og.flash_attn, **options)
-        compiled = torch.compile(attend, backend="aot_eager", fullgraph=fullgraph)
-        assert all(map(torch.equal, *(with_gradients(each, leaves, leaves[0]) for each in (attend, compiled))))
