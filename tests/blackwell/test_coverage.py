@@ -26,6 +26,7 @@ def test_the_space_that_is_covered_is_the_tuners():
     config = B200_CASES[0].config
     in_other_words = {"block_m", "block_n", "cluster_m", "cluster_n", "stages"}
     in_other_words.add("fused_decode")  # which is for prepared weights, and has its rows among the features
+    in_other_words.add("widths")  # which has its rows in test_widths.py
     assert set(vars(config)) - in_other_words <= set(knob_values(problem, config))
     for dtype in DTYPES:
         for m in (1, 200, 4096):

@@ -23,9 +23,10 @@ __device__ __forceinline__ void wait_for_tmem_stores() { asm volatile("tcgen05.w
 
 // Like `mma`, with 16-bit floats of x in eight columns of TMEM, a row in each lane.
 template <uint32_t kInstruction>
-__device__ __forceinline__ void mma_from_tmem(uint32_t d, uint32_t x, uint64_t y, bool accumulate) {
+__device__ __forceinline__ void mma_from_tmem(uint32_t d, uint32_t x, uint64_t y, bool accumulate, int cols = 0) {
   constexpr uint32_t kTypeD = 1;  // f32
+  const uint32_t instruction = kInstruction | kTypeD << 4 | describe_cols(cols);
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; tcgen05.mma.cta_group::1.kind::f16 [%0], [%1], %2, %3, p; }"
-               ::"r"(d), "r"(x), "l"(y), "r"(kInstruction | kTypeD << 4), "r"(static_cast<uint32_t>(accumulate))
+               ::"r"(d), "r"(x), "l"(y), "r"(instruction), "r"(static_cast<uint32_t>(accumulate))
                : "memory");
 }

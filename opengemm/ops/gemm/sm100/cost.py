@@ -1,5 +1,8 @@
 """A model of the Blackwell kernel's time. It only has to rank the configs of one problem."""
 
+import statistics
+from dataclasses import replace
+
 from opengemm.estimate.tables import B200
 from opengemm.ops.gemm import decoding
 from opengemm.ops.gemm.problem import GemmProblem
@@ -13,6 +16,7 @@ from opengemm.ops.gemm.tiling import (
     piece_bytes,
     stores_by_tma,
 )
+from opengemm.spec.problem import BUCKETS
 
 # Cycles, and bytes per cycle. They are the estimator's, or were chosen to rank as it does. No B200 has confirmed any.
 _BUSY_GHZ = 1.6
@@ -40,6 +44,23 @@ def rounds_of(problem: GemmProblem, config: BlackwellConfig, sms: int) -> tuple[
     usable = sms * B200.usable_sms[min(cluster, knobs.LARGEST_CLUSTER) - 1] // B200.usable_sms[0]
     rounds = -(-patches // max(1, usable // cluster))
     return rounds, patches * cluster / rounds
+
+
+def cycles_in_bucket(problem: GemmProblem, config: BlackwellConfig, sms: int) -> float:
+    """The mean over the values of M that share this problem's config. Its own M, the bucket's end, is the most usual."""
+    start = max((top for top in BUCKETS if top < problem.m), default=0)
+    sizes = (problem.m - (problem.m - start) * sixths // 6 for sixths in (0, 0, 1, 3, 5))
+    problems = (replace(problem, m=m) for m in sizes)
+    return statistics.geometric_mean(estimated_cycles(each, as_launched(each, config, sms), sms) for each in problems)
+
+
+def as_launched(problem: GemmProblem, config: BlackwellConfig, sms: int) -> BlackwellConfig:
+    """With the width that the launcher would choose."""
+    narrowed = (
+        replace(config, block_m=width) if config.swap_ab else replace(config, block_n=width)
+        for width in knobs.widths(problem, config)
+    )
+    return min(narrowed, key=lambda x: rounds_of(problem, x, sms)[0] * (Tiling.of(x).cols + knobs.OVERHEAD_COLS))
 
 
 def estimated_cycles(problem: GemmProblem, config: BlackwellConfig, sms: int) -> float:

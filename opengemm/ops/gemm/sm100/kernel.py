@@ -64,7 +64,13 @@ class BlackwellGemm(Kernel[GemmProblem, BlackwellConfig]):
             "staggers": knobs.staggers(problem, config),
             "load_cols": math.gcd(tiling.cols, 32),
             "ballast_kib": knobs.ballast_kib(problem, config),
+            **(_narrowing(problem, config) if config.widths > 1 else {}),
         }
+
+
+def _narrowing(problem: GemmProblem, config: BlackwellConfig) -> dict[str, Any]:
+    values = {"narrows": True, "width_step": knobs.width_step(problem, config), "overhead_cols": knobs.OVERHEAD_COLS}
+    return values if config.swap_ab else {**values, "tma_rank": 3}  # for d_by_tiles
 
 
 def _mma(entry: Format, swap_ab: bool) -> Mma:

@@ -1,5 +1,6 @@
 """The Blackwell kernel's knobs, and what the hardware allows of them."""
 
+import math
 from dataclasses import dataclass
 
 from opengemm.formats.table import Format
@@ -23,6 +24,8 @@ MOST_STAGES = 32
 LARGEST_CLUSTER = 8
 BARRIER_BYTES = 1024
 MOST_FUSED_ROWS = 128  # beside the decoders, a storer has registers for no wider a strip
+NARROWEST = 32
+OVERHEAD_COLS = 32  # what a tile costs beside its MMAs, by the cost model
 _ATOM_BLOCKS = 4
 _TMEM_COLS = 512
 _MOST_SUMMED_REGISTERS = {4: 192, 8: 128}  # by the number of storers
@@ -37,6 +40,7 @@ class BlackwellConfig(ClusterConfig):
     launch_control: bool = False  # clusters take over those that have not started, instead of a fixed share
     stream_b: bool = False  # B is read once, so L2 may evict it first
     fused_decode: bool = False  # warps decode B's codes into tensor memory, not in a pass of their own
+    widths: int = 1  # of a tile, from its columns down, among which each launch chooses
 
 
 def step_k(entry: Format) -> int:
@@ -121,12 +125,24 @@ def col_multiple(entry: Format, cols: int, pair: bool) -> int:
     return 16 if pair else 8
 
 
+def width_step(problem: GemmProblem, config: BlackwellConfig) -> int:
+    """From one width to the next. Each must suit the MMA, and the CTAs that load a slice of it."""
+    tiling = Tiling.of(config)
+    return math.lcm(16, col_multiple(problem.mma_format, tiling.cols, config.pair), 8 * tiling.patch_rows)
+
+
+def widths(problem: GemmProblem, config: BlackwellConfig) -> range:
+    cols, step = Tiling.of(config).cols, width_step(problem, config)
+    return range(cols, cols - step * config.widths, -step)
+
+
 def config_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None:
     return (
         _tile_refusal(problem, config)
         or problem_refusal(problem, config, config.pair)
         or _knob_refusal(problem, config)
         or (_fusion_refusal(problem, config) if config.fused_decode else None)
+        or (_widths_refusal(problem, config) if config.widths != 1 else None)
         or _memory_refusal(problem, config)
     )
 
@@ -181,6 +197,19 @@ def _fusion_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None
     if problem.has_block_factors or problem.transposed_a:
         return "fused_decode takes no block factors, and no transposed a"
     return decoding.fusion_refusal(problem, config, MOST_FUSED_ROWS)
+
+
+def _widths_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None:
+    step = width_step(problem, config)
+    if config.widths < 1 or widths(problem, config)[-1] < NARROWEST or Tiling.of(config).cols % step:
+        return f"widths must be at least 1, and each a multiple of {step} from {NARROWEST} up"
+    if problem.batch or problem.traced or problem.has_block_factors or (problem.is_gated and not config.swap_ab):
+        return "widths takes no batch, groups, traced steps or block factors, and a gate only with swap_ab"
+    if problem.gathers or (problem.transposed_a if config.swap_ab else problem.transposed_b):
+        return f"widths takes no gather, and no transposed {'a' if config.swap_ab else 'b'}"
+    if problem.out_order == "col" or (not config.swap_ab and config.block_n > problem.n):
+        return "widths takes no column-major result, and no block_n above N"
+    return None
 
 
 def _memory_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None:

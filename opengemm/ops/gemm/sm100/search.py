@@ -6,20 +6,23 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opengemm.ops.gemm.problem import GemmProblem
-from opengemm.ops.gemm.sm100.cost import estimated_cycles, rounds_of
+from opengemm.ops.gemm.sm100.cost import cycles_in_bucket, estimated_cycles, rounds_of
 from opengemm.ops.gemm.sm100.knobs import (
     BARRIER_BYTES,
     LARGEST_CLUSTER,
     MOST_STAGES,
+    NARROWEST,
     BlackwellConfig,
     col_multiple,
     config_refusal,
     k_steps,
     stage_bytes,
     step_k,
+    width_step,
 )
 from opengemm.ops.gemm.tiling import SHARED_BYTES, STRIP_ROWS, Tiling, piece_bytes, prefetch_steps, stores_by_tma
 
+_RANKED_AGAIN = 24  # of the best at the end of a bucket, for the rest of it
 _VARIED = 4  # how many of the best shapes are also offered with other knobs
 _ROUNDS_WORTH_STEALING = 2
 _PREFETCHED_KIB = 64  # of each SM, which serves an H200 best
@@ -61,6 +64,8 @@ SHAPES = tuple(
 def ranked_configs(problem: GemmProblem, sms: int) -> list[BlackwellConfig]:
     configs = [config for config in _configs(problem, sms) if config_refusal(problem, config) is None]
     configs.sort(key=lambda config: estimated_cycles(problem, config, sms))
+    leading = [_with_widths(problem, config) for config in configs[:_RANKED_AGAIN]]
+    configs[:_RANKED_AGAIN] = sorted(leading, key=lambda config: cycles_in_bucket(problem, config, sms))
     # The model cannot tell what the other knobs are worth, so the tuner meets them early.
     varied = [other for config in configs[:_VARIED] for other in _variants(problem, config)]
     legal = [config for config in varied if config_refusal(problem, config) is None]
@@ -107,6 +112,14 @@ def most_stages(problem: GemmProblem, shape: Shape, swap: bool, storers: int, fu
     pieces = 2 * storers * STRIP_ROWS * piece_bytes(problem, shape.cols) if stores_by_tma(problem, swap) else 0
     stage = stage_bytes(problem, shape.rows, shape.cols, shape.pair, fused)
     return min(MOST_STAGES, (SHARED_BYTES - BARRIER_BYTES - pieces) // stage)
+
+
+def _with_widths(problem: GemmProblem, config: BlackwellConfig) -> BlackwellConfig:
+    """Down to half of its own. With fewer rows than at the bucket's end, narrower tiles fill the last round."""
+    cols = Tiling.of(config).cols
+    narrowing = replace(config, widths=(cols - max(cols // 2, NARROWEST)) // width_step(problem, config) + 1)
+    gains = config.swap_ab or problem.m > config.block_m * config.cluster_m
+    return narrowing if gains and config_refusal(problem, narrowing) is None else config
 
 
 def _variants(problem: GemmProblem, config: BlackwellConfig) -> Iterator[BlackwellConfig]:
