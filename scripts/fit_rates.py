@@ -4,7 +4,6 @@
 import argparse
 import json
 import math
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -121,8 +120,7 @@ def table_from(document: dict[str, Any]) -> dict[str, Any]:
         m.all["launch plain, small and long"]["period"] / (m.us("launch plain, small and long") - launch_us) / 1000
     )
     dram_tbps = m.all["read dram"]["bytes"] / m.us("read dram") / 1e6
-    # In a product, one operand is shared by neighbours, and the other by CTAs that lie far apart.
-    l2_tbps = statistics.harmonic_mean([m.tma_tbps("l2 shared by 11"), m.tma_tbps("l2 shared by -11")])
+    l2_tbps = m.tma_tbps("l2 shared by 1")
     instructions = _instructions(m)
 
     def each_cta(name: str) -> float:
@@ -141,7 +139,6 @@ def table_from(document: dict[str, Any]) -> dict[str, Any]:
         "power": _power(m, top_ghz, dram_tbps, l2_tbps),
         "dram_tbps": dram_tbps,
         "dram_copy_tbps": 2 * m.all["copy dram"]["bytes"] / m.us("copy dram") / 1e6,
-        "l2_unshared_tbps": m.tma_tbps("l2 shared by 1"),
         "l2_read_tbps": l2_tbps,
         "l2_write_tbps": m.tma_tbps("store l2"),
         "launch_us": launch_us,

@@ -4,9 +4,10 @@ import math
 from typing import NamedTuple
 
 from opengemm.estimate.rates import Table
-from opengemm.sim.host.tracing import BufferCost, Recording, Timing
+from opengemm.sim.host.tracing import BufferCost, Recording, Timing, Traffic
 
-_CLOCK_TOLERANCE = 0.02
+_CLOCK_TOLERANCE = 0.01
+_MOST_CLOCKS = 4  # that are tried after the top one
 _LEAST_MEASURED_LOAD = 0.6  # of the tensor cores, in the microbenchmarks of power
 _KEPT_SHARE = 0.4  # of L2, that a workspace can take and never reach DRAM: each half of L2 holds its own copy
 
@@ -33,9 +34,11 @@ class LaunchTime(NamedTuple):
 
 def time_launch(recording: Recording, table: Table, most_intervals: int) -> LaunchTime:
     found = _at_clock(recording, table, table.top_ghz, most_intervals)
-    ghz = _sustained_ghz(found, table)
-    # L2 and DRAM keep their speed when the SMs slow down, which changes who waits for whom.
-    if ghz < (1 - _CLOCK_TOLERANCE) * table.top_ghz:
+    # L2 and DRAM keep their speed when the SMs slow down, which changes who waits for whom, and so the loads.
+    for _ in range(_MOST_CLOCKS):
+        ghz = _sustained_ghz(found, table)
+        if abs(ghz / found.ghz - 1) < _CLOCK_TOLERANCE:
+            break
         found = _at_clock(recording, table, ghz, most_intervals)
     return found
 
@@ -44,11 +47,17 @@ def _sustained_ghz(found: LaunchTime, table: Table) -> float:
     """Without the tensor cores a GPU stays within its power. Little use of them is between the two."""
     recording, power = found.recording, table.power
     active = min(1, _sites_at_work(recording) * math.prod(recording.launch.cluster) / table.usable_sms[0])
-    l2_bytes = sum(each.read + each.written for each in recording.traffic) * _all_to_sample(recording)
+    l2_bytes = sum(each.read * _served(each) + each.written for each in recording.traffic) * _all_to_sample(recording)
     tensor = active * found.timing.products * found.repeats / found.cycles
     l2 = l2_bytes / found.microseconds / 1e6 / table.l2_read_tbps
-    busy_ghz = 1 / (power.base + power.tensor * tensor + power.l2 * l2 + power.dram * found.load("dram"))
+    memory = (power.l2 * l2 + power.dram * found.load("dram")) * table.top_ghz / found.ghz  # for each cycle of an SM
+    busy_ghz = 1 / (power.base + power.tensor * tensor + memory)
     return table.top_ghz - max(0, table.top_ghz - busy_ghz) * min(1, tensor / _LEAST_MEASURED_LOAD)
+
+
+def _served(traffic: Traffic) -> float:
+    """The share of the reads that L2 serves. Two neighbouring SMs that ask for the same bytes get one answer."""
+    return 1 - traffic.common / 2
 
 
 def _clusters(recording: Recording) -> int:
@@ -73,9 +82,8 @@ def _at_clock(recording: Recording, table: Table, ghz: float, intervals: int) ->
     start = (gap_us + launch.has_clusters * table.cluster_launch_us) * ghz * 1000
     timing = recording.replay(
         table.sm.numbers(),
-        _dram_costs(recording, table, ghz),
+        _costs(recording, table, ghz),
         cycles_per_ns=ghz,
-        l2_read_bytes=1000 * table.l2_read_tbps / ghz / sites,
         l2_write_bytes=1000 * table.l2_write_tbps / ghz / sites,
         previous_kernel_ends=start,
         first_start=table.sm.cta_start * (launch.clusters_per_site == 1) if launch.overlaps else start,
@@ -84,7 +92,7 @@ def _at_clock(recording: Recording, table: Table, ghz: float, intervals: int) ->
     return LaunchTime(recording, timing, ghz, start, _waves(recording) / recording.clusters)
 
 
-def _dram_costs(recording: Recording, table: Table, ghz: float) -> list[BufferCost]:
+def _costs(recording: Recording, table: Table, ghz: float) -> list[BufferCost]:
     """Each byte of a buffer comes from DRAM, or goes to it, at most once. L2 serves all further uses."""
     scale, sites = _all_to_sample(recording), _sites_at_work(recording)
     sizes = [
@@ -97,10 +105,11 @@ def _dram_costs(recording: Recording, table: Table, ghz: float) -> list[BufferCo
     )
     read = sum(each.read * share for each, share in zip(recording.traffic, reads, strict=True))
     written = sum(each.written * share for each, share in zip(recording.traffic, writes, strict=True))
-    each_byte, in_a_copy = (sites * ghz / 1000 / tbps for tbps in (table.dram_tbps, table.dram_copy_tbps))
+    rates = (table.dram_tbps, table.dram_copy_tbps, table.l2_read_tbps)
+    each_byte, in_a_copy, from_l2 = (sites * ghz / 1000 / tbps for tbps in rates)
     # L2 writes a line back when it needs the room, so every new line pays its part of that.
     eviction = (each_byte * written + 2 * (in_a_copy - each_byte) * min(read, written)) / max(1, read + written)
     return [
-        BufferCost(missed * (each_byte + eviction), fresh * eviction)
-        for missed, fresh in zip(reads, writes, strict=True)
+        BufferCost(missed * (each_byte + eviction), fresh * eviction, _served(each) * from_l2)
+        for each, missed, fresh in zip(recording.traffic, reads, writes, strict=True)
     ]

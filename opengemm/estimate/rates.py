@@ -54,7 +54,7 @@ class SmRates:
     mma_least: float
     mma_latency: float  # from its last column until a waiting warp goes on
     mma_queue: float  # MMAs that a warp can issue before the first has started
-    beside_mma: float  # more, for a floating-point instruction while a wgmma runs on its scheduler
+    beside_mma: float  # more, for arithmetic on data while a wgmma runs on its scheduler
     mma_delay: float  # and by how much that instruction holds the wgmma up
     cta_interval: float  # between two CTAs' starts on one SM
     dependent_cta_interval: float
@@ -88,8 +88,7 @@ class Table:
     power: Power
     dram_tbps: float
     dram_copy_tbps: float  # with as many writes as reads
-    l2_unshared_tbps: float  # when no two SMs read the same
-    l2_read_tbps: float  # when they share as in a product
+    l2_read_tbps: float  # when no two SMs read the same
     l2_write_tbps: float
     launch_us: float  # from a kernel's end to the start of the next
     dependent_launch_us: float  # the same, to the end of griddepcontrol.wait

@@ -20,14 +20,13 @@ def _read(name: str, basis: str) -> Table:
 
 H200 = _read("h200.json", "The rates are those of microbenchmarks on an H200.")
 
-_L2_GAIN = 16.8 / H200.l2_unshared_tbps  # Chips and Cheese measured so many TB/s, over both dies
+_L2_GAIN = 16.8 / H200.l2_read_tbps  # Chips and Cheese measured so many TB/s, over both dies
 # Each number that is not given here is Hopper's, also those of power.
 B200 = dataclasses.replace(
     H200,
     gpu="B200",
     basis="No B200 has confirmed them: the rates are published figures, and Hopper's or guesses where there are none.",
     usable_sms=(148, 148, *(148 * sms // 132 for sms in H200.usable_sms[2:])),
-    l2_unshared_tbps=_L2_GAIN * H200.l2_unshared_tbps,
     l2_read_tbps=_L2_GAIN * H200.l2_read_tbps,
     l2_write_tbps=_L2_GAIN * H200.l2_write_tbps,
     # SemiAnalysis's microbench-blackwell has TMA's rate from DRAM, and the times of tcgen05.mma.

@@ -25,6 +25,11 @@ __global__ void read_all(float4* data, int period) {
   if (data[(blockIdx.x * blockDim.x + threadIdx.x) % period].x == 1) data[0] = {};
 }
 
+// `neighbours` blocks in a row read the same 16 KiB.
+__global__ void read_in_teams(float4* data, int neighbours) {
+  if (data[blockIdx.x / neighbours % 16 * 1024 + threadIdx.x].x == 1) data[0] = {};
+}
+
 __global__ void wait_for_a_sleeper(float* data, int nanoseconds) {
   if (threadIdx.x >= 32) __nanosleep(nanoseconds);
   __syncthreads();  // the sleeper comes late

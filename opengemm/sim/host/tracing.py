@@ -28,6 +28,7 @@ UNITS = ("tensor", "dram", "l2", "shared", "issue")
 _PLACES = (0, 0.618, 0.999, 0.236, 0.854, 0.472)  # among the SMs
 _FIRST_CTAS = -1
 _ALIKE = 1.02
+_READ_AGAIN = 1.5  # times, on average
 _ENOUGH_INSTRUCTIONS = 5_000_000  # after which no further place is tried
 
 
@@ -38,8 +39,8 @@ class _Sample(ctypes.Structure):
 
 class _Conditions(ctypes.Structure):
     _fields_ = (
-        *fields(c_double, "cycles_per_ns l2_read_bytes l2_write_bytes previous_kernel_ends first_start"),
-        ("buffers", POINTER(c_double * 2)),
+        *fields(c_double, "cycles_per_ns l2_write_bytes previous_kernel_ends first_start"),
+        ("buffers", POINTER(c_double * 3)),
         ("most_intervals", c_int64),
     )
 
@@ -57,6 +58,11 @@ class _Timing(ctypes.Structure):
     )
 
 
+class Place(NamedTuple):
+    among_sms: float  # from 0 to 1
+    is_neighbour: bool = False  # only the cluster that starts beside the first one there
+
+
 class Traffic(NamedTuple):
     """Between the sampled SMs and one buffer, in bytes."""
 
@@ -64,11 +70,13 @@ class Traffic(NamedTuple):
     is_workspace: bool
     read: float
     written: float
+    common: float = 0  # the share of the reads that the neighbouring cluster makes too
 
 
 class BufferCost(NamedTuple):
     read: float  # cycles of the sample's share of DRAM, for each byte
     written: float
+    served: float  # and of L2, for each that is read
 
 
 class Timing(NamedTuple):
@@ -87,19 +95,19 @@ class Recording(Grid):
     """Once it has run, it knows what `clusters` of the launch did."""
 
     def __init__(
-        self, program: Program, launch: Launch, settings: Settings, origins: Origins, l2_bytes: int, place: float
+        self, program: Program, launch: Launch, settings: Settings, origins: Origins, l2_bytes: int, place: Place
     ) -> None:
         super().__init__(program, launch, settings, origins)
-        self.program, self.launch, self._place = program, launch, place
+        self.program, self.launch, self.place = program, launch, place
         self.l2_bytes = l2_bytes
-        self.waits_for_other_sms = place == _FIRST_CTAS
+        self.waits_for_other_sms = place.among_sms == _FIRST_CTAS
 
     @property
     def name(self) -> str:
         return kernel_name(self.program.kernel.name)
 
     def _prepare(self, run: int) -> None:
-        self._recording = interpreter().opengemm_record(run, self._place)
+        self._recording = interpreter().opengemm_record(run, *self.place)
         if not self._recording:
             raise MemoryError("the simulator has run out of memory")
         weakref.finalize(self, interpreter().opengemm_discard, self._recording)
@@ -114,9 +122,20 @@ class Recording(Grid):
             Traffic(one.size, one.poison is not None, *sample.traffic[at]) for at, one in enumerate(memory.buffers)
         ]
 
+    @property
+    def may_share_reads(self) -> bool:
+        clusters = math.prod(self.launch.grid) // math.prod(self.launch.cluster)
+        reads_again = any(each.read * clusters / self.clusters > _READ_AGAIN * each.size for each in self.traffic)
+        return reads_again and clusters > 1 and not self.waits_for_other_sms
+
+    def compare_reads(self, neighbour: "Recording") -> None:
+        shares = (c_double * len(self.traffic))()
+        interpreter().opengemm_compare_reads(self._recording, neighbour._recording, shares)
+        self.traffic = [each._replace(common=share) for each, share in zip(self.traffic, shares, strict=True)]
+
     def replay(self, rates: Sequence[float], costs: Sequence[BufferCost], **conditions: float) -> Timing:
         """`rates` are as timing/rates.h lists them, and there is a cost for each of `traffic`."""
-        buffers = (c_double * 2 * len(costs))(*((c_double * 2)(*cost) for cost in costs))
+        buffers = (c_double * 3 * len(costs))(*((c_double * 3)(*cost) for cost in costs))
         given, timing = _Conditions(**conditions, buffers=buffers), _Timing()
         numbers = (c_double * len(rates))(*rates)
         if problem := interpreter().opengemm_replay(self._recording, numbers, *map(ctypes.byref, (given, timing))):
@@ -165,7 +184,8 @@ class TracingRuntime(Runtime):
         """SMs may get unlike work, so it tries several. If all CTAs start at once, the busiest SM decides the time.
         Otherwise the hardware evens their work out, and the most usual one does."""
 
-        def record(place: float) -> Recording:
+        def record(among_sms: float, is_neighbour: bool = False) -> Recording:
+            place = Place(among_sms, is_neighbour)
             recording = Recording(program, launch, self._settings, self._origins, self._device.l2_bytes, place)
             recording.run(self._memory, parameters, variables, self._began)
             return recording
@@ -183,4 +203,7 @@ class TracingRuntime(Runtime):
             tried = [record(_FIRST_CTAS)]
         counts = [each.instructions / (1 if starts_at_once else each.clusters) for each in tried]
         wanted = max(counts) if starts_at_once else statistics.mean(counts)
-        self.recordings.append(min(zip(counts, tried, strict=True), key=lambda pair: abs(pair[0] - wanted))[1])
+        chosen = min(zip(counts, tried, strict=True), key=lambda pair: abs(pair[0] - wanted))[1]
+        if chosen.may_share_reads:
+            chosen.compare_reads(record(chosen.place.among_sms, is_neighbour=True))
+        self.recordings.append(chosen)

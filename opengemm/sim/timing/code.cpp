@@ -1,6 +1,7 @@
 #include "code.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "decoder.h"
 
@@ -90,7 +91,7 @@ void classify_float_arithmetic(const Op& op, Coded& coded) {
   else if (divides) coded.kind = Kind::kFloatDivision;
   else if (!is_named(op, {"add", "sub", "mul", "fma", "mad"})) coded.kind = Kind::kLogic;
   else coded.kind = op.opcode.ends_with(".f32") ? Kind::kFloat : Kind::kHalf;
-  coded.is_float = coded.kind == Kind::kFloat || coded.kind == Kind::kHalf;
+  coded.contends = coded.kind == Kind::kFloat || coded.kind == Kind::kHalf;
 }
 
 void classify_arithmetic(const Op& op, const Program& program, Coded& coded) {
@@ -210,6 +211,20 @@ void fold(const Program& program, Code& code) {
   }
 }
 
+// Arithmetic on loaded values and sums uses the lanes' registers, as that on floats does. Counters and descriptors,
+// which are the same in all lanes, have registers of their own.
+void mark_arithmetic_on_data(const Program& program, Code& code) {
+  std::vector<bool> is_data(code.slots);
+  for (bool has_spread = true; std::exchange(has_spread, false);)
+    for (size_t pc = 0; pc < code.ops.size(); ++pc) {
+      Coded& coded = code.ops[pc];
+      const bool takes_data = std::ranges::any_of(coded.sources, [&](int slot) { return is_data[slot]; });
+      coded.contends |= takes_data && coded.kind < Kind::kWarpMma;
+      if (!takes_data && coded.kind != Kind::kLoad && coded.kind != Kind::kWarpgroupMma) continue;
+      for (int slot : program.ops[pc].targets) has_spread |= !is_data[slot], is_data[slot] = true;
+    }
+}
+
 }  // namespace
 
 Code::Code(const Program& program) : slots(program.slots.size()) {
@@ -217,6 +232,7 @@ Code::Code(const Program& program) : slots(program.slots.size()) {
   divide_into_blocks(program, *this);
   fold(program, *this);
   for (const Block& block : blocks) free_repeats(program, block, *this);
+  mark_arithmetic_on_data(program, *this);
   for (Coded& coded : ops) {
     std::erase_if(coded.sources, [&](int slot) { return program.slots[slot].kind != Slot::kRegister; });
     std::erase(coded.targets, kSinkSlot);

@@ -55,7 +55,7 @@ struct Coded {
   Queue queue = kCopies;
   bool commits = false;      // a wait that also covers the work that is in no group yet
   bool is_shared = false;    // of a load or a store
-  bool is_float = false;     // arithmetic, which contends with a wgmma
+  bool contends = false;     // with a wgmma, for the registers
   bool is_cached = false;    // in L1
   bool is_constant = false;  // no store can change what it loads
   int count = 1;             // of machine instructions

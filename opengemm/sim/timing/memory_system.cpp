@@ -29,7 +29,7 @@ double MemorySystem::read(double now, const Detail& detail, Mask ctas) {
     const double served = std::max(use_dram(now, missing * cost.read), now + misses * slowest);
     in_l2 = std::max(in_l2, served + misses * (rates_.dram_latency - rates_.l2_latency));
   }
-  double end = std::max(in_l2, l2_reads.book(now, detail.bytes / conditions_.l2_read_bytes));
+  double end = std::max(in_l2, l2_reads.book(now, detail.bytes * cost.served));
   const double rate = count_of(ctas) > 1 ? rates_.sm_multicast_bytes : rates_.sm_read_bytes;
   const double cycles = std::max(detail.bytes / rate, detail.lines * rates_.sm_read_line);
   for (int cta : Each{ctas}) end = std::max(end, ports[cta].in.book(now, cycles));

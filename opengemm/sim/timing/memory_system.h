@@ -7,11 +7,12 @@
 // These two are laid out as in host/tracing.py.
 struct BufferCost {
   double read, written;  // cycles of this share of DRAM, for each byte
+  double served;         // and of L2, for each that is read
 };
 
 struct Conditions {
   double cycles_per_ns;
-  double l2_read_bytes, l2_write_bytes;  // this share's, per cycle
+  double l2_write_bytes;  // this share's, per cycle
   double previous_kernel_ends, first_start;
   const BufferCost* buffers;
   i64 most_intervals;

@@ -122,7 +122,7 @@ bool Replay::step(Player& player, int pc) {
     if (waits || (!turns_.empty() && player.now > turns_.top().first))
       return turns_.emplace(player.now, &player), false;
     Scheduler& scheduler = *player.scheduler;
-    const bool is_beside = op.is_float && player.now - scheduler.stolen < scheduler.wgmmas_end;
+    const bool is_beside = op.contends && player.now - scheduler.stolen < scheduler.wgmmas_end;
     const double cycles = op.count * (1 + is_beside * rates_.beside_mma);
     scheduler.stolen += is_beside * op.count * rates_.mma_delay;
     player.now = scheduler.issue.take(player.now, cycles);

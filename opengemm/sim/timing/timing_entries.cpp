@@ -17,8 +17,8 @@ struct Recording {
 };
 
 // Makes a run that has not begun record a sample of its launch, and do no more than that.
-EXPORTED Recording* opengemm_record(Run* run, double place) try {
-  Recording* recording = new Recording{Trace(run->grid, place)};
+EXPORTED Recording* opengemm_record(Run* run, double place, i64 is_neighbour) try {
+  Recording* recording = new Recording{Trace(run->grid, place, is_neighbour)};
   run->grid.record(recording->trace);
   return recording;
 } catch (...) {
@@ -29,6 +29,11 @@ EXPORTED void opengemm_describe(const Recording* recording, Sample* sample) {
   const Trace& trace = recording->trace;
   *sample = {i64(trace.clusters.size()) + trace.cancelled, i64(trace.instructions), trace.shares_by_atomics,
              trace.traffic.data()};
+}
+
+// `shares` has room for each buffer.
+EXPORTED void opengemm_compare_reads(const Recording* recording, const Recording* neighbour, double* shares) {
+  std::ranges::copy(recording->trace.common_reads(neighbour->trace), shares);
 }
 
 // Gives null, or why it failed. That and the timing's arrays last until the next call.

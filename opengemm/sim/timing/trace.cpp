@@ -20,12 +20,13 @@ u64* distinct(u64* first, u64* end) {
 
 }  // namespace
 
-Trace::Trace(const Grid& grid, double place)
+Trace::Trace(const Grid& grid, double place, bool is_neighbour)
     : code(grid.program),
       launch(grid.launch),
       traffic(grid.memory.buffers.size()),
       buffers_(grid.memory.buffers.data()),
-      place_(place) {
+      place_(place),
+      is_neighbour_(is_neighbour) {
   const i64 shared_bytes = launch.clusters_per_site * (grid.program.static_shared_bytes + launch.shared_bytes);
   l1_.assign(volume(launch.cluster), std::vector<Cached>((kL1AndSharedBytes - shared_bytes) / kSectorBytes));
 }
@@ -40,6 +41,7 @@ std::deque<i64> Trace::sample() const {
     const double place = fmod(place_ + wave * kGoldenRatio, 1);
     chosen.push_back(place_ < 0 ? turn : first + i64(place * std::min(launch.sites, total - first)));
   }
+  if (is_neighbour_) return {(chosen[0] ^ 1) < total ? chosen[0] ^ 1 : chosen[0] - 1};
   return chosen;
 }
 
@@ -52,6 +54,25 @@ void Trace::start_cluster(Cluster& cluster, i64 index) {
     warps[place]->trace = &started.warps[place];
     started.warps[place].cta = (clusters.size() - 1) * cluster.ctas.size() + warps[place]->cta.rank;
   }
+}
+
+std::vector<double> Trace::common_reads(const Trace& neighbour) const {
+  const auto is_read = [](const Detail& detail) { return detail.first_sector != 0; };
+  std::vector<double> all(traffic.size()), common(traffic.size());
+  for (size_t warp = 0; warp < clusters[0].warps.size(); ++warp) {
+    const std::deque<Detail>& theirs = neighbour.clusters[0].warps[warp].details;
+    auto other = theirs.begin();
+    for (const Detail& own : clusters[0].warps[warp].details) {
+      if (!is_read(own)) continue;
+      all[own.buffer] += own.bytes;
+      if ((other = std::find_if(other, theirs.end(), is_read)) == theirs.end()) continue;
+      const bool is_same = own.buffer == other->buffer && own.first_sector == other->first_sector;
+      if (is_same && count_of(own.ctas) < 2) common[own.buffer] += own.bytes;
+      ++other;
+    }
+  }
+  for (size_t buffer = 0; buffer < all.size(); ++buffer) common[buffer] /= std::max(all[buffer], 1.0);
+  return common;
 }
 
 void Trace::start_block(Group& group, int pc) {
@@ -131,7 +152,7 @@ void Trace::cross(const Memory& buffer, u64 offset, u64 bytes, u64 lines) {
   Traffic& total = traffic[detail_->buffer];
   if (op_->kind == Kind::kStore || op_->kind == Kind::kBulkStore) return void(total.written += bytes);
   if (op_->kind == Kind::kPrefetch) return;
-  total.read += bytes;
+  total.read += bytes, detail_->first_sector = 1 + offset / kSectorBytes;
   const auto [first, is_first] =
       first_readers_.try_emplace(scramble(detail_->buffer) + offset / kLineBytes, warp_->trace->cta);
   detail_->is_new |= is_first || !has_arrived(first->second);

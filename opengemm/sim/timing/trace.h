@@ -17,6 +17,7 @@ struct Detail {
   u16 signals = 0;
   u32 passes = 0;            // through the shared memory or L1 of each of those CTAs, of up to 128 bytes each
   u32 bytes = 0, lines = 0;  // that cross between the SM and L2, and the 128-byte lines that they are in
+  u32 first_sector = 0;      // of a read from L2, counted from 1
   u32 amount = 0;            // an MMA's columns for 128 rows, the bytes of an st.async, or nanoseconds of sleep
   int awaited = kNoSignal;
 };
@@ -47,11 +48,15 @@ struct Traffic {
 class Trace {
  public:
   // `place`, from 0 to 1, chooses among the sets of SMs. A negative one takes as many of the first clusters instead.
-  Trace(const Grid& grid, double place);
+  // A neighbour's trace has only the cluster that starts beside that set's first.
+  Trace(const Grid& grid, double place, bool is_neighbour);
   // The clusters of that set, in an order of which any start is a fair sample.
   std::deque<i64> sample() const;
   bool is_long_enough() const;
   void start_cluster(Cluster& cluster, i64 index);
+  // For each buffer, the share of the first cluster's reads that its neighbour makes at the same point of its work.
+  // Those that are multicast do not count: they have been merged already.
+  std::vector<double> common_reads(const Trace& neighbour) const;
 
   // The running instruction is announced, and taken back if it has to be tried again.
   void reach(Group& group, int pc) {
@@ -92,6 +97,7 @@ class Trace {
   const Coded* op_ = nullptr;
   Detail *detail_ = &unused_, unused_;
   const double place_;
+  const bool is_neighbour_;
   std::vector<std::vector<Cached>> l1_;         // of each SM
   std::unordered_map<u64, int> first_readers_;  // by the line at which a read starts
 };

@@ -47,7 +47,7 @@ def rounds_of(problem: GemmProblem, config: BlackwellConfig, sms: int) -> tuple[
 
 
 def cycles_in_bucket(problem: GemmProblem, config: BlackwellConfig, sms: int) -> float:
-    """The mean over the values of M that share this problem's config. Its own M, the bucket's end, is the most usual."""
+    """The mean over the values of M that share a config. The problem's own, the bucket's end, counts twice."""
     start = max((top for top in BUCKETS if top < problem.m), default=0)
     sizes = (problem.m - (problem.m - start) * sixths // 6 for sixths in (0, 0, 1, 3, 5))
     problems = (replace(problem, m=m) for m in sizes)
