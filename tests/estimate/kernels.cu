@@ -57,6 +57,7 @@ void one_chain(float* data, int laps) { multiply<1><<<1, 32>>>(data, laps); }
 void eight_chains(float* data, int laps) { multiply<8><<<1, 32>>>(data, laps); }
 void strided_writes(float*, int stride) { write_shared<<<1, 32>>>(stride); }
 void stream(float4* data, int blocks, int period) { read_all<<<blocks, 256>>>(data, period); }
+void teams(float4* data, int neighbours) { read_in_teams<<<132, 1024>>>(data, neighbours); }
 void sleeper(float* data, int nanoseconds) { wait_for_a_sleeper<<<1, 64>>>(data, nanoseconds); }
 void tickets(int* data, int blocks) { take_tickets<<<blocks, 1>>>(data); }
 }

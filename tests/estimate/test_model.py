@@ -49,6 +49,14 @@ def test_bytes_that_are_read_again_do_not_come_from_dram_again():
     assert launch.load("dram") * launch.microseconds == pytest.approx(size / H200.dram_tbps / 1e6, rel=0.01)
 
 
+@pytest.mark.parametrize(("neighbours", "served"), [(1, 1), (2, 0.5), (4, 0.5)])
+def test_l2_answers_two_neighbours_at_once_but_not_sms_that_lie_apart(neighbours, served):
+    launch = timed("teams", neighbours, data_bytes=2**18)
+    from_l2 = served * 132 * 2**14 / H200.l2_read_tbps / 1e6
+    own_link = 2**14 / H200.sm.sm_read_bytes / H200.top_ghz / 1000
+    assert launch.load("l2") * launch.microseconds == pytest.approx(max(from_l2, own_link), rel=0.01)
+
+
 def test_a_wait_is_put_down_to_its_role_and_its_line():
     launch = timed("sleeper", 20_000)
     waiter, sleeper = roles = roles_of(launch, Listing(SOURCE))
