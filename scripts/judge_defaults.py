@@ -3,6 +3,7 @@
 
 import argparse
 import collections
+import dataclasses
 import statistics
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from opengemm.spec.fields import parse_fields
 from opengemm.spec.gpu import typical_gpu
 
 _ARCH = "sm_100a"
-_LEADING, _KINDS = 3, 7
+_OF_BUCKET, _OF_OWN_SIZE, _KINDS = 7, 2, 5
 FORMATS = {
     "bf16": ("bf16", ""),
     "e4m3": ("e4m3", ""),
@@ -46,9 +47,9 @@ def rivals(call: GemmCall) -> Iterator[Any]:
     """The default comes first. Then the leading candidates of the call's bucket and of its own M, and, since the
     formula may misjudge a whole kind of config, the first of each of the leading kinds."""
     kernel, gpu = GEMM.kernel_for(call.problem), typical_gpu(_ARCH)
-    own = kernel.candidates(call.problem, gpu)
-    yield from kernel.candidates(GEMM.in_buckets(call.problem), gpu)[:_LEADING]
-    yield from own[:_LEADING]
+    own = kernel.candidates(dataclasses.replace(call.problem, m=call.sizes["m"]), gpu)
+    yield from kernel.candidates(call.problem, gpu)[:_OF_BUCKET]
+    yield from own[:_OF_OWN_SIZE]
     kinds: dict[object, Any] = {}
     for config in own:
         cluster = config.cluster_m * config.cluster_n

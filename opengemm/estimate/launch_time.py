@@ -8,7 +8,6 @@ from opengemm.sim.host.tracing import BufferCost, Recording, Timing, Traffic
 
 _CLOCK_TOLERANCE = 0.01
 _MOST_CLOCKS = 4  # that are tried after the top one
-_LEAST_MEASURED_LOAD = 0.6  # of the tensor cores, in the microbenchmarks of power
 _KEPT_SHARE = 0.4  # of L2, that a workspace can take and never reach DRAM: each half of L2 holds its own copy
 
 
@@ -44,15 +43,12 @@ def time_launch(recording: Recording, table: Table, most_intervals: int) -> Laun
 
 
 def _sustained_ghz(found: LaunchTime, table: Table) -> float:
-    """Without the tensor cores a GPU stays within its power. Little use of them is between the two."""
-    recording, power = found.recording, table.power
+    recording, at_top = found.recording, table.top_ghz / found.ghz
     active = min(1, _sites_at_work(recording) * math.prod(recording.launch.cluster) / table.usable_sms[0])
     l2_bytes = sum(each.read * _served(each) + each.written for each in recording.traffic) * _all_to_sample(recording)
     tensor = active * found.timing.products * found.repeats / found.cycles
     l2 = l2_bytes / found.microseconds / 1e6 / table.l2_read_tbps
-    memory = (power.l2 * l2 + power.dram * found.load("dram")) * table.top_ghz / found.ghz  # for each cycle of an SM
-    busy_ghz = 1 / (power.base + power.tensor * tensor + memory)
-    return table.top_ghz - max(0, table.top_ghz - busy_ghz) * min(1, tensor / _LEAST_MEASURED_LOAD)
+    return table.sustained_ghz(tensor, l2 * at_top, found.load("dram") * at_top)
 
 
 def _served(traffic: Traffic) -> float:

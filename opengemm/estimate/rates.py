@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
+_LEAST_MEASURED_LOAD = 0.6  # of the tensor cores, in the microbenchmarks of power
+
 
 class Unit(NamedTuple):
     latency: float
@@ -94,3 +96,9 @@ class Table:
     dependent_launch_us: float  # the same, to the end of griddepcontrol.wait
     cluster_launch_us: float  # more
     sm: SmRates
+
+    def sustained_ghz(self, tensor: float, l2: float, dram: float) -> float:
+        """Under those loads. Without the tensor cores a GPU stays within its power, and little use of them is between
+        the two. The loads of L2 and DRAM are as they would be if the SMs did the same at their top clock."""
+        busy_ghz = 1 / (self.power.base + self.power.tensor * tensor + self.power.l2 * l2 + self.power.dram * dram)
+        return self.top_ghz - max(0, self.top_ghz - busy_ghz) * min(1, tensor / _LEAST_MEASURED_LOAD)

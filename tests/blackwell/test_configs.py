@@ -41,6 +41,9 @@ REFUSALS = [
     ("bf16", "stream_b=true cluster_m=2", "stream_b needs cluster_m=1"),
     ("bf16", "stages=7", "bytes of stages leave too little"),
     ("bf16", "block_n=256 stages=2 split_k=2", "partial sums do not fit"),
+    ("bf16", "widths=0", "widths must be at least 1"),
+    ("bf16", "widths=8", "each a multiple of 16 from 32 up"),
+    ("nvfp4", "widths=3", "each a multiple of 64 from 32 up"),
     ("bf16", "multipliers=2", "has no field 'multipliers'"),
 ]
 
@@ -80,9 +83,9 @@ def test_large_products_get_the_largest_mma(dtype):
 
 @pytest.mark.parametrize("dtype", ["bf16", "e4m3", "nvfp4"])
 @pytest.mark.parametrize("m", [1, 16])
-def test_few_rows_are_swapped_and_split_to_keep_enough_sms_reading(dtype, m):
+def test_few_rows_are_split_to_keep_enough_sms_reading(dtype, m):
     config = favourite(dtype, m, 2112, 7168)
-    assert config.swap_ab
+    assert config.swap_ab or dtype == "nvfp4"  # whose tiles are 64 wide either way
     assert config.split_k > 1
     # By the model's rates, a third of the SMs can draw all that DRAM gives.
     assert B200.sms / 3 <= ctas(config, m, 2112) <= B200.sms
@@ -103,6 +106,14 @@ def test_the_tuner_meets_the_knobs_that_the_model_cannot_rank():
     assert {config.launch_control for config in first} == {False, True}
     assert {config.storers for config in first} == {4, 8}
     assert {config.stream_b for config in KERNEL.candidates(problem_of("bf16", m=16), B200)[:8]} == {False, True}
+
+
+def test_one_config_serves_its_bucket_by_its_widths():
+    assert favourite("bf16", 1536, 4096, 7168).widths > 1
+
+
+def test_with_block_factors_the_sums_of_many_rows_are_not_swapped():
+    assert not favourite("e4m3", 2048, 4096, 4096, scales="block").swap_ab
 
 
 def test_clusters_that_have_several_tiles_take_them_over():

@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import replace
+from typing import NamedTuple
 
 from opengemm.estimate.tables import B200
 from opengemm.ops.gemm import decoding
@@ -9,6 +10,7 @@ from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.sm100 import knobs
 from opengemm.ops.gemm.sm100.knobs import BlackwellConfig
 from opengemm.ops.gemm.tiling import (
+    ATOM_BYTES,
     STEP_BYTES,
     Tiling,
     input_bytes,
@@ -18,23 +20,39 @@ from opengemm.ops.gemm.tiling import (
 )
 from opengemm.spec.problem import BUCKETS
 
-# Cycles, and bytes per cycle. They are the estimator's, or were chosen to rank as it does. No B200 has confirmed any.
+# Cycles, and bytes per cycle. They are the estimator's, or were fitted to rank as it does on the development suite of
+# scripts/judge_defaults.py. No B200 has confirmed any.
 _BUSY_GHZ = 1.6
 _DRAM_BYTES, _L2_BYTES = (1000 * tbps / _BUSY_GHZ for tbps in (B200.dram_tbps, B200.l2_read_tbps))
 _SHARED_BYTES_PER_CYCLE = 128
-_DIRECT_STORE_BYTES = 8
-_PER_PIECE = 100  # of a storer
+_DIRECT_STORE_BYTES = 15
+_STORER_BYTES = 2.3  # of direct stores
+_DIRECT_STORE_DRAG = 0.1  # the share of their time that the next tile loses
+_PER_PIECE = 350  # of a storer
 _REDUCTION_BYTES = 20
-_LOAD_LATENCY = 1500
-_QUEUEING = 2500  # what a busy DRAM adds to that
-_DRAM_BOUND_ROWS = 128
-_EPILOGUE = 200
-_HAND_OVER = 400  # of the only accumulator, from multiplier to storers and back
-_CLUSTER_LAUNCH = 600
-_REDUCTION = 400
-_PER_STEP = 20
-_QUICKEST_STEP = 200  # one thread waits, issues four MMAs and commits
-_DECODE_CYCLES = 0.012  # of an SM, for each instruction that decodes a value
+_LOAD_LATENCY = 1750
+_START = 3400  # from the end of the previous kernel to the first MMA
+_EPILOGUE = 1700  # of each tile, beside its stores
+_HAND_OVER = 750  # of the only accumulator, from multiplier to storers and back
+_CLUSTER_LAUNCH = 150
+_REDUCTION = 200
+_QUICKEST_STEP = 160  # one thread waits, issues four MMAs and commits
+_QUICKEST_SCALED_STEP = 260
+_DECODE_CYCLES = 0.0145  # of an SM, for each instruction that decodes a value
+_DECODE_STALL = 75  # of the tensor cores, in each step
+_SUMMING_STEP = 55  # with block factors: what the storers take for a step, and for each of its sums
+_SUM_CYCLES = 0.019
+_SWAPPED_SUM_CYCLES = 0.069
+_STEP_SHARPNESS = 16
+_DRAM_SHARPNESS = 14
+
+
+class Step(NamedTuple):
+    """One step of K, in one SM."""
+
+    cycles: float
+    products: float  # the cycles that its MMAs take
+    l2_bytes: float
 
 
 def rounds_of(problem: GemmProblem, config: BlackwellConfig, sms: int) -> tuple[int, float]:
@@ -50,11 +68,10 @@ def cycles_in_bucket(problem: GemmProblem, config: BlackwellConfig, sms: int) ->
     """The mean over the values of M that share a config. The problem's own, the bucket's end, counts twice."""
     start = max((top for top in BUCKETS if top < problem.m), default=0)
     sizes = (problem.m - (problem.m - start) * sixths // 6 for sixths in (0, 0, 1, 3, 5))
-    problems = (replace(problem, m=m) for m in sizes)
-    return statistics.geometric_mean(estimated_cycles(each, as_launched(each, config, sms), sms) for each in problems)
+    return statistics.geometric_mean(estimated_cycles(replace(problem, m=m), config, sms) for m in sizes)
 
 
-def as_launched(problem: GemmProblem, config: BlackwellConfig, sms: int) -> BlackwellConfig:
+def _as_launched(problem: GemmProblem, config: BlackwellConfig, sms: int) -> BlackwellConfig:
     """With the width that the launcher would choose."""
     narrowed = (
         replace(config, block_m=width) if config.swap_ab else replace(config, block_n=width)
@@ -64,49 +81,69 @@ def as_launched(problem: GemmProblem, config: BlackwellConfig, sms: int) -> Blac
 
 
 def estimated_cycles(problem: GemmProblem, config: BlackwellConfig, sms: int) -> float:
-    rounds, busy_sms = rounds_of(problem, config, sms)
-    multiply = -(-knobs.k_steps(problem, config.fused_decode) // config.split_k) * _step_cycles(
-        problem, config, busy_sms
-    )
-    store = _store_cycles(problem, config)
-    if knobs.accumulators(problem, config) > 1:
-        tile = max(multiply, store)
-    else:  # four storers hold on to the accumulator until they have stored half of it; eight read it in one go
+    """At the usual clock of a busy GPU. A config that does more work draws more power, and so gets a slower one."""
+    launched = _as_launched(problem, config, sms) if config.widths > 1 else config
+    rounds, busy_sms = rounds_of(problem, launched, sms)
+    steps = -(-knobs.k_steps(problem, config.fused_decode) // config.split_k)
+    step, store = _step(problem, launched, busy_sms), _store_cycles(problem, launched, Tiling.of(config).cols)
+    multiply = steps * step.cycles + (0 if _stores_pieces(problem, config) else _DIRECT_STORE_DRAG * store)
+    if knobs.accumulators(problem, config) == 1:
+        # Four storers hold on to the accumulator until they have stored half of it; eight read it in one go.
         tile = max(multiply + _HAND_OVER + (store / 2 if config.storers == 4 else 0), store)
+    else:
+        tile = multiply + store if problem.has_block_factors else max(multiply, store)
     dram = input_bytes(problem, as_stored=config.fused_decode) / _DRAM_BYTES
-    body = _soft_max(6, (rounds - 1) * tile + multiply, dram)
-    body += decoding.pass_cycles(problem, config.fused_decode, _DRAM_BYTES)
     is_cluster = config.cluster_m * config.cluster_n * config.split_k > 1
-    return is_cluster * _CLUSTER_LAUNCH + _LOAD_LATENCY + body + store
+    cycles = _soft_max(_DRAM_SHARPNESS, (rounds - 1) * tile + multiply, dram)
+    cycles += _START + is_cluster * _CLUSTER_LAUNCH + store
+    steps_a_cycle, at_top = rounds * steps * busy_sms / cycles, B200.top_ghz / _BUSY_GHZ
+    tensor, l2 = steps_a_cycle * step.products / sms, steps_a_cycle * step.l2_bytes / _L2_BYTES
+    ghz = B200.sustained_ghz(tensor, l2 * at_top, dram / cycles * at_top)
+    return cycles * _BUSY_GHZ / ghz + decoding.pass_cycles(problem, config.fused_decode, _DRAM_BYTES)
 
 
-def _step_cycles(problem: GemmProblem, config: BlackwellConfig, busy_sms: float) -> float:
+def _step(problem: GemmProblem, config: BlackwellConfig, busy_sms: float) -> Step:
     fused = config.fused_decode
     entry, values = problem.format if fused else problem.mma_format, knobs.values_in_step(problem, fused)
-    rows, cols, _, _ = Tiling.of(config)
-    scales = knobs.scale_bytes(problem.mma_format, cols)
+    rows, cols, patch_rows, patch_cols = Tiling.of(config)
     real_m, real_n = min(problem.m, config.block_m), min(problem.n, config.block_n)
-    bits_from_l2 = real_m / config.cluster_n * entry.a.bits + real_n / config.cluster_m * entry.b.bits
     real_rows, real_cols = (real_n, real_m) if config.swap_ab else (real_m, real_n)
-    latency = _LOAD_LATENCY + (_QUEUEING if min(problem.m, problem.n) <= _DRAM_BOUND_ROWS else 0)
-    mmas = values // 16 if fused else STEP_BYTES // 32
-    return _soft_max(
-        12,
-        _QUICKEST_STEP,
-        mmas * cols * B200.sm.mma_column + scales / _SHARED_BYTES_PER_CYCLE + _PER_STEP,  # 64 rows take as long as 128
+    x, y = (entry.b, entry.a) if config.swap_ab else (entry.a, entry.b)
+    scales = knobs.scale_bytes(problem.mma_format, cols)
+    x_bytes, y_bytes = real_rows * x.bits * values / 8, real_cols * y.bits * values / 8 / (1 + config.pair)
+    y_sharers = patch_rows // (1 + config.pair)
+    # Neighbouring clusters lie one above the other, and L2 answers both at once unless Y is multicast already.
+    l2_bytes = x_bytes / patch_cols + y_bytes / max(y_sharers, 2) + scales / patch_rows
+    link = _link_cycles(x_bytes, patch_cols) + _link_cycles(y_bytes, y_sharers) + _link_cycles(scales, patch_rows)
+    products = (values // 16 if fused else STEP_BYTES // 32) * cols * B200.sm.mma_column  # 64 rows take as long as 128
+    sums = rows * cols * (_SWAPPED_SUM_CYCLES if config.swap_ab else _SUM_CYCLES)
+    cycles = _soft_max(
+        _STEP_SHARPNESS,
+        _QUICKEST_SCALED_STEP if scales else _QUICKEST_STEP,
+        products + scales / ATOM_BYTES * B200.sm.tensor_copy + fused * _DECODE_STALL,
         fused * rows * values * decoding.instructions_per_value(problem) * _DECODE_CYCLES,
+        problem.has_block_factors * (_SUMMING_STEP + sums),
         knobs.stage_bytes(problem, rows, cols, config.pair, fused) / _SHARED_BYTES_PER_CYCLE,
-        knobs.stage_bytes(problem, real_rows, real_cols, config.pair, fused) / B200.sm.sm_read_bytes,
-        (bits_from_l2 * values / 8 + scales) * busy_sms / _L2_BYTES,
-        latency / (config.stages - 1),
+        link,
+        l2_bytes * busy_sms / _L2_BYTES,
+        _LOAD_LATENCY / (config.stages - 1),
     )
+    return Step(cycles, products * rows / 128, l2_bytes)
 
 
-def _store_cycles(problem: GemmProblem, config: BlackwellConfig) -> float:
+def _link_cycles(size: float, sharers: int) -> float:
+    return size / (B200.sm.sm_multicast_bytes if sharers > 1 else B200.sm.sm_read_bytes)
+
+
+def _stores_pieces(problem: GemmProblem, config: BlackwellConfig) -> bool:
+    return stores_by_tma(problem, config.swap_ab) or bool(problem.traced and not config.swap_ab)
+
+
+def _store_cycles(problem: GemmProblem, config: BlackwellConfig, widest: int) -> float:
     elements = min(problem.m, config.block_m) * min(problem.n, config.block_n) / config.split_k
-    rate: float = _DIRECT_STORE_BYTES
-    if stores_by_tma(problem, config.swap_ab) or (problem.traced and not config.swap_ab):
-        width = piece_bytes(problem, Tiling.of(config).cols)
+    rate = min(_DIRECT_STORE_BYTES, config.storers * _STORER_BYTES)
+    if _stores_pieces(problem, config):
+        width = piece_bytes(problem, widest)
         rate = min(B200.sm.sm_write_bytes, width / B200.sm.sm_write_line, config.storers * 16 * width / _PER_PIECE)
     reduction = _REDUCTION + config.block_m * config.block_n * 4 / _REDUCTION_BYTES if config.split_k > 1 else 0
     return _EPILOGUE + elements * problem.out_element.bits / 8 / rate + reduction

@@ -93,9 +93,7 @@ def _configs(problem: GemmProblem, sms: int) -> Iterator[BlackwellConfig]:
                 multiple = math.lcm(multiple, problem.traced.part_cols)
             if cols % multiple or cols - d_cols >= max(multiple, cols // 2):
                 continue
-            # With one accumulator the tensor cores wait while it is read, and eight storers read it in one go.
-            storers = 8 if entry.scale and cols == 256 and split_k == 1 else 4
-            storers = 8 if problem.has_block_factors and rows == 128 and not swap else storers  # they sum every step
+            storers = _storers(problem, shape, swap, fused)
             block_m, block_n = (cols, rows) if swap else (rows, cols)
             cluster_m, cluster_n = (patch_cols, patch_rows) if swap else (patch_rows, patch_cols)
             stream_b = problem.m <= block_m and not pair and problem.m < problem.n
@@ -105,6 +103,19 @@ def _configs(problem: GemmProblem, sms: int) -> Iterator[BlackwellConfig]:
             # With fixed shares, a collective that holds a few SMs would make their shares wait for a second turn.
             steals = rounds_of(problem, config, sms)[0] >= _ROUNDS_WORTH_STEALING
             yield replace(config, launch_control=steals and not (fused or problem.grouped or problem.gathers))
+
+
+def _storers(problem: GemmProblem, shape: Shape, swap: bool, fused: bool) -> int:
+    """Eight finish a tile sooner than four, but each has fewer registers."""
+    if shape.rows < 128 or shape.split_k > 1 or fused:
+        return 4
+    if problem.has_block_factors:  # they sum every step
+        return 4 if swap else 8
+    if problem.mma_format.scale and shape.cols == 256:  # the tensor cores wait until the accumulator is read
+        return 8
+    has_vectors = "row" in (problem.scale_a, problem.scale_b) or problem.pre_activation
+    may_spill = problem.traced or problem.gathers or (has_vectors and shape.cols > 192)
+    return 4 if may_spill or shape.cols < 64 else 8
 
 
 def most_stages(problem: GemmProblem, shape: Shape, swap: bool, storers: int, fused: bool = False) -> int:
