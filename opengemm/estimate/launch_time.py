@@ -6,8 +6,8 @@ from typing import NamedTuple
 from opengemm.estimate.rates import Table
 from opengemm.sim.host.tracing import BufferCost, Recording, Timing, Traffic
 
-_CLOCK_TOLERANCE = 0.01
-_MOST_CLOCKS = 4  # that are tried after the top one
+_CLOCK_TOLERANCE = 0.002
+_MOST_CLOCKS = 6  # that are tried after the top one
 _KEPT_SHARE = 0.4  # of L2, that a workspace can take and never reach DRAM: each half of L2 holds its own copy
 
 

@@ -8,7 +8,7 @@ from opengemm.cli import main
 from tests.commands import ask
 from tests.released.test_json_fields import pretend_to_have_a_gpu
 
-PRODUCT = "--arch sm_90a --shape 2048 2048 2048 --config block_m=128,block_n=128,stages=6,cluster_m=2,alternate=true"
+PRODUCT = "--arch sm_90a --shape 2048 2048 2048 --config block_m=128,block_n=128,stages=6,cluster_n=2,alternate=true"
 
 
 def result_of(capfd, *words):
