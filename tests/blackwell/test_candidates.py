@@ -5,6 +5,7 @@ takes over an hour of one core.
 """
 
 import collections
+import dataclasses
 import functools
 import itertools
 import os
@@ -49,7 +50,8 @@ def some_configs(problem, draw):
                 for shape in draw.sample(shapes, len(shapes)):
                     config = config_of(problem, shape, swap_ab, storers, deep=True, launch_control=steals)
                     if config_refusal(problem, config) is None:
-                        yield config
+                        narrowing = dataclasses.replace(config, widths=draw.choice((1, 2, 5)))
+                        yield config if config_refusal(problem, narrowing) else narrowing
                         break
 
 
