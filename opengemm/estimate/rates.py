@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import NamedTuple
 
+_LEAST_MEASURED_LOAD = 0.6  # of the tensor cores, in the microbenchmarks of power
+
 
 class Unit(NamedTuple):
     latency: float
@@ -54,7 +56,7 @@ class SmRates:
     mma_least: float
     mma_latency: float  # from its last column until a waiting warp goes on
     mma_queue: float  # MMAs that a warp can issue before the first has started
-    beside_mma: float  # more, for a floating-point instruction while a wgmma runs on its scheduler
+    beside_mma: float  # more, for arithmetic on data while a wgmma runs on its scheduler
     mma_delay: float  # and by how much that instruction holds the wgmma up
     cta_interval: float  # between two CTAs' starts on one SM
     dependent_cta_interval: float
@@ -88,10 +90,15 @@ class Table:
     power: Power
     dram_tbps: float
     dram_copy_tbps: float  # with as many writes as reads
-    l2_unshared_tbps: float  # when no two SMs read the same
-    l2_read_tbps: float  # when they share as in a product
+    l2_read_tbps: float  # when no two SMs read the same
     l2_write_tbps: float
     launch_us: float  # from a kernel's end to the start of the next
     dependent_launch_us: float  # the same, to the end of griddepcontrol.wait
     cluster_launch_us: float  # more
     sm: SmRates
+
+    def sustained_ghz(self, tensor: float, l2: float, dram: float) -> float:
+        """Under those loads. Without the tensor cores a GPU stays within its power, and little use of them is between
+        the two. The loads of L2 and DRAM are as they would be if the SMs did the same at their top clock."""
+        busy_ghz = 1 / (self.power.base + self.power.tensor * tensor + self.power.l2 * l2 + self.power.dram * dram)
+        return self.top_ghz - max(0, self.top_ghz - busy_ghz) * min(1, tensor / _LEAST_MEASURED_LOAD)

@@ -6,20 +6,23 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opengemm.ops.gemm.problem import GemmProblem
-from opengemm.ops.gemm.sm100.cost import estimated_cycles, rounds_of
+from opengemm.ops.gemm.sm100.cost import cycles_in_bucket, estimated_cycles, rounds_of
 from opengemm.ops.gemm.sm100.knobs import (
     BARRIER_BYTES,
     LARGEST_CLUSTER,
     MOST_STAGES,
+    NARROWEST,
     BlackwellConfig,
     col_multiple,
     config_refusal,
     k_steps,
     stage_bytes,
     step_k,
+    width_step,
 )
 from opengemm.ops.gemm.tiling import SHARED_BYTES, STRIP_ROWS, Tiling, piece_bytes, prefetch_steps, stores_by_tma
 
+_RANKED_AGAIN = 24  # of the best at the end of a bucket, for the rest of it
 _VARIED = 4  # how many of the best shapes are also offered with other knobs
 _ROUNDS_WORTH_STEALING = 2
 _PREFETCHED_KIB = 64  # of each SM, which serves an H200 best
@@ -61,6 +64,8 @@ SHAPES = tuple(
 def ranked_configs(problem: GemmProblem, sms: int) -> list[BlackwellConfig]:
     configs = [config for config in _configs(problem, sms) if config_refusal(problem, config) is None]
     configs.sort(key=lambda config: estimated_cycles(problem, config, sms))
+    leading = [_with_widths(problem, config) for config in configs[:_RANKED_AGAIN]]
+    configs[:_RANKED_AGAIN] = sorted(leading, key=lambda config: cycles_in_bucket(problem, config, sms))
     # The model cannot tell what the other knobs are worth, so the tuner meets them early.
     varied = [other for config in configs[:_VARIED] for other in _variants(problem, config)]
     legal = [config for config in varied if config_refusal(problem, config) is None]
@@ -88,9 +93,7 @@ def _configs(problem: GemmProblem, sms: int) -> Iterator[BlackwellConfig]:
                 multiple = math.lcm(multiple, problem.traced.part_cols)
             if cols % multiple or cols - d_cols >= max(multiple, cols // 2):
                 continue
-            # With one accumulator the tensor cores wait while it is read, and eight storers read it in one go.
-            storers = 8 if entry.scale and cols == 256 and split_k == 1 else 4
-            storers = 8 if problem.has_block_factors and rows == 128 and not swap else storers  # they sum every step
+            storers = _storers(problem, shape, swap, fused)
             block_m, block_n = (cols, rows) if swap else (rows, cols)
             cluster_m, cluster_n = (patch_cols, patch_rows) if swap else (patch_rows, patch_cols)
             stream_b = problem.m <= block_m and not pair and problem.m < problem.n
@@ -102,11 +105,32 @@ def _configs(problem: GemmProblem, sms: int) -> Iterator[BlackwellConfig]:
             yield replace(config, launch_control=steals and not (fused or problem.grouped or problem.gathers))
 
 
+def _storers(problem: GemmProblem, shape: Shape, swap: bool, fused: bool) -> int:
+    """Eight finish a tile sooner than four, but each has fewer registers."""
+    if shape.rows < 128 or shape.split_k > 1 or fused:
+        return 4
+    if problem.has_block_factors:  # they sum every step
+        return 4 if swap else 8
+    if problem.mma_format.scale and shape.cols == 256:  # the tensor cores wait until the accumulator is read
+        return 8
+    has_vectors = "row" in (problem.scale_a, problem.scale_b) or problem.pre_activation
+    may_spill = problem.traced or problem.gathers or (has_vectors and shape.cols > 192)
+    return 4 if may_spill or shape.cols < 64 else 8
+
+
 def most_stages(problem: GemmProblem, shape: Shape, swap: bool, storers: int, fused: bool = False) -> int:
     """Leaves each storer two piece buffers."""
     pieces = 2 * storers * STRIP_ROWS * piece_bytes(problem, shape.cols) if stores_by_tma(problem, swap) else 0
     stage = stage_bytes(problem, shape.rows, shape.cols, shape.pair, fused)
     return min(MOST_STAGES, (SHARED_BYTES - BARRIER_BYTES - pieces) // stage)
+
+
+def _with_widths(problem: GemmProblem, config: BlackwellConfig) -> BlackwellConfig:
+    """Down to half of its own. With fewer rows than at the bucket's end, narrower tiles fill the last round."""
+    cols = Tiling.of(config).cols
+    narrowing = replace(config, widths=(cols - max(cols // 2, NARROWEST)) // width_step(problem, config) + 1)
+    gains = config.swap_ab or problem.m > config.block_m * config.cluster_m
+    return narrowing if gains and config_refusal(problem, narrowing) is None else config
 
 
 def _variants(problem: GemmProblem, config: BlackwellConfig) -> Iterator[BlackwellConfig]:
