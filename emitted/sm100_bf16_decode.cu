@@ -1,13 +1,13 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_decode.cu -o libsm100_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0xbc9e7c70 checksum=c7a86ebe
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0xf27e634b checksum=89101d23
 // problem: arch=sm_100a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
-// config: block_m=16 block_n=128 stages=13 swap_ab=true split_k=4 cluster_n=2 pair=true
+// config: block_m=16 block_n=64 stages=22 swap_ab=true split_k=2 stream_b=true
 
 #include "sm100_bf16_decode.cuh"
-#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xbc9e7c70
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xf27e634b
 #error "this file and its header were emitted for different kernels; emit the pair again"
 #endif
 
@@ -37,9 +37,6 @@ namespace {
 // thread of the MMA warp has the tensor cores sum them into an accumulator in tensor memory (TMEM). The epilogue
 // warps copy that to C.
 //
-// Two CTAs form a pair, whose tiles lie one above the other. Each loads its own rows of X and half of Y. The even
-// one is the leader: its MMA warp drives the tensor cores of both, and waits for the loads and epilogues of both.
-//
 //   barrier               arrivals                                                waited on by
 //   stage_full[s]         the producer, plus TMA's bytes                          the MMA warp
 //   stage_empty[s]        a commit by each MMA warp that the producer feeds       the producer
@@ -58,21 +55,21 @@ constexpr int kLargestSize = 1 << 30;  // keeps every coordinate within an int
 using Accumulator = float;
 using Output = uint16_t;  // the bits of a bf16
 
-constexpr int kTileRows = 128;
+constexpr int kTileRows = 64;
 constexpr int kTileCols = 16;
 
-// A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
-constexpr int kPatchRows = 2;  // in tiles
+// A cluster of CTAs computes a patch of adjacent tiles, which here is just one.
+constexpr int kPatchRows = 1;  // in tiles
 constexpr int kPatchCols = 1;
 constexpr int kPatchTiles = kPatchRows * kPatchCols;
-constexpr int kSplitK = 4;  // CTAs that share a tile, each taking a range of K
+constexpr int kSplitK = 2;  // CTAs that share a tile, each taking a range of K
 constexpr int kClusterSize = kPatchTiles * kSplitK;
-constexpr int kBandPatches = 8;  // see Schedule
+constexpr int kBandPatches = 32;  // see Schedule
 
 constexpr int kStepBytes = 128;  // of each row, per stage: the width of the widest swizzle
 constexpr int kStepK = 64;  // the values that they hold
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
-constexpr int kStages = 13;
+constexpr int kStages = 22;
 
 #define RETURN_IF_FAILED(call)                                                   \
   do {                                                                           \
@@ -300,7 +297,7 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
 }
 
 __device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%3, %4}], [%2];"
                ::"r"(shared_address(to)), "l"(&map), "r"(arrived),
                  "r"(at.col), "r"(at.row)
@@ -316,7 +313,7 @@ __device__ __forceinline__ uint64_t l2_policy(bool is_read_once) {
 }
 
 __device__ __forceinline__ void tma_stream(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2.L2::cache_hint"
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
                " [%0], [%1, {%4, %5}], [%2], %3;"
                ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "l"(l2_policy(true)),
                  "r"(at.col), "r"(at.row)
@@ -327,7 +324,7 @@ __device__ __forceinline__ void tma_stream(void* to, const CUtensorMap& map, Cor
 __device__ __forceinline__ void tma_multicast(void* to, const CUtensorMap& map, Corner at, uint32_t arrived,
                                               uint16_t ranks) {
   asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               ".cta_group::2 [%0], [%1, {%4, %5}], [%2], %3;"
+               " [%0], [%1, {%4, %5}], [%2], %3;"
                ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "h"(ranks),
                  "r"(at.col), "r"(at.row)
                : "memory");
@@ -428,14 +425,14 @@ constexpr int kTmemCols = 512;
 
 // A whole warp calls these two. The CTA has the SM to itself, so it takes every column.
 __device__ __forceinline__ void allocate_tmem(uint32_t& address) {
-  asm volatile("tcgen05.alloc.cta_group::2.sync.aligned.shared::cta.b32 [%0], %1;"
+  asm volatile("tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%0], %1;"
                ::"r"(shared_address(&address)), "n"(kTmemCols)
                : "memory");
-  asm volatile("tcgen05.relinquish_alloc_permit.cta_group::2.sync.aligned;");
+  asm volatile("tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;");
 }
 
 __device__ __forceinline__ void free_tmem(uint32_t address) {
-  asm volatile("tcgen05.dealloc.cta_group::2.sync.aligned.b32 %0, %1;" ::"r"(address), "n"(kTmemCols) : "memory");
+  asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;" ::"r"(address), "n"(kTmemCols) : "memory");
 }
 
 // A barrier orders tcgen05 operations of two threads only if these fences stand on its two sides.
@@ -477,6 +474,9 @@ constexpr uint32_t describe_mma(int rows, int cols, uint32_t x_type, uint32_t y_
   return x_type << 7 | y_type << 10 | x_is_transposed << 15 | y_is_transposed << 16 | cols / 8 << 17 | rows / 16 << 24;
 }
 
+// An MMA's last argument is its columns, if they are known only at run time. Its descriptor then has none.
+__device__ __forceinline__ uint32_t describe_cols(uint32_t cols) { return cols / 8 << 17; }
+
 // Fields of a shared-memory descriptor count in units of 16 bytes.
 constexpr uint64_t kDescriptorVersion = uint64_t{1} << 46;
 
@@ -491,30 +491,31 @@ __device__ __forceinline__ uint64_t describe(const void* rows) {
 
 // d = x * y^T, plus d if `accumulate`.
 template <uint32_t kInstruction>
-__device__ __forceinline__ void mma(uint32_t d, uint64_t x, uint64_t y, bool accumulate) {
+__device__ __forceinline__ void mma(uint32_t d, uint64_t x, uint64_t y, bool accumulate, int cols = 0) {
   constexpr uint32_t kTypeD = 1;  // f32
+  const uint32_t instruction = kInstruction | kTypeD << 4 | describe_cols(cols);
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %4, 0; tcgen05.mma.cta_group::2.kind::f16 [%0], %1, %2, %3, p; }"
-      ::"r"(d), "l"(x), "l"(y), "r"(kInstruction | kTypeD << 4), "r"(static_cast<uint32_t>(accumulate))
+      "{ .reg .pred p; setp.ne.u32 p, %4, 0; tcgen05.mma.cta_group::1.kind::f16 [%0], %1, %2, %3, p; }"
+      ::"r"(d), "l"(x), "l"(y), "r"(instruction), "r"(static_cast<uint32_t>(accumulate))
       : "memory");
 }
 
 // Arrives on `barrier` once all that this thread has issued so far is done.
 __device__ __forceinline__ void commit(Barrier& barrier) {
-  asm volatile("tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(barrier.address())
+  asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(barrier.address())
                : "memory");
 }
 
 // The same, in each CTA whose rank's bit is set.
 __device__ __forceinline__ void commit(Barrier& barrier, uint16_t ranks) {
-  asm volatile("tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;"
+  asm volatile("tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;"
                ::"r"(barrier.address()), "h"(ranks)
                : "memory");
 }
 
 // ---- Accumulators and warps ----
 
-constexpr int kMmaCtas = 2;  // CTAs whose tensor cores work on one MMA
+constexpr int kMmaCtas = 1;  // CTAs whose tensor cores work on one MMA
 constexpr int kStepMmas = kStepBytes / 32;
 constexpr int kMmaK = kStepK / kStepMmas;
 constexpr int kAccumulators = 1;
@@ -679,7 +680,7 @@ constexpr int kBitsX = 16, kBitsY = 16;
 //   kIsReadOnce      L2 may evict it first
 struct X {
   static constexpr int kRows = kTileRows, kSharers = kPatchCols;
-  static constexpr bool kIsTransposed = false, kHasEdge = true, kIsStack = false, kIsReadOnce = false;
+  static constexpr bool kIsTransposed = false, kHasEdge = true, kIsStack = false, kIsReadOnce = true;
 };
 
 struct Y {
@@ -727,25 +728,26 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
 // would not wait for this producer, and could run a lap ahead of it.
 template <typename Operand>
 struct Boxes {
-  static constexpr int kRows = kBoxRows<Operand>;
   int rows;  // of the operand
+  int box_rows = kBoxRows<Operand>;
 
-  __host__ __device__ int edge_rows() const { return (rows - 1) % kRows + 1; }
-  __device__ bool is_whole(int first_row) const { return !Operand::kHasEdge || first_row + kRows <= rows; }
+  __host__ __device__ int edge_rows() const { return (rows - 1) % box_rows + 1; }
+  __device__ bool is_whole(int first_row) const { return !Operand::kHasEdge || first_row + box_rows <= rows; }
 
   // The rows that a step brings to the stages of an MMA's CTAs, from `first_row` on.
   __device__ int rows_loaded(int first_row) const {
     constexpr int kCount = kMmaCtas * Operand::kSharers;
     if constexpr (!Operand::kHasEdge) return kMmaCtas * Operand::kRows;
-    const int whole = min(max(rows - first_row, 0) / kRows, kCount);
-    return whole * kRows + (kCount - whole) * edge_rows();
+    const int whole = min(max(rows - first_row, 0) / box_rows, kCount);
+    return whole * box_rows + (kCount - whole) * edge_rows();
   }
 };
 
 template <typename Operand>
-cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDataType type, Matrix matrix) {
-  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, kBoxRows<Operand>, kBoxCols, kStepBytes));
-  const int edge_rows = Boxes<Operand>{static_cast<int>(matrix.rows)}.edge_rows();
+cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDataType type, Matrix matrix,
+                           int box_rows = kBoxRows<Operand>) {
+  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, box_rows, kBoxCols, kStepBytes));
+  const int edge_rows = Boxes<Operand>{static_cast<int>(matrix.rows), box_rows}.edge_rows();
   return Operand::kHasEdge ? encode_tensor_map(edge, type, matrix, edge_rows, kBoxCols, kStepBytes) : cudaSuccess;
 }
 
@@ -759,13 +761,12 @@ cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
 
 __device__ __forceinline__ void load_tile(const Arguments& arguments, const Work& work, Shared& shared, Tile tile,
                                           Ring<kStages>& ring) {
-  const int x_slice = work.col * kBoxRows<X>;
-  const int half = work.row % 2;  // of Y
-  const int y_slice = work.row / 2 * kBoxRows<Y>, y_first = tile.col + half * Y::kRows;
-  const uint16_t y_sharers = work.same_col & (0x5555 << half);  // every other bit
   const Boxes<X> x_boxes = {arguments.schedule.rows};
-  const CUtensorMap& x = x_boxes.is_whole(tile.row + x_slice) ? arguments.x : arguments.x_edge;
   const Boxes<Y> y_boxes = {arguments.schedule.cols};
+  const int x_slice = work.col * x_boxes.box_rows;
+  const int y_slice = work.row * y_boxes.box_rows, y_first = tile.col;
+  const uint16_t y_sharers = work.same_col;
+  const CUtensorMap& x = x_boxes.is_whole(tile.row + x_slice) ? arguments.x : arguments.x_edge;
   const CUtensorMap& y = y_boxes.is_whole(y_first + y_slice) ? arguments.y : arguments.y_edge;
 
   // All that a step's MMAs wait for, whichever CTA loads it.
@@ -778,8 +779,8 @@ __device__ __forceinline__ void load_tile(const Arguments& arguments, const Work
     Stage& stage = shared.stages[ring.slot];
     Barrier& full = shared.stage_full[ring.slot];
     shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
-    if (half == 0) full.arrive_expecting(bytes);
-    const uint32_t arrived = address_in_cta(&full, work.rank & ~1);  // the leader's
+    full.arrive_expecting(bytes);
+    const uint32_t arrived = full.address();
     load_slice<X>(stage.x, x, tile.row, x_slice, depth_of(tile, step), arrived, work.same_row);
     load_slice<Y>(stage.y, y, y_first, y_slice, depth_of(tile, step), arrived, y_sharers);
   }
@@ -807,9 +808,6 @@ template <typename Operand>
 constexpr int kMmaStride = Operand::kIsTransposed ? kMmaK * kStepBytes : 32;
 
 __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
-  // The CTAs that load into our stages, and those whose accumulators we fill.
-  const uint16_t producers = work.same_col | work.same_row | work.same_row << 1;
-  const uint16_t owners = ((1 << kMmaCtas) - 1) << work.rank;
   const uint32_t tmem = shared.tmem;
   Ring<kStages> ring;
   Ring<kAccumulators> accumulator;
@@ -829,9 +827,9 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
         const uint64_t x_part = x + i * kMmaStride<X> / 16, y_part = y + i * kMmaStride<Y> / 16;
         mma<kInstruction>(d, x_part, y_part, accumulate);
       }
-      commit(shared.stage_empty[ring.slot], producers);
+      commit(shared.stage_empty[ring.slot]);
     }
-    commit(shared.accumulator_full[accumulator.slot], owners);
+    commit(shared.accumulator_full[accumulator.slot]);
     accumulator.advance();
   };
 

@@ -1,10 +1,10 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_decode.cu -o libsm100_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0xbc9e7c70 checksum=fcb113cf
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0xf27e634b checksum=530c11d9
 // problem: arch=sm_100a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
-// config: block_m=16 block_n=128 stages=13 swap_ab=true split_k=4 cluster_n=2 pair=true
+// config: block_m=16 block_n=64 stages=22 swap_ab=true split_k=2 stream_b=true
 //
 // a    [m, 14336] bf16; rows contiguous and 16-byte aligned
 // b    [4096, 14336] bf16; rows contiguous and 16-byte aligned
@@ -16,7 +16,7 @@
 // which it was not built.
 
 #undef OPENGEMM_PAIR
-#define OPENGEMM_PAIR 0xbc9e7c70  // the .cu checks that this is its own header
+#define OPENGEMM_PAIR 0xf27e634b  // the .cu checks that this is its own header
 
 #ifndef OPENGEMM_MM_BF16_16_4096_14336_CUH
 #define OPENGEMM_MM_BF16_16_4096_14336_CUH

@@ -1,13 +1,13 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, bf16 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_large.cu -o libsm100_bf16_large.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0x8e629465 checksum=98c55362
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0x6be2d044 checksum=f96d9bdd
 // problem: arch=sm_100a dtype=bf16 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
-// config: block_m=128 block_n=240 stages=7 cluster_m=2 pair=true launch_control=true
+// config: block_m=128 block_n=256 stages=6 cluster_m=2 pair=true storers=8 launch_control=true widths=9
 
 #include "sm100_bf16_large.cuh"
-#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x8e629465
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x6be2d044
 #error "this file and its header were emitted for different kernels; emit the pair again"
 #endif
 
@@ -61,7 +61,7 @@ using Accumulator = float;
 using Output = float;
 
 constexpr int kTileRows = 128;
-constexpr int kTileCols = 240;
+constexpr int kTileCols = 256;
 
 // A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
 constexpr int kPatchRows = 2;  // in tiles
@@ -74,7 +74,7 @@ constexpr int kBandPatches = 8;  // see Schedule
 constexpr int kStepBytes = 128;  // of each row, per stage: the width of the widest swizzle
 constexpr int kStepK = 64;  // the values that they hold
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
-constexpr int kStages = 7;
+constexpr int kStages = 6;
 
 #define RETURN_IF_FAILED(call)                                                   \
   do {                                                                           \
@@ -131,6 +131,23 @@ struct Launch {
     return cudaLaunchKernelEx(&settings, kernel, parameters...);
   }
 };
+
+// How many clusters of this launch the current device runs at once. The query is slow, hence the memo.
+template <auto kKernel>
+cudaError_t resident_clusters(Launch launch, int* clusters) {
+  constexpr int kRememberedDevices = 64;
+  thread_local int remembered[kRememberedDevices];
+  int device;
+  RETURN_IF_FAILED(cudaGetDevice(&device));
+  *clusters = device < kRememberedDevices ? remembered[device] : 0;
+  if (*clusters > 0) return cudaSuccess;
+  launch.cluster_size = max(launch.cluster_size, 1);  // the query needs one
+  cudaLaunchAttribute attributes[2] = {};
+  const cudaLaunchConfig_t config = launch.config(attributes);
+  RETURN_IF_FAILED(cudaOccupancyMaxActiveClusters(clusters, kKernel, &config));
+  if (device < kRememberedDevices) remembered[device] = *clusters;
+  return *clusters > 0 ? cudaSuccess : cudaErrorLaunchOutOfResources;
+}
 
 // ---- Dynamic shared memory ----
 
@@ -318,10 +335,10 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
 }
 
 __device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"
-               " [%0], [%1, {%3, %4}], [%2];"
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"
+               " [%0], [%1, {%3, %4, %5}], [%2];"
                ::"r"(shared_address(to)), "l"(&map), "r"(arrived),
-                 "r"(at.col), "r"(at.row)
+                 "r"(at.col), "r"(at.row), "r"(at.matrix)
                : "memory");
 }
 
@@ -334,32 +351,32 @@ __device__ __forceinline__ uint64_t l2_policy(bool is_read_once) {
 }
 
 __device__ __forceinline__ void tma_stream(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2.L2::cache_hint"
-               " [%0], [%1, {%4, %5}], [%2], %3;"
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2.L2::cache_hint"
+               " [%0], [%1, {%4, %5, %6}], [%2], %3;"
                ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "l"(l2_policy(true)),
-                 "r"(at.col), "r"(at.row)
+                 "r"(at.col), "r"(at.row), "r"(at.matrix)
                : "memory");
 }
 
 // Reads the box once, and delivers it and its credit to each CTA whose rank's bit is set.
 __device__ __forceinline__ void tma_multicast(void* to, const CUtensorMap& map, Corner at, uint32_t arrived,
                                               uint16_t ranks) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               ".cta_group::2 [%0], [%1, {%4, %5}], [%2], %3;"
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               ".cta_group::2 [%0], [%1, {%4, %5, %6}], [%2], %3;"
                ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "h"(ranks),
-                 "r"(at.col), "r"(at.row)
+                 "r"(at.col), "r"(at.row), "r"(at.matrix)
                : "memory");
 }
 
 // Has L2 fetch a box.
 __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner at, uint64_t policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%2, %3}], %1;"
-               ::"l"(&map), "l"(policy), "r"(at.col), "r"(at.row));
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%2, %3, %4}], %1;"
+               ::"l"(&map), "l"(policy), "r"(at.col), "r"(at.row), "r"(at.matrix));
 }
 
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner at, const void* from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
-               ::"l"(&map), "r"(shared_address(from)), "r"(at.col), "r"(at.row)
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
+               ::"l"(&map), "r"(shared_address(from)), "r"(at.col), "r"(at.row), "r"(at.matrix)
                : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
@@ -401,16 +418,16 @@ inline int64_t span_of(Matrix matrix, CUtensorMapDataType type) {
 // Describes `matrix` to TMA. In shared memory a box's rows are `swizzle_bytes` wide, with their 16-byte chunks
 // permuted so that a column spreads over all banks.
 cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix matrix, uint32_t box_rows,
-                              uint32_t box_cols, int swizzle_bytes) {
+                              uint32_t box_cols, int swizzle_bytes, uint32_t box_matrices = 1) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   if (encode == nullptr) return cudaErrorInsufficientDriver;
 
-  constexpr int kRank = 2;
+  constexpr int kRank = 3;
   using Size = cuuint64_t;
   const Size extent[] = {Size(matrix.cols), Size(matrix.rows), Size(matrix.count), Size(matrix.batches)};
   const Size stride[] = {Size(matrix.row_bytes), Size(matrix.count > 1 ? matrix.matrix_bytes : 32),
                          Size(matrix.batches > 1 ? matrix.batch_bytes : 32)};
-  const cuuint32_t box[] = {box_cols, box_rows, 1, 1}, every_element[] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {box_cols, box_rows, box_matrices, 1}, every_element[] = {1, 1, 1, 1};
   const CUtensorMapSwizzle swizzle = swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
@@ -468,16 +485,17 @@ __device__ __forceinline__ void tmem_fence_after_sync() {
 // The whole warp reads 16 lanes, from `address` on, as a strip.
 template <int kRegisters>
 __device__ __forceinline__ void load_strip(float (&strip)[kRegisters], uint32_t address) {
-  constexpr int kLoadCols = 16;
+  constexpr int kLoadCols = 32;
   static_assert(2 * kRegisters % kLoadCols == 0);
   __syncwarp();
 #pragma unroll
   for (int col = 0; col < 2 * kRegisters; col += kLoadCols) {
     auto* const d = &strip[col / 2];
     asm volatile(
-        "tcgen05.ld.sync.aligned.16x256b.x2.b32"
-        " {%0, %1, %2, %3, %4, %5, %6, %7}, [%8];"
-        : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3]), "=f"(d[4]), "=f"(d[5]), "=f"(d[6]), "=f"(d[7])
+        "tcgen05.ld.sync.aligned.16x256b.x4.b32"
+        " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, [%16];"
+        : "=f"(d[0]), "=f"(d[1]), "=f"(d[2]), "=f"(d[3]), "=f"(d[4]), "=f"(d[5]), "=f"(d[6]), "=f"(d[7]),
+          "=f"(d[8]), "=f"(d[9]), "=f"(d[10]), "=f"(d[11]), "=f"(d[12]), "=f"(d[13]), "=f"(d[14]), "=f"(d[15])
         : "r"(address + col)
         : "memory");
   }
@@ -495,6 +513,9 @@ constexpr uint32_t describe_mma(int rows, int cols, uint32_t x_type, uint32_t y_
   return x_type << 7 | y_type << 10 | x_is_transposed << 15 | y_is_transposed << 16 | cols / 8 << 17 | rows / 16 << 24;
 }
 
+// An MMA's last argument is its columns, if they are known only at run time. Its descriptor then has none.
+__device__ __forceinline__ uint32_t describe_cols(uint32_t cols) { return cols / 8 << 17; }
+
 // Fields of a shared-memory descriptor count in units of 16 bytes.
 constexpr uint64_t kDescriptorVersion = uint64_t{1} << 46;
 
@@ -509,11 +530,12 @@ __device__ __forceinline__ uint64_t describe(const void* rows) {
 
 // d = x * y^T, plus d if `accumulate`.
 template <uint32_t kInstruction>
-__device__ __forceinline__ void mma(uint32_t d, uint64_t x, uint64_t y, bool accumulate) {
+__device__ __forceinline__ void mma(uint32_t d, uint64_t x, uint64_t y, bool accumulate, int cols = 0) {
   constexpr uint32_t kTypeD = 1;  // f32
+  const uint32_t instruction = kInstruction | kTypeD << 4 | describe_cols(cols);
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %4, 0; tcgen05.mma.cta_group::2.kind::f16 [%0], %1, %2, %3, p; }"
-      ::"r"(d), "l"(x), "l"(y), "r"(kInstruction | kTypeD << 4), "r"(static_cast<uint32_t>(accumulate))
+      ::"r"(d), "l"(x), "l"(y), "r"(instruction), "r"(static_cast<uint32_t>(accumulate))
       : "memory");
 }
 
@@ -540,13 +562,35 @@ constexpr int kAccumulatorCols = ceil_div(kTileCols, 32) * 32;
 static_assert(kAccumulators * kAccumulatorCols <= kTmemCols, "the accumulators do not fit in TMEM");
 
 // Warps, in this order.
-constexpr int kEpilogueWarps = 4;
+constexpr int kEpilogueWarps = 8;
 constexpr int kProducerWarp = kEpilogueWarps;
 constexpr int kMmaWarp = kProducerWarp + 1;
 constexpr int kThreads = 32 * (kMmaWarp + 1);
 
 constexpr int kStripRegisters = kStripRows * kTileCols / 32;
 using Strip = Accumulator[kStripRegisters];
+
+// ---- Widths ----
+//
+// One config serves many values of M. So that the last round of tiles is nearly full for each, the launcher chooses
+// how many of a tile's columns are used. That changes the order of no sum.
+
+constexpr int kWidthStep = 16;
+constexpr int kNarrowest = kTileCols - 8 * kWidthStep;
+constexpr int kOverheadCols = 32;  // what a tile costs beside its MMAs, in columns that take as long
+
+// The width with which `resident` clusters finish first.
+inline int best_width(int rows, int cols, int resident) {
+  const auto time = [&](int width) {
+    const int patches = ceil_div(rows, kTileRows * kPatchRows) * ceil_div(cols, width * kPatchCols);
+    return int64_t{ceil_div(patches, resident)} * (width + kOverheadCols);
+  };
+  int best = kTileCols;
+  for (int width = kTileCols - kWidthStep; width >= kNarrowest; width -= kWidthStep) {
+    if (time(width) < time(best)) best = width;
+  }
+  return best;
+}
 
 // ---- Tile order ----
 
@@ -577,9 +621,10 @@ __device__ __forceinline__ Steps share_of(int steps, int split) {
 // They go down each column of a band of kBandPatches rows, and each band runs back the way the last one came.
 struct Schedule {
   int rows, cols;  // of D
+  int width = kTileCols;  // of a tile
 
   __host__ __device__ int down() const { return ceil_div(rows, kTileRows * kPatchRows); }
-  __host__ __device__ int across() const { return ceil_div(cols, kTileCols * kPatchCols); }
+  __host__ __device__ int across() const { return ceil_div(cols, width * kPatchCols); }
   __host__ __device__ int patches() const { return down() * across(); }
 
   // `place` numbers the tiles of a patch, row by row.
@@ -591,7 +636,7 @@ struct Schedule {
     const int col = band % 2 == 0 ? in_band / height : across() - 1 - in_band / height;
     Tile tile;
     tile.row = (row * kPatchRows + place / kPatchCols) * kTileRows;
-    tile.col = (col * kPatchCols + place % kPatchCols) * kTileCols;
+    tile.col = (col * kPatchCols + place % kPatchCols) * width;
     return tile;
   }
 };
@@ -602,6 +647,7 @@ struct Schedule {
 struct Arguments {
   CUtensorMap x, y, x_edge, y_edge;
   CUtensorMap d;
+  CUtensorMap d_by_tiles;  // a matrix for each whole tile's columns, so that TMA stops where the tile does
   Schedule schedule;
 };
 
@@ -617,7 +663,7 @@ __device__ __forceinline__ void write_pair(void* place, Result first, Result sec
 
 // Each warp sends its rows out in pieces, through a ring of buffers of its own. So warps never wait for each other,
 // and the last pieces of a tile are still on their way while the next tile is multiplied.
-constexpr int kPieceBytes = 64;  // per row
+constexpr int kPieceBytes = 128;  // per row
 constexpr int kPieceCols = kPieceBytes / sizeof(Output);
 constexpr int kPieceBuffers = 2;  // as many as fit beside the stages
 static_assert(kTileCols % kPieceCols == 0, "a tile is a whole number of pieces wide");
@@ -658,15 +704,20 @@ struct PieceWriter {
 __device__ __forceinline__ void store_strip(const Strip& d, const Arguments& arguments, PieceWriter& writer,
                                             const Tile& strip, int lane) {
   constexpr int kPieceRegisters = kPieceCols / 2;
+  const int width = arguments.schedule.width;
+  const bool is_whole = strip.col + width <= arguments.schedule.cols;
+  const CUtensorMap& map = is_whole ? arguments.d_by_tiles : arguments.d;
+  const Corner at = {strip.row, is_whole ? 0 : strip.col, is_whole ? strip.col / width : 0};
 #pragma unroll
   for (int first = 0; first < kStripRegisters; first += kPieceRegisters) {
+    if (2 * first >= kNarrowest && 2 * first >= width) break;
     const Accumulator* const values = &d[first];
     Piece& piece = writer.begin(lane);
 #pragma unroll
     for (int i = 0; i < kPieceRegisters; i += 2) {
       write_pair(piece.at(row_of(i, lane), col_of(i, lane)), values[i], values[i + 1]);
     }
-    writer.send(lane, arguments.d, {strip.row, strip.col + 2 * first});
+    writer.send(lane, map, {at.row, at.col + 2 * first, at.matrix});
   }
 }
 
@@ -819,45 +870,48 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
 // would not wait for this producer, and could run a lap ahead of it.
 template <typename Operand>
 struct Boxes {
-  static constexpr int kRows = kBoxRows<Operand>;
   int rows;  // of the operand
+  int box_rows = kBoxRows<Operand>;
 
-  __host__ __device__ int edge_rows() const { return (rows - 1) % kRows + 1; }
-  __device__ bool is_whole(int first_row) const { return !Operand::kHasEdge || first_row + kRows <= rows; }
+  __host__ __device__ int edge_rows() const { return (rows - 1) % box_rows + 1; }
+  __device__ bool is_whole(int first_row) const { return !Operand::kHasEdge || first_row + box_rows <= rows; }
 
   // The rows that a step brings to the stages of an MMA's CTAs, from `first_row` on.
   __device__ int rows_loaded(int first_row) const {
     constexpr int kCount = kMmaCtas * Operand::kSharers;
     if constexpr (!Operand::kHasEdge) return kMmaCtas * Operand::kRows;
-    const int whole = min(max(rows - first_row, 0) / kRows, kCount);
-    return whole * kRows + (kCount - whole) * edge_rows();
+    const int whole = min(max(rows - first_row, 0) / box_rows, kCount);
+    return whole * box_rows + (kCount - whole) * edge_rows();
   }
 };
 
 template <typename Operand>
-cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDataType type, Matrix matrix) {
-  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, kBoxRows<Operand>, kBoxCols, kStepBytes));
-  const int edge_rows = Boxes<Operand>{static_cast<int>(matrix.rows)}.edge_rows();
+cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDataType type, Matrix matrix,
+                           int box_rows = kBoxRows<Operand>) {
+  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, box_rows, kBoxCols, kStepBytes));
+  const int edge_rows = Boxes<Operand>{static_cast<int>(matrix.rows), box_rows}.edge_rows();
   return Operand::kHasEdge ? encode_tensor_map(edge, type, matrix, edge_rows, kBoxCols, kStepBytes) : cudaSuccess;
 }
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
+  const int y_box_rows = arguments->schedule.width / kPatchRows;
   constexpr CUtensorMapDataType kMapX = CU_TENSOR_MAP_DATA_TYPE_UINT16;
   RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, kMapX, x));
   constexpr CUtensorMapDataType kMapY = CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, kMapY, y));
+  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, kMapY, y, y_box_rows));
   return cudaSuccess;
 }
 
 __device__ __forceinline__ void load_tile(const Arguments& arguments, const Work& work, Shared& shared, Tile tile,
                                           Ring<kStages>& ring) {
-  const int x_slice = work.col * kBoxRows<X>;
-  const int half = work.row % 2;  // of Y
-  const int y_slice = work.row / 2 * kBoxRows<Y>, y_first = tile.col + half * Y::kRows;
-  const uint16_t y_sharers = work.same_col & (0x5555 << half);  // every other bit
   const Boxes<X> x_boxes = {arguments.schedule.rows};
+  const Boxes<Y> y_boxes = {arguments.schedule.cols, arguments.schedule.width / kPatchRows};
+  const int x_slice = work.col * x_boxes.box_rows;
+  const int half = work.row % 2;  // of Y
+  const int y_slice = work.row / 2 * y_boxes.box_rows;
+  const int y_first = tile.col + half * (arguments.schedule.width / 2);
+  const uint16_t y_sharers = work.same_col & (0x5555 << half);  // every other bit
   const CUtensorMap& x = x_boxes.is_whole(tile.row + x_slice) ? arguments.x : arguments.x_edge;
-  const Boxes<Y> y_boxes = {arguments.schedule.cols};
   const CUtensorMap& y = y_boxes.is_whole(y_first + y_slice) ? arguments.y : arguments.y_edge;
 
   // All that a step's MMAs wait for, whichever CTA loads it.
@@ -894,7 +948,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
 constexpr uint32_t kTypeX = 1;  // bf16
 constexpr uint32_t kTypeY = 1;  // bf16
 constexpr uint32_t kInstruction =
-    describe_mma(kMmaCtas * kTileRows, kTileCols, kTypeX, kTypeY, X::kIsTransposed, Y::kIsTransposed);
+    describe_mma(kMmaCtas * kTileRows, 0, kTypeX, kTypeY, X::kIsTransposed, Y::kIsTransposed);
 constexpr int kLastStepMmas = ceil_div(kK - (kSteps - 1) * kStepK, kMmaK);  // the rest would multiply only padding
 
 // From one MMA's part of a stage to the next one's. In a transposed operand each value of K has a row.
@@ -906,6 +960,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   const uint16_t producers = work.same_col | work.same_row | work.same_row << 1;
   const uint16_t owners = ((1 << kMmaCtas) - 1) << work.rank;
   const uint32_t tmem = shared.tmem;
+  const int width = arguments.schedule.width;
   Ring<kStages> ring;
   Ring<kAccumulators> accumulator;
 
@@ -923,7 +978,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
         if (step == kSteps - 1 && i >= kLastStepMmas) break;
         const bool accumulate = step > first_step || i > 0;
         const uint64_t x_part = x + i * kMmaStride<X> / 16, y_part = y + i * kMmaStride<Y> / 16;
-        mma<kInstruction>(d, x_part, y_part, accumulate);
+        mma<kInstruction>(d, x_part, y_part, accumulate, width);
       }
       commit(shared.stage_empty[ring.slot], producers);
     }
@@ -1018,7 +1073,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
     if (X::kHasEdge) prefetch_tensor_map(arguments.x_edge);
     prefetch_tensor_map(arguments.y);
     if (Y::kHasEdge) prefetch_tensor_map(arguments.y_edge);
-    prefetch_tensor_map(arguments.d);
+    prefetch_tensor_map(arguments.d_by_tiles);
   }
   if (warp == 0 && elect_one()) init_barriers(shared);
   __syncwarp();
@@ -1058,15 +1113,23 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};
 
-  const int patches = arguments.schedule.patches();
+  int patches = arguments.schedule.patches();
   Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
   grid.cluster_size = kClusterSize;
+  int resident;
+  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  arguments.schedule.width = best_width(arguments.schedule.rows, arguments.schedule.cols, resident);
+  patches = arguments.schedule.patches();
+  grid.blocks = int64_t{patches} * kClusterSize;
 
   RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix));
   constexpr int64_t kOutputBytes = sizeof(Output);
   const Matrix d = {out, m, kN, out_row_stride * kOutputBytes};
   constexpr CUtensorMapDataType kOutputType = CU_TENSOR_MAP_DATA_TYPE_UINT32;
   RETURN_IF_FAILED(encode_tensor_map(&arguments.d, kOutputType, d, kStripRows, kPieceCols, kPieceBytes));
+  const int width = arguments.schedule.width;
+  const Matrix tiles = {out, m, width, d.row_bytes, kN / width, width * kOutputBytes};
+  RETURN_IF_FAILED(encode_tensor_map(&arguments.d_by_tiles, kOutputType, tiles, kStripRows, kPieceCols, kPieceBytes));
   return grid.run(gemm_kernel, arguments);
 }
 

@@ -1,10 +1,10 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, bf16 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_large.cu -o libsm100_bf16_large.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0x8e629465 checksum=a1603a72
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0x6be2d044 checksum=0b6a3d9f
 // problem: arch=sm_100a dtype=bf16 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
-// config: block_m=128 block_n=240 stages=7 cluster_m=2 pair=true launch_control=true
+// config: block_m=128 block_n=256 stages=6 cluster_m=2 pair=true storers=8 launch_control=true widths=9
 //
 // a    [m, 4096] bf16; rows contiguous and 16-byte aligned
 // b    [4096, 4096] bf16; rows contiguous and 16-byte aligned
@@ -16,7 +16,7 @@
 // which it was not built.
 
 #undef OPENGEMM_PAIR
-#define OPENGEMM_PAIR 0x8e629465  // the .cu checks that this is its own header
+#define OPENGEMM_PAIR 0x6be2d044  // the .cu checks that this is its own header
 
 #ifndef OPENGEMM_MM_BF16_4096_4096_4096_CUH
 #define OPENGEMM_MM_BF16_4096_4096_4096_CUH

@@ -1,7 +1,7 @@
 // flash_attn of bf16 values, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_flash_attn.cu -o libsm100_flash_attn.so
 //
-// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0xbd2c9fba checksum=ac227b72
+// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0xbd2c9fba checksum=24b7f829
 // problem: arch=sm_100a dtype=bf16 queries=8192 heads=32 kv_heads=8 head_dim=128 causal=true out=bf16 vector=8
 // call: queries=8192 keys=8192 batch=1 q_batch_stride=33554432 q_query_stride=4096 q_head_stride=128 k_batch_stride=8388608 k_key_stride=1024 k_kv_head_stride=128 v_batch_stride=8388608 v_key_stride=1024 v_kv_head_stride=128 out_batch_stride=33554432 out_query_stride=4096 out_head_stride=128 softmax_scale=0.08838834764831843
 // config: held_rows=256 key_step=128 stages=2 persistent=true packed_heads=2 polynomial=2
@@ -872,6 +872,9 @@ constexpr uint32_t describe_mma(int rows, int cols, uint32_t x_type, uint32_t y_
   return x_type << 7 | y_type << 10 | x_is_transposed << 15 | y_is_transposed << 16 | cols / 8 << 17 | rows / 16 << 24;
 }
 
+// An MMA's last argument is its columns, if they are known only at run time. Its descriptor then has none.
+__device__ __forceinline__ uint32_t describe_cols(uint32_t cols) { return cols / 8 << 17; }
+
 // Fields of a shared-memory descriptor count in units of 16 bytes.
 constexpr uint64_t kDescriptorVersion = uint64_t{1} << 46;
 
@@ -886,11 +889,12 @@ __device__ __forceinline__ uint64_t describe(const void* rows) {
 
 // d = x * y^T, plus d if `accumulate`.
 template <uint32_t kInstruction>
-__device__ __forceinline__ void mma(uint32_t d, uint64_t x, uint64_t y, bool accumulate) {
+__device__ __forceinline__ void mma(uint32_t d, uint64_t x, uint64_t y, bool accumulate, int cols = 0) {
   constexpr uint32_t kTypeD = 1;  // f32
+  const uint32_t instruction = kInstruction | kTypeD << 4 | describe_cols(cols);
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %4, 0; tcgen05.mma.cta_group::1.kind::f16 [%0], %1, %2, %3, p; }"
-      ::"r"(d), "l"(x), "l"(y), "r"(kInstruction | kTypeD << 4), "r"(static_cast<uint32_t>(accumulate))
+      ::"r"(d), "l"(x), "l"(y), "r"(instruction), "r"(static_cast<uint32_t>(accumulate))
       : "memory");
 }
 
@@ -932,10 +936,11 @@ __device__ __forceinline__ void wait_for_tmem_stores() { asm volatile("tcgen05.w
 
 // Like `mma`, with 16-bit floats of x in eight columns of TMEM, a row in each lane.
 template <uint32_t kInstruction>
-__device__ __forceinline__ void mma_from_tmem(uint32_t d, uint32_t x, uint64_t y, bool accumulate) {
+__device__ __forceinline__ void mma_from_tmem(uint32_t d, uint32_t x, uint64_t y, bool accumulate, int cols = 0) {
   constexpr uint32_t kTypeD = 1;  // f32
+  const uint32_t instruction = kInstruction | kTypeD << 4 | describe_cols(cols);
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; tcgen05.mma.cta_group::1.kind::f16 [%0], [%1], %2, %3, p; }"
-               ::"r"(d), "r"(x), "l"(y), "r"(kInstruction | kTypeD << 4), "r"(static_cast<uint32_t>(accumulate))
+               ::"r"(d), "r"(x), "l"(y), "r"(instruction), "r"(static_cast<uint32_t>(accumulate))
                : "memory");
 }
 

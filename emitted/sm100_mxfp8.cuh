@@ -1,10 +1,10 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, mxfp8 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_mxfp8.cu -o libsm100_mxfp8.so
 //
-// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0x40b7a88f checksum=a7aa33b7
+// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0xe4f64811 checksum=be9e9831
 // problem: arch=sm_100a dtype=mxfp8 out=bf16 m=512 n=4096 k=4096
 // call: m=512 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
-// config: block_m=128 block_n=128 stages=8 cluster_m=4 cluster_n=2 pair=true
+// config: block_m=128 block_n=128 stages=7 cluster_m=2 pair=true storers=8 widths=2
 //
 // a    [m, 4096] e4m3; rows contiguous and 16-byte aligned
 // b    [4096, 4096] e4m3; rows contiguous and 16-byte aligned
@@ -17,7 +17,7 @@
 // which it was not built.
 
 #undef OPENGEMM_PAIR
-#define OPENGEMM_PAIR 0x40b7a88f  // the .cu checks that this is its own header
+#define OPENGEMM_PAIR 0xe4f64811  // the .cu checks that this is its own header
 
 #ifndef OPENGEMM_SMM_MXFP8_512_4096_4096_CUH
 #define OPENGEMM_SMM_MXFP8_512_4096_4096_CUH

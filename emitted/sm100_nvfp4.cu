@@ -1,13 +1,13 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, nvfp4 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_nvfp4.cu -o libsm100_nvfp4.so
 //
-// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0x34d68a34 checksum=a17811d1
+// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0xbcbc5414 checksum=24321ebc
 // problem: arch=sm_100a dtype=nvfp4 out=bf16 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=2048 b_row_stride=2048 out_row_stride=4096
-// config: block_m=128 block_n=192 stages=6 cluster_m=2 pair=true launch_control=true
+// config: block_m=128 block_n=192 stages=5 cluster_m=2 pair=true storers=8 launch_control=true widths=2
 
 #include "sm100_nvfp4.cuh"
-#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x34d68a34
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0xbcbc5414
 #error "this file and its header were emitted for different kernels; emit the pair again"
 #endif
 
@@ -74,7 +74,7 @@ constexpr int kBandPatches = 8;  // see Schedule
 constexpr int kStepBytes = 128;  // of each row, per stage: the width of the widest swizzle
 constexpr int kStepK = 256;  // the values that they hold
 constexpr int kSteps = (kK + kStepK - 1) / kStepK;
-constexpr int kStages = 6;
+constexpr int kStages = 5;
 
 #define RETURN_IF_FAILED(call)                                                   \
   do {                                                                           \
@@ -131,6 +131,23 @@ struct Launch {
     return cudaLaunchKernelEx(&settings, kernel, parameters...);
   }
 };
+
+// How many clusters of this launch the current device runs at once. The query is slow, hence the memo.
+template <auto kKernel>
+cudaError_t resident_clusters(Launch launch, int* clusters) {
+  constexpr int kRememberedDevices = 64;
+  thread_local int remembered[kRememberedDevices];
+  int device;
+  RETURN_IF_FAILED(cudaGetDevice(&device));
+  *clusters = device < kRememberedDevices ? remembered[device] : 0;
+  if (*clusters > 0) return cudaSuccess;
+  launch.cluster_size = max(launch.cluster_size, 1);  // the query needs one
+  cudaLaunchAttribute attributes[2] = {};
+  const cudaLaunchConfig_t config = launch.config(attributes);
+  RETURN_IF_FAILED(cudaOccupancyMaxActiveClusters(clusters, kKernel, &config));
+  if (device < kRememberedDevices) remembered[device] = *clusters;
+  return *clusters > 0 ? cudaSuccess : cudaErrorLaunchOutOfResources;
+}
 
 // ---- Dynamic shared memory ----
 
@@ -318,10 +335,10 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
 }
 
 __device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"
-               " [%0], [%1, {%3, %4}], [%2];"
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2"
+               " [%0], [%1, {%3, %4, %5}], [%2];"
                ::"r"(shared_address(to)), "l"(&map), "r"(arrived),
-                 "r"(at.col), "r"(at.row)
+                 "r"(at.col), "r"(at.row), "r"(at.matrix)
                : "memory");
 }
 
@@ -334,32 +351,32 @@ __device__ __forceinline__ uint64_t l2_policy(bool is_read_once) {
 }
 
 __device__ __forceinline__ void tma_stream(void* to, const CUtensorMap& map, Corner at, uint32_t arrived) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2.L2::cache_hint"
-               " [%0], [%1, {%4, %5}], [%2], %3;"
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::2.L2::cache_hint"
+               " [%0], [%1, {%4, %5, %6}], [%2], %3;"
                ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "l"(l2_policy(true)),
-                 "r"(at.col), "r"(at.row)
+                 "r"(at.col), "r"(at.row), "r"(at.matrix)
                : "memory");
 }
 
 // Reads the box once, and delivers it and its credit to each CTA whose rank's bit is set.
 __device__ __forceinline__ void tma_multicast(void* to, const CUtensorMap& map, Corner at, uint32_t arrived,
                                               uint16_t ranks) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-               ".cta_group::2 [%0], [%1, {%4, %5}], [%2], %3;"
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+               ".cta_group::2 [%0], [%1, {%4, %5, %6}], [%2], %3;"
                ::"r"(shared_address(to)), "l"(&map), "r"(arrived), "h"(ranks),
-                 "r"(at.col), "r"(at.row)
+                 "r"(at.col), "r"(at.row), "r"(at.matrix)
                : "memory");
 }
 
 // Has L2 fetch a box.
 __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, Corner at, uint64_t policy) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global.L2::cache_hint [%0, {%2, %3}], %1;"
-               ::"l"(&map), "l"(policy), "r"(at.col), "r"(at.row));
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global.L2::cache_hint [%0, {%2, %3, %4}], %1;"
+               ::"l"(&map), "l"(policy), "r"(at.col), "r"(at.row), "r"(at.matrix));
 }
 
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, Corner at, const void* from) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];"
-               ::"l"(&map), "r"(shared_address(from)), "r"(at.col), "r"(at.row)
+  asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];"
+               ::"l"(&map), "r"(shared_address(from)), "r"(at.col), "r"(at.row), "r"(at.matrix)
                : "memory");
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
@@ -401,16 +418,16 @@ inline int64_t span_of(Matrix matrix, CUtensorMapDataType type) {
 // Describes `matrix` to TMA. In shared memory a box's rows are `swizzle_bytes` wide, with their 16-byte chunks
 // permuted so that a column spreads over all banks.
 cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix matrix, uint32_t box_rows,
-                              uint32_t box_cols, int swizzle_bytes) {
+                              uint32_t box_cols, int swizzle_bytes, uint32_t box_matrices = 1) {
   static const auto encode = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   if (encode == nullptr) return cudaErrorInsufficientDriver;
 
-  constexpr int kRank = 2;
+  constexpr int kRank = 3;
   using Size = cuuint64_t;
   const Size extent[] = {Size(matrix.cols), Size(matrix.rows), Size(matrix.count), Size(matrix.batches)};
   const Size stride[] = {Size(matrix.row_bytes), Size(matrix.count > 1 ? matrix.matrix_bytes : 32),
                          Size(matrix.batches > 1 ? matrix.batch_bytes : 32)};
-  const cuuint32_t box[] = {box_cols, box_rows, 1, 1}, every_element[] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {box_cols, box_rows, box_matrices, 1}, every_element[] = {1, 1, 1, 1};
   const CUtensorMapSwizzle swizzle = swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                      : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                      : swizzle_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
@@ -496,6 +513,9 @@ constexpr uint32_t describe_mma(int rows, int cols, uint32_t x_type, uint32_t y_
   return x_type << 7 | y_type << 10 | x_is_transposed << 15 | y_is_transposed << 16 | cols / 8 << 17 | rows / 16 << 24;
 }
 
+// An MMA's last argument is its columns, if they are known only at run time. Its descriptor then has none.
+__device__ __forceinline__ uint32_t describe_cols(uint32_t cols) { return cols / 8 << 17; }
+
 // Fields of a shared-memory descriptor count in units of 16 bytes.
 constexpr uint64_t kDescriptorVersion = uint64_t{1} << 46;
 
@@ -522,8 +542,10 @@ struct ScaleCells {
 
 // d = x * y^T, plus d if `accumulate`.
 template <uint32_t kInstruction, uint32_t kScaleType>
-__device__ __forceinline__ void mma(uint32_t d, uint64_t x, uint64_t y, bool accumulate, ScaleCells scales) {
-  const uint32_t instruction = kInstruction | kScaleType << 23 | scales.first_byte << 29 | scales.first_byte << 4;
+__device__ __forceinline__ void mma(uint32_t d, uint64_t x, uint64_t y, bool accumulate, ScaleCells scales,
+                                    int cols = 0) {
+  const uint32_t scaling = kScaleType << 23 | scales.first_byte << 29 | scales.first_byte << 4;
+  const uint32_t instruction = kInstruction | scaling | describe_cols(cols);
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %6, 0;"
       "tcgen05.mma.cta_group::2.kind::mxf4nvf4.block_scale.scale_vec::4X [%0], %1, %2, %3, [%4], [%5], p; }"
@@ -554,13 +576,35 @@ constexpr int kAccumulatorCols = ceil_div(kTileCols, 32) * 32;
 static_assert(kAccumulators * kAccumulatorCols <= kTmemCols, "the accumulators do not fit in TMEM");
 
 // Warps, in this order.
-constexpr int kEpilogueWarps = 4;
+constexpr int kEpilogueWarps = 8;
 constexpr int kProducerWarp = kEpilogueWarps;
 constexpr int kMmaWarp = kProducerWarp + 1;
 constexpr int kThreads = 32 * (kMmaWarp + 1);
 
 constexpr int kStripRegisters = kStripRows * kTileCols / 32;
 using Strip = Accumulator[kStripRegisters];
+
+// ---- Widths ----
+//
+// One config serves many values of M. So that the last round of tiles is nearly full for each, the launcher chooses
+// how many of a tile's columns are used. That changes the order of no sum.
+
+constexpr int kWidthStep = 64;
+constexpr int kNarrowest = kTileCols - 1 * kWidthStep;
+constexpr int kOverheadCols = 32;  // what a tile costs beside its MMAs, in columns that take as long
+
+// The width with which `resident` clusters finish first.
+inline int best_width(int rows, int cols, int resident) {
+  const auto time = [&](int width) {
+    const int patches = ceil_div(rows, kTileRows * kPatchRows) * ceil_div(cols, width * kPatchCols);
+    return int64_t{ceil_div(patches, resident)} * (width + kOverheadCols);
+  };
+  int best = kTileCols;
+  for (int width = kTileCols - kWidthStep; width >= kNarrowest; width -= kWidthStep) {
+    if (time(width) < time(best)) best = width;
+  }
+  return best;
+}
 
 // ---- Tile order ----
 
@@ -591,9 +635,10 @@ __device__ __forceinline__ Steps share_of(int steps, int split) {
 // They go down each column of a band of kBandPatches rows, and each band runs back the way the last one came.
 struct Schedule {
   int rows, cols;  // of D
+  int width = kTileCols;  // of a tile
 
   __host__ __device__ int down() const { return ceil_div(rows, kTileRows * kPatchRows); }
-  __host__ __device__ int across() const { return ceil_div(cols, kTileCols * kPatchCols); }
+  __host__ __device__ int across() const { return ceil_div(cols, width * kPatchCols); }
   __host__ __device__ int patches() const { return down() * across(); }
 
   // `place` numbers the tiles of a patch, row by row.
@@ -605,7 +650,7 @@ struct Schedule {
     const int col = band % 2 == 0 ? in_band / height : across() - 1 - in_band / height;
     Tile tile;
     tile.row = (row * kPatchRows + place / kPatchCols) * kTileRows;
-    tile.col = (col * kPatchCols + place % kPatchCols) * kTileCols;
+    tile.col = (col * kPatchCols + place % kPatchCols) * width;
     return tile;
   }
 };
@@ -617,6 +662,7 @@ struct Arguments {
   CUtensorMap x, y, x_edge, y_edge;
   CUtensorMap x_scales, y_scales;
   CUtensorMap d;
+  CUtensorMap d_by_tiles;  // a matrix for each whole tile's columns, so that TMA stops where the tile does
   Schedule schedule;
 };
 
@@ -640,7 +686,7 @@ __device__ __forceinline__ void write_pair(void* place, Result first, Result sec
 // and the last pieces of a tile are still on their way while the next tile is multiplied.
 constexpr int kPieceBytes = 128;  // per row
 constexpr int kPieceCols = kPieceBytes / sizeof(Output);
-constexpr int kPieceBuffers = 2;  // as many as fit beside the stages
+constexpr int kPieceBuffers = 3;  // as many as fit beside the stages
 static_assert(kTileCols % kPieceCols == 0, "a tile is a whole number of pieces wide");
 
 struct alignas(8 * kPieceBytes) Piece {
@@ -679,15 +725,20 @@ struct PieceWriter {
 __device__ __forceinline__ void store_strip(const Strip& d, const Arguments& arguments, PieceWriter& writer,
                                             const Tile& strip, int lane) {
   constexpr int kPieceRegisters = kPieceCols / 2;
+  const int width = arguments.schedule.width;
+  const bool is_whole = strip.col + width <= arguments.schedule.cols;
+  const CUtensorMap& map = is_whole ? arguments.d_by_tiles : arguments.d;
+  const Corner at = {strip.row, is_whole ? 0 : strip.col, is_whole ? strip.col / width : 0};
 #pragma unroll
   for (int first = 0; first < kStripRegisters; first += kPieceRegisters) {
+    if (2 * first >= kNarrowest && 2 * first >= width) break;
     const Accumulator* const values = &d[first];
     Piece& piece = writer.begin(lane);
 #pragma unroll
     for (int i = 0; i < kPieceRegisters; i += 2) {
       write_pair(piece.at(row_of(i, lane), col_of(i, lane)), values[i], values[i + 1]);
     }
-    writer.send(lane, arguments.d, {strip.row, strip.col + 2 * first});
+    writer.send(lane, map, {at.row, at.col + 2 * first, at.matrix});
   }
 }
 
@@ -732,14 +783,15 @@ constexpr int kScaleSlotsThatFit = (kTmemCols - kFirstScaleCol) / kScaleSlotCols
 constexpr int kScaleSlots = kScaleSlotsThatFit < kStages ? kScaleSlotsThatFit : kStages;
 static_assert(kScaleSlots >= 2, "with one slot, the tensor cores would idle between steps");
 
-__device__ __forceinline__ void copy_to_tmem(uint32_t slot, const Scales& scales) {
+// Starts to copy the atoms that the step's i-th MMA is the first to need.
+__device__ __forceinline__ void copy_to_tmem(uint32_t slot, const Scales& scales, int i) {
+  constexpr int kAtomMmas = kStepMmas / kStepAtoms;
+  if (i % kAtomMmas != 0) return;
+  const int atom = i / kAtomMmas;
+  const uint32_t group = slot + atom * kScaleGroupCols;
+  copy_scales_to_tmem(group, scales.x[atom]);
 #pragma unroll
-  for (int atom = 0; atom < kStepAtoms; ++atom) {
-    const uint32_t group = slot + atom * kScaleGroupCols;
-    copy_scales_to_tmem(group, scales.x[atom]);
-#pragma unroll
-    for (int i = 0; i < kAtomsAcrossY; ++i) copy_scales_to_tmem(group + (1 + i) * kAtomCols, scales.y[i][atom]);
-  }
+  for (int y = 0; y < kAtomsAcrossY; ++y) copy_scales_to_tmem(group + (1 + y) * kAtomCols, scales.y[y][atom]);
 }
 
 // Those of the step's i-th MMA, in a slot. `y_skip` passes over an earlier tile's scales in Y's first atom.
@@ -899,35 +951,37 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
 // would not wait for this producer, and could run a lap ahead of it.
 template <typename Operand>
 struct Boxes {
-  static constexpr int kRows = kBoxRows<Operand>;
   int rows;  // of the operand
+  int box_rows = kBoxRows<Operand>;
 
-  __host__ __device__ int edge_rows() const { return (rows - 1) % kRows + 1; }
-  __device__ bool is_whole(int first_row) const { return !Operand::kHasEdge || first_row + kRows <= rows; }
+  __host__ __device__ int edge_rows() const { return (rows - 1) % box_rows + 1; }
+  __device__ bool is_whole(int first_row) const { return !Operand::kHasEdge || first_row + box_rows <= rows; }
 
   // The rows that a step brings to the stages of an MMA's CTAs, from `first_row` on.
   __device__ int rows_loaded(int first_row) const {
     constexpr int kCount = kMmaCtas * Operand::kSharers;
     if constexpr (!Operand::kHasEdge) return kMmaCtas * Operand::kRows;
-    const int whole = min(max(rows - first_row, 0) / kRows, kCount);
-    return whole * kRows + (kCount - whole) * edge_rows();
+    const int whole = min(max(rows - first_row, 0) / box_rows, kCount);
+    return whole * box_rows + (kCount - whole) * edge_rows();
   }
 };
 
 template <typename Operand>
-cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDataType type, Matrix matrix) {
-  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, kBoxRows<Operand>, kBoxCols, kStepBytes));
-  const int edge_rows = Boxes<Operand>{static_cast<int>(matrix.rows)}.edge_rows();
+cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, CUtensorMapDataType type, Matrix matrix,
+                           int box_rows = kBoxRows<Operand>) {
+  RETURN_IF_FAILED(encode_tensor_map(whole, type, matrix, box_rows, kBoxCols, kStepBytes));
+  const int edge_rows = Boxes<Operand>{static_cast<int>(matrix.rows), box_rows}.edge_rows();
   return Operand::kHasEdge ? encode_tensor_map(edge, type, matrix, edge_rows, kBoxCols, kStepBytes) : cudaSuccess;
 }
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y, const void* x_scales, const void* y_scales) {
   RETURN_IF_FAILED(encode_scales(&arguments->x_scales, x_scales, arguments->schedule.rows, 1));
   RETURN_IF_FAILED(encode_scales(&arguments->y_scales, y_scales, arguments->schedule.cols, kAtomsAcrossY));
+  const int y_box_rows = arguments->schedule.width / kPatchRows;
   constexpr CUtensorMapDataType kMapX = CU_TENSOR_MAP_DATA_TYPE_UINT8;
   RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, kMapX, x));
   constexpr CUtensorMapDataType kMapY = CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, kMapY, y));
+  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, kMapY, y, y_box_rows));
   return cudaSuccess;
 }
 
@@ -944,13 +998,14 @@ __device__ __forceinline__ void load_scales(Scales& scales, const Arguments& arg
 
 __device__ __forceinline__ void load_tile(const Arguments& arguments, const Work& work, Shared& shared, Tile tile,
                                           Ring<kStages>& ring) {
-  const int x_slice = work.col * kBoxRows<X>;
-  const int half = work.row % 2;  // of Y
-  const int y_slice = work.row / 2 * kBoxRows<Y>, y_first = tile.col + half * Y::kRows;
-  const uint16_t y_sharers = work.same_col & (0x5555 << half);  // every other bit
   const Boxes<X> x_boxes = {arguments.schedule.rows};
+  const Boxes<Y> y_boxes = {arguments.schedule.cols, arguments.schedule.width / kPatchRows};
+  const int x_slice = work.col * x_boxes.box_rows;
+  const int half = work.row % 2;  // of Y
+  const int y_slice = work.row / 2 * y_boxes.box_rows;
+  const int y_first = tile.col + half * (arguments.schedule.width / 2);
+  const uint16_t y_sharers = work.same_col & (0x5555 << half);  // every other bit
   const CUtensorMap& x = x_boxes.is_whole(tile.row + x_slice) ? arguments.x : arguments.x_edge;
-  const Boxes<Y> y_boxes = {arguments.schedule.cols};
   const CUtensorMap& y = y_boxes.is_whole(y_first + y_slice) ? arguments.y : arguments.y_edge;
 
   // All that a step's MMAs wait for, whichever CTA loads it.
@@ -988,7 +1043,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
 constexpr uint32_t kTypeX = 1;  // e2m1
 constexpr uint32_t kTypeY = 1;  // e2m1
 constexpr uint32_t kInstruction =
-    describe_mma(kMmaCtas * kTileRows, kTileCols, kTypeX, kTypeY, X::kIsTransposed, Y::kIsTransposed);
+    describe_mma(kMmaCtas * kTileRows, 0, kTypeX, kTypeY, X::kIsTransposed, Y::kIsTransposed);
 constexpr int kLastStepMmas = ceil_div(kK - (kSteps - 1) * kStepK, kMmaK);  // the rest would multiply only padding
 
 // From one MMA's part of a stage to the next one's. In a transposed operand each value of K has a row.
@@ -1004,12 +1059,11 @@ struct ScaleSlots {
   Ring<kScaleSlots> ring = {};
   Ring<kStages> last_user = {kStages - kScaleSlots, 1};  // kScaleSlots steps behind, so at first in the lap before
 
-  // Starts to copy this stage's scales, and returns where they go.
-  __device__ uint32_t fill(Shared& shared, int stage) {
+  // Where the next step's scales go.
+  __device__ uint32_t take(Shared& shared) {
     shared.stage_empty[last_user.slot].wait(last_user.parity);
     tmem_fence_after_sync();
     const uint32_t slot = address + ring.slot * kScaleSlotCols;
-    copy_to_tmem(slot, shared.scales[stage]);
     ring.advance();
     last_user.advance();
     return slot;
@@ -1021,6 +1075,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   const uint16_t producers = work.same_col | work.same_row | work.same_row << 1;
   const uint16_t owners = ((1 << kMmaCtas) - 1) << work.rank;
   const uint32_t tmem = shared.tmem;
+  const int width = arguments.schedule.width;
   Ring<kStages> ring;
   Ring<kAccumulators> accumulator;
   ScaleSlots scale_slots = {tmem + kFirstScaleCol};
@@ -1032,7 +1087,8 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     for (int step = first_step; step < end_step; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
       tmem_fence_after_sync();
-      const uint32_t scales = scale_slots.fill(shared, ring.slot);
+      const uint32_t scales = scale_slots.take(shared);
+      const Scales& staged = shared.scales[ring.slot];
       const uint64_t x = describe<kSquareBytes<X>>(shared.stages[ring.slot].x);
       const uint64_t y = describe<kSquareBytes<Y>>(shared.stages[ring.slot].y);
 #pragma unroll
@@ -1040,7 +1096,8 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
         if (step == kSteps - 1 && i >= kLastStepMmas) break;
         const bool accumulate = step > first_step || i > 0;
         const uint64_t x_part = x + i * kMmaStride<X> / 16, y_part = y + i * kMmaStride<Y> / 16;
-        mma<kInstruction, kScaleType>(d, x_part, y_part, accumulate, scale_cells(scales, i, y_skip));
+        copy_to_tmem(scales, staged, i);
+        mma<kInstruction, kScaleType>(d, x_part, y_part, accumulate, scale_cells(scales, i, y_skip), width);
       }
       commit(shared.stage_empty[ring.slot], producers);
     }
@@ -1052,7 +1109,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   for (int patch = work.first_patch; patch != kNoPatch; patch = queue.take()) {
     const Tile tile = arguments.schedule.tile(patch, work.place);
     const Steps steps = share_of(tile.steps(), work.split);
-    multiply_steps(steps.first, steps.end, kTileCols % kAtomRows == 0 ? 0 : tile.col % kAtomRows / 32);
+    multiply_steps(steps.first, steps.end, tile.col % kAtomRows / 32);
   }
   // The peer's last arrivals must land before we exit.
   for (int i = 0; i < kAccumulators; ++i, accumulator.advance()) {
@@ -1137,7 +1194,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
     if (Y::kHasEdge) prefetch_tensor_map(arguments.y_edge);
     prefetch_tensor_map(arguments.x_scales);
     prefetch_tensor_map(arguments.y_scales);
-    prefetch_tensor_map(arguments.d);
+    prefetch_tensor_map(arguments.d_by_tiles);
   }
   if (warp == 0 && elect_one()) init_barriers(shared);
   __syncwarp();
@@ -1177,15 +1234,23 @@ cudaError_t launch(const void* a, const void* b, const void* sfa, const void* sf
   Arguments arguments;
   arguments.schedule = {static_cast<int>(m), kN};
 
-  const int patches = arguments.schedule.patches();
+  int patches = arguments.schedule.patches();
   Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
   grid.cluster_size = kClusterSize;
+  int resident;
+  RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  arguments.schedule.width = best_width(arguments.schedule.rows, arguments.schedule.cols, resident);
+  patches = arguments.schedule.patches();
+  grid.blocks = int64_t{patches} * kClusterSize;
 
   RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix, sfa, sfb));
   constexpr int64_t kOutputBytes = sizeof(Output);
   const Matrix d = {out, m, kN, out_row_stride * kOutputBytes};
   constexpr CUtensorMapDataType kOutputType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
   RETURN_IF_FAILED(encode_tensor_map(&arguments.d, kOutputType, d, kStripRows, kPieceCols, kPieceBytes));
+  const int width = arguments.schedule.width;
+  const Matrix tiles = {out, m, width, d.row_bytes, kN / width, width * kOutputBytes};
+  RETURN_IF_FAILED(encode_tensor_map(&arguments.d_by_tiles, kOutputType, tiles, kStripRows, kPieceCols, kPieceBytes));
   return grid.run(gemm_kernel, arguments);
 }
 

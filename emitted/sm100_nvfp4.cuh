@@ -1,10 +1,10 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, nvfp4 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_nvfp4.cu -o libsm100_nvfp4.so
 //
-// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0x34d68a34 checksum=d8da4403
+// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0xbcbc5414 checksum=fd50ef60
 // problem: arch=sm_100a dtype=nvfp4 out=bf16 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=2048 b_row_stride=2048 out_row_stride=4096
-// config: block_m=128 block_n=192 stages=6 cluster_m=2 pair=true launch_control=true
+// config: block_m=128 block_n=192 stages=5 cluster_m=2 pair=true storers=8 launch_control=true widths=2
 //
 // a    [m, 4096] e2m1, packed into rows of 2048 bytes; rows contiguous and 16-byte aligned
 // b    [4096, 4096] e2m1, packed into rows of 2048 bytes; rows contiguous and 16-byte aligned
@@ -17,7 +17,7 @@
 // which it was not built.
 
 #undef OPENGEMM_PAIR
-#define OPENGEMM_PAIR 0x34d68a34  // the .cu checks that this is its own header
+#define OPENGEMM_PAIR 0xbcbc5414  // the .cu checks that this is its own header
 
 #ifndef OPENGEMM_SMM_NVFP4_4096_4096_4096_CUH
 #define OPENGEMM_SMM_NVFP4_4096_4096_4096_CUH

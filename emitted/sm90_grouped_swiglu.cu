@@ -1,7 +1,7 @@
 // C[M, 768] = epilogue(A[M, 2048] * B[1536, 2048]^T), by groups of rows, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_grouped_swiglu.cu -o libsm90_grouped_swiglu.so
 //
-// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=a2872a36
+// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=8a110f15
 // problem: arch=sm_90a dtype=bf16 out=f32 m=32 n=1536 k=2048 batch=128 shared_a=true grouped=true activation=swiglu
 // call: m=4096 batch=128 a_row_stride=2048 b_batch_stride=3145728 b_row_stride=2048 out_row_stride=768
 // config: block_m=64 block_n=128 stages=8 alternate=true stream_b=true
@@ -615,6 +615,13 @@ __device__ __forceinline__ void plan(Group* table, const Grouping& grouping) {
   }
 }
 
+// The whole CTA calls this.
+__device__ __forceinline__ void make_own_table(const Schedule& schedule, const Grouping& grouping) {
+  if (schedule.common_table) return;
+  if (threadIdx.x < 32) plan(own_table(), grouping);
+  __syncthreads();
+}
+
 __global__ void __launch_bounds__(32) plan_kernel(Group* table, const Grouping grouping) {
   wait_for_previous_kernel();
   plan(blockIdx.x == 0 ? table : nullptr, grouping);
@@ -1024,10 +1031,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   }
   __syncthreads();
   wait_for_previous_kernel();
-  if (!arguments.schedule.common_table) {
-    if (warp == 0) plan(shared.groups, arguments.grouping);
-    __syncthreads();
-  }
+  make_own_table(arguments.schedule, arguments.grouping);
 
   if (warp < kProducerWarps) {
     give_up_registers<40>();  // the accumulators need them

@@ -125,7 +125,7 @@ def test_bad_offsets_stop_a_product_of_integers():
         og.grouped_gemm(a, a[None], torch.tensor([0, 9], dtype=torch.int32))
 
 
-@on("sm_80", "sm_90a")
+@on("sm_80", "sm_90a", "sm_100a")
 @pytest.mark.parametrize("groups", [159, 160, 512, 513])
 def test_more_groups_than_a_warp_scans_at_once(device, groups):
     a, b = integers(45, K, device=device), integers(groups, 8, K, device=device)
@@ -137,12 +137,13 @@ def test_more_groups_than_a_warp_scans_at_once(device, groups):
     assert og.grouped_gemm(a, b, offsets).isnan().all()
 
 
-def test_small_groups_take_one_launch_on_hopper_unless_they_are_very_many(monkeypatch):
+@pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
+def test_small_groups_take_one_launch_unless_they_are_very_many(arch, monkeypatch):
     launches, accept = [], Kernel.accept
     monkeypatch.setattr(Kernel, "accept", lambda *args: launches.append(None) or accept(*args))
     for groups, expected in ((128, 1), (513, 2)):
         launches.clear()
-        with og.simulator("sm_90a"):
+        with og.simulator(arch):
             og.grouped_gemm(integers(45, K), integers(groups, 8, K), torch.arange(groups + 1).int().clamp(max=45))
         assert len(launches) == expected
 

@@ -63,6 +63,7 @@ class BlackwellGemm(Kernel[GemmProblem, BlackwellConfig]):
             "accumulators": knobs.accumulators(problem, config),
             "staggers": knobs.staggers(problem, config),
             "load_cols": math.gcd(tiling.cols, 32),
+            "own_groups": knobs.own_groups(problem, config),
             "ballast_kib": knobs.ballast_kib(problem, config),
             **(_narrowing(problem, config) if config.widths > 1 else {}),
         }

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from opengemm.formats.table import Format
-from opengemm.ops.gemm import decoding
+from opengemm.ops.gemm import decoding, group_tables
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.tiling import (
     ATOM_BYTES,
@@ -101,7 +101,7 @@ def piece_buffers(problem: GemmProblem, config: BlackwellConfig) -> int:
     rows, cols, _, _ = Tiling.of(config)
     one_each = config.storers * STRIP_ROWS * piece_bytes(problem, cols)
     free = SHARED_BYTES - BARRIER_BYTES - ring_bytes(problem, config)
-    return min(out_bytes(problem, rows * cols), free) // one_each
+    return min(out_bytes(problem, rows * cols) // one_each, group_tables.buffers_in(problem, free, one_each))
 
 
 def ballast_kib(problem: GemmProblem, config: BlackwellConfig) -> int:
@@ -109,11 +109,20 @@ def ballast_kib(problem: GemmProblem, config: BlackwellConfig) -> int:
 
     Two clusters that each got the tensor memory of some of the same SMs would wait for each other for ever.
     """
-    used = ring_bytes(problem, config)
-    if stores_by_tma(problem, config.swap_ab):
-        width = piece_bytes(problem, Tiling.of(config).cols)
-        used += piece_buffers(problem, config) * config.storers * STRIP_ROWS * width
-    return max(0, SHARED_BYTES // 2048 + 1 - used // 1024)
+    return max(0, SHARED_BYTES // 2048 + 1 - _buffer_bytes(problem, config) // 1024)
+
+
+def own_groups(problem: GemmProblem, config: BlackwellConfig) -> int:
+    used = _buffer_bytes(problem, config) + 1024 * ballast_kib(problem, config) + BARRIER_BYTES
+    return group_tables.own_groups(problem, used)
+
+
+def _buffer_bytes(problem: GemmProblem, config: BlackwellConfig) -> int:
+    """Of the stages and the pieces."""
+    if not stores_by_tma(problem, config.swap_ab):
+        return ring_bytes(problem, config)
+    width = piece_bytes(problem, Tiling.of(config).cols)
+    return ring_bytes(problem, config) + piece_buffers(problem, config) * config.storers * STRIP_ROWS * width
 
 
 def col_multiple(entry: Format, cols: int, pair: bool) -> int:

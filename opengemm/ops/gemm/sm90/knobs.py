@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from opengemm.ops.gemm import decoding
+from opengemm.ops.gemm import decoding, group_tables
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.tiling import (
     SHARED_BYTES,
@@ -23,10 +23,6 @@ BARRIER_BYTES = 1024
 _MOST_ACCUMULATORS = 192  # of a multiplier's 232 registers
 _MOST_ACCUMULATORS_BESIDE_ADDRESSES = 128  # direct stores, split-K and an epilogue keep more addresses in registers
 _MOST_ACCUMULATORS_OF_THREE = 128  # of 160 registers
-_RESERVED_BYTES = 1024  # by the system, for each CTA
-_SM_BYTES = SHARED_BYTES + _RESERVED_BYTES
-_GROUP_BYTES, _LARGEST_TABLE_BYTES = 8, 4096
-_MOST_ROWS_THAT_PLAN = 64  # of an average group; with more, a launch is lost in the rest
 _FACTOR_WARPS = 3
 _DECODING_REGISTERS = 68
 WIDTH_STEP, NARROWEST, MOST_WIDTHS = 16, 32, 8
@@ -108,10 +104,6 @@ def most_stages(problem: GemmProblem, config: HopperConfig) -> int:
     return min(_MOST_STAGES, (SHARED_BYTES - BARRIER_BYTES - staging) // stage_bytes(problem, config))
 
 
-def _has_small_groups(problem: GemmProblem) -> bool:
-    return problem.grouped and problem.m <= _MOST_ROWS_THAT_PLAN
-
-
 def _piece_size(problem: GemmProblem, config: HopperConfig) -> int:
     return STRIP_ROWS * piece_bytes(problem, SLAB_ROWS if config.tma_store else Tiling.of(config).cols)
 
@@ -122,8 +114,7 @@ def piece_buffers(problem: GemmProblem, config: HopperConfig) -> int:
     piece = _piece_size(problem, config)
     whole_share = -(-out_bytes(problem, tiling.rows * tiling.cols) // (tile_warps(config) * piece))
     free = SHARED_BYTES - BARRIER_BYTES - config.stages * stage_bytes(problem, config)
-    fitting, beside_table = (room // (4 * config.multipliers * piece) for room in (free, free - _LARGEST_TABLE_BYTES))
-    return min(whole_share, beside_table if _has_small_groups(problem) and beside_table > 0 else fitting)
+    return min(whole_share, group_tables.buffers_in(problem, free, 4 * config.multipliers * piece))
 
 
 def resident_ctas(problem: GemmProblem, config: HopperConfig) -> int:
@@ -137,15 +128,10 @@ def resident_ctas(problem: GemmProblem, config: HopperConfig) -> int:
 
 
 def own_groups(problem: GemmProblem, config: HopperConfig) -> int:
-    """For how many groups a CTA makes its own table, in shared memory that no further CTA could use."""
-    if not _has_small_groups(problem):
-        return 0
     used = config.stages * stage_bytes(problem, config) + BARRIER_BYTES
     if sends_pieces(problem, config):
         used += 4 * config.multipliers * piece_buffers(problem, config) * _piece_size(problem, config)
-    each_cta = _SM_BYTES // (_SM_BYTES // (used + _RESERVED_BYTES)) // 1024 * 1024 - _RESERVED_BYTES
-    groups = min(each_cta - used, _LARGEST_TABLE_BYTES) // _GROUP_BYTES
-    return groups if groups >= problem.batch else 0
+    return group_tables.own_groups(problem, used)
 
 
 def config_refusal(problem: GemmProblem, config: HopperConfig) -> str | None:
