@@ -21,12 +21,11 @@ class Watch:
         keyed = [each for each in wholes if isinstance(each, dict) and not dict.__contains__(each, "_parameters")]
         self._views += [plain_dict_type(each).keys(each) for each in keyed]
         self._views = [view for view in self._views if view]
-        self._sized = [*wholes, *(space for _, space in found.objects)]
+        spaces = [*wholes, *(space for _, space in found.objects)]
+        self._sized = [dict.keys(each) if isinstance(each, dict) else each for each in spaces]
         self._spaces, self._keys = [space for _, space, _ in found.entries], [key for *_, key in found.entries]
         self._cells, self._readers = [cell for _, cell in found.cells], [read for _, read in found.readers]
-        self._copies: list[Any] = [
-            dict(dict.items(each)) if isinstance(each, dict) else list(each) for each in self._sized
-        ]
+        self._copies: list[Any] = [dict(dict.items(each)) if isinstance(each, dict) else list(each) for each in spaces]
         self._sizes, self._values = list(map(len, self._sized)), list(self._current())
         self._read, self._chance = [read() for read in self._readers], self._state_of_chance()
 
@@ -58,9 +57,8 @@ class Watch:
                 cell.cell_contents = old if _has_fakes(contents(cell)) else contents(cell)
         for (name, live), old in zip([*found.containers, *found.objects], self._copies, strict=True):
             if isinstance(live, dict):
-                changed += [
-                    x for key in {**live, **old} for x in _restored(f"{name}.{key}", live, key, old.get(key, MISSING))
-                ]
+                for key in dict.fromkeys([*dict.keys(live), *old]):
+                    changed += _restored(f"{name}.{key}", live, key, old.get(key, MISSING))
             elif len(live) != len(old) or not all(map(is_, live, old)):
                 changed.append(name)
                 live[:] = old if _has_fakes(live) else live
@@ -70,10 +68,11 @@ class Watch:
 
 def _restored(name: str, space: dict[Any, Any], key: Any, old: object) -> list[str]:
     """The name, if the entry has changed."""
-    if (new := space.get(key, MISSING)) is old:
+    if (new := dict.get(space, key, MISSING)) is old:
         return []
     if _has_fakes(new):
-        space.pop(key) if old is MISSING else space.update({key: old})
+        kind = plain_dict_type(space)
+        kind.__delitem__(space, key) if old is MISSING else kind.__setitem__(space, key, old)
     return [name]
 
 

@@ -93,6 +93,17 @@ def test_a_changed_module_is_followed():
     assert_follows(model, lambda: model[0].register_forward_hook(lambda module, args, out: -out))
 
 
+def test_a_lazy_dict_is_left_alone_while_a_first_call_fills_a_cache():
+    class Lazy(dict):
+        def touched(self, *_):
+            pytest.fail("transformers' tables import every model when they are read")
+
+        keys = values = items = get = __iter__ = __len__ = __getitem__ = touched
+
+    tables = {"models": Lazy(first=1)}
+    torch.testing.assert_close(og.fuse(lambda x: x * tables.setdefault("scale", 3.0))(X), 3 * X)
+
+
 def test_what_python_calls_without_naming_it_is_followed(monkeypatch):
     class Scaled:
         def __init__(self):
