@@ -121,8 +121,10 @@ def test_what_python_calls_without_naming_it_is_followed(monkeypatch):
 
         return x * test_calls.SCALE
 
-    for function in (lambda x: Scaled() * x, imports, lambda x: x * globals()["SCALE"]):
+    for function in (lambda x: Scaled() * x, imports):
         assert_follows(function, lambda: monkeypatch.setitem(globals(), "SCALE", SCALE + 1))
+    own = {"SCALE": 2.0}  # this module's globals lead to all of pytest, which other threads change
+    assert_follows(types.FunctionType((lambda x: x * globals()["SCALE"]).__code__, own), lambda: own.update(SCALE=3.0))
     fused, x = og.fuse(Reversed.apply), X.clone().requires_grad_()
     for scale in (2.0, 3.0):
         monkeypatch.setitem(globals(), "SCALE", scale)
