@@ -16,7 +16,8 @@ from opengemm.spec.problem import Call
 from opengemm.verify.trial import Inputs
 
 _MORE_ROWS, _FEWEST_ROWS = 13, 3
-_FEW_GROUPS, _MANY_GROUPS = 7, 37  # the second are more than a warp takes at once
+_FEW_GROUPS = 7
+_MANY_GROUPS = (515, 163, 37)  # more than a CTA's own table holds, than a warp scans at once, and than a few lanes do
 _TALL_ROWS = BAND_ROWS + 256 + _MORE_ROWS  # its tiles end partway through a second band
 _MOST_FLOPS, _MOST_BYTES = 2**33, 2**26  # of a call that is quick to simulate
 _LONG_SEQUENCE_BYTES = 2**25
@@ -52,7 +53,7 @@ def edge_calls(op: Op[Any], call: Call[Any]) -> list[Call[Any]]:
         calls = [_resized(op, other, sizes) for sizes in _other_sizes(op, other)]
     elif "offsets" in op.layouts(call):
         calls = [_with_groups(other, min(other.sizes["batch"], _FEW_GROUPS))]
-        calls += _if_quick(op, _with_groups(other, _MANY_GROUPS))
+        calls += [each for count in _MANY_GROUPS for each in _if_quick(op, _with_groups(other, count))][:1]
         calls += _if_quick(op, _with_groups(op.typical_call(call.problem, _TALL_ROWS), 1))
     else:
         calls = [other, *_if_quick(op, op.typical_call(call.problem, _TALL_ROWS))]

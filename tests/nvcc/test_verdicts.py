@@ -107,9 +107,9 @@ def test_a_fault_in_a_last_band_that_is_not_full_is_found(capfd):
     [
         (HOPPER, "if (m < 0", "if (m <= 0"),
         (HOPPER, "if (m == 0", "if (m <= 1"),
-        (GROUPED, "lane >= distance", "lane > distance"),
-        (GROUPED, "rows.fill(0, offsets[0]", "rows.fill(1, offsets[0]"),
-        (GROUPED, "index <= count; index += 32", "index < count; index += 32"),
+        (GROUPED, "patches_before += ", "patches_before = "),
+        (GROUPED, "rows.fill(0, grouping.offsets[0]", "rows.fill(1, grouping.offsets[0]"),
+        (GROUPED, "rows[i + 1] <= grouping.rows.count", "rows[i + 1] - 1 <= grouping.rows.count"),
         (PAGED, "pages[i] < args.blocks", "pages[0] < args.blocks"),
         (PAGED, "step < kStages - 1; ++step) loader", "step < kStages + 1; ++step) loader"),
     ],
