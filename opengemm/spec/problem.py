@@ -13,6 +13,11 @@ def bucket(rows: int) -> int:
     return next((top for top in BUCKETS if rows <= top), BUCKETS[-1])
 
 
+def bucket_before(rows: int) -> int:
+    """The end of the bucket below, or 0."""
+    return max((top for top in BUCKETS if top < rows), default=0)
+
+
 @dataclass(frozen=True)
 class Problem:
     """All that a kernel is specialised and tuned for. Each operator adds its own int, bool and str fields."""

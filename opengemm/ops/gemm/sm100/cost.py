@@ -18,7 +18,7 @@ from opengemm.ops.gemm.tiling import (
     piece_bytes,
     stores_by_tma,
 )
-from opengemm.spec.problem import BUCKETS
+from opengemm.spec.problem import bucket_before
 
 # Cycles, and bytes per cycle. They are the estimator's, or were fitted to rank as it does on the development suite of
 # scripts/judge_defaults.py. No B200 has confirmed any.
@@ -66,7 +66,7 @@ def rounds_of(problem: GemmProblem, config: BlackwellConfig, sms: int) -> tuple[
 
 def cycles_in_bucket(problem: GemmProblem, config: BlackwellConfig, sms: int) -> float:
     """The mean over the values of M that share a config. The problem's own, the bucket's end, counts twice."""
-    start = max((top for top in BUCKETS if top < problem.m), default=0)
+    start = bucket_before(problem.m)
     sizes = (problem.m - (problem.m - start) * sixths // 6 for sixths in (0, 0, 1, 3, 5))
     return statistics.geometric_mean(estimated_cycles(replace(problem, m=m), config, sms) for m in sizes)
 

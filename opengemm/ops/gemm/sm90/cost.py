@@ -25,7 +25,7 @@ from opengemm.ops.gemm.tiling import (
     input_bytes,
     stores_row_pairs,
 )
-from opengemm.spec.problem import BUCKETS
+from opengemm.spec.problem import bucket_before
 
 
 class Rates(NamedTuple):
@@ -113,7 +113,7 @@ def cycles_inside_bucket(problem: GemmProblem, config: HopperConfig, sms: int, s
 
 @functools.lru_cache(maxsize=8)
 def _inside_bucket(problem: GemmProblem, samples: int) -> list[GemmProblem]:
-    start = max((top for top in BUCKETS if top < problem.m), default=0)
+    start = bucket_before(problem.m)
     places = ((sample + _FIRST_SAMPLE) / samples for sample in range(samples))
     return [replace(problem, m=start + math.ceil((problem.m - start) * place)) for place in places]
 
