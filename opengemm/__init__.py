@@ -43,6 +43,7 @@ from opengemm.ops.delta_rule import (
 )
 from opengemm.ops.elementwise import abs, add, add_residual_, axpby, cast, csr_gather, mul, scale
 from opengemm.ops.embedding import embedding_backward, embedding_lookup
+from opengemm.ops.experts.few_tokens import moe_down, moe_up
 from opengemm.ops.experts.layer import moe
 from opengemm.ops.fused_loss import fused_linear_cross_entropy
 from opengemm.ops.gemm.api import gemm, gemm_dynamic_k, grouped_gemm, interleave, linear
@@ -156,6 +157,8 @@ __all__ = [
     "merge_heads",
     "mla_decode",
     "moe",
+    "moe_down",
+    "moe_up",
     "mul",
     "nn",
     "pack",

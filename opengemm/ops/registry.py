@@ -30,6 +30,7 @@ from opengemm.ops import (
 from opengemm.ops.attention import decode, flash
 from opengemm.ops.declared import Operator
 from opengemm.ops.delta_rule import models, stages
+from opengemm.ops.experts import few_tokens
 from opengemm.ops.fused.program import Program
 from opengemm.ops.gemm import api
 from opengemm.ops.gemm.api import c_if_read
@@ -51,7 +52,7 @@ _FAMILIES = [
     sampling,
     loss,
 ]
-_FAMILIES += [moe, norm, optimizer, quantization, quantization_both_ways, rope, scan, triangular]
+_FAMILIES += [moe, few_tokens, norm, optimizer, quantization, quantization_both_ways, rope, scan, triangular]
 
 OPS: dict[str, Op[Any]] = {op.name: op for family in _FAMILIES for op in vars(family).values() if isinstance(op, Op)}
 
@@ -61,7 +62,7 @@ OF_FILES: Mapping[str, Op[Any]] = ChainMap(OPS, {Program.name: Program.blank()})
 _MADE_OF = {
     "linear": "gemm",
     "fused_linear_cross_entropy": "gemm and cross_entropy",
-    "moe": "compute_permutation, grouped_gemm and combine",
+    "moe": "compute_permutation, grouped_gemm and combine, or for a few tokens moe_up and moe_down",
     "global_grad_norm": "l2_norm",
 }
 

@@ -64,6 +64,7 @@ _KERNELS: dict[str, Callable[[Values], int]] = {
     "gemm": lambda v: _products(v, v.sfa),
     "grouped_gemm": _one_product,
     "gemm_dynamic_k": _products,
+    **dict.fromkeys(("moe_up", "moe_down"), lambda v: 2 * v.indices.numel() * v.b.shape[1] * v.x.shape[-1]),
     "flash_attn": lambda v: _dense_attention(v) * _per_score(v.q, v.v),
     "flash_attn_backward": lambda v: _dense_attention(v) * _per_score(v.q, v.v, backward=True),
     "flash_attn_varlen": lambda v: _packed_attention(v) * _per_score(v.q, v.v),

@@ -1,17 +1,20 @@
-"""The forward pass. The pairs of a token and an expert are listed by expert, and each has a row in the products."""
+"""The forward pass. Each pair of a token and an expert has a row in the products, and many are listed by expert."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from opengemm.ops.activation import geglu, swiglu
 from opengemm.ops.embedding import embedding_lookup
+from opengemm.ops.experts.few_tokens import FORMATS, moe_down, moe_up
 from opengemm.ops.gemm.api import grouped_gemm
 from opengemm.ops.moe import combine, compute_permutation
 from opengemm.ops.quantization import quantize_fp8
 
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
+_MOST_FEW_TOKENS = 8  # a model's rehearsal has both more and fewer
 
 
 class Projection(NamedTuple):
@@ -66,6 +69,42 @@ def forward(
         results = _product(x, first, routing.offsets, routing.tokens, with_pre_activation=for_backward, **options)
         hidden, sums = results if for_backward else (results, None)
     return combine(_product(hidden, second, routing.offsets, None), routing.places, weights), routing, sums
+
+
+def suits_few_tokens(x: Tensor, first: Projection, second: Projection, top_k: int) -> bool:
+    """Whether so few pairs share an expert that `moe_up` and `moe_down` are faster, and they can read the weights."""
+    tokens, experts = len(x), first.weight.shape[0]
+    are_few = tokens <= _MOST_FEW_TOKENS and (tokens == 1 or 2 * tokens * top_k <= experts)
+    return are_few and tokens * top_k > 0 and all(map(_is_read_in_pieces, (x, first.weight, second.weight)))
+
+
+def forward_few_tokens(
+    x: Tensor, first: Projection, second: Projection, indices: Tensor, weights: Tensor, activation: Activation
+) -> Tensor:
+    name, layout, constants = activation
+    hidden = moe_up(
+        x, indices=indices, activation=name, gate_layout=layout or "halves", gate_constants=constants, **_named(first)
+    )
+    return moe_down(hidden, indices=indices, weights=weights, **_named(second))
+
+
+def _is_read_in_pieces(operand: Any) -> bool:
+    """Of 16 bytes. Dynamo cannot tell where a tensor starts."""
+    if not isinstance(operand, Tensor):
+        return operand.format.partition("x")[2] in FORMATS and operand.shape[-1] % 8 == 0 and operand.shape[-1] > 0
+    steps = (operand.shape[-1], *operand.stride()[:-1], 0 if is_dynamo_compiling() else operand.storage_offset())
+    return operand.stride(-1) == 1 and steps[0] > 0 and all(each * operand.itemsize % 16 == 0 for each in steps)
+
+
+def _named(projection: Projection) -> dict[str, Any]:
+    """As `moe_up` and `moe_down` take it."""
+    weight, bias, scale = projection
+    if isinstance(weight, Tensor):
+        by_rows = ((), (1,), (1, 1), (weight.shape[1], 1))
+        has_blocks = isinstance(scale, Tensor) and scale.shape[-2:] not in by_rows
+        return {"b": weight, "bias": bias, "scale": scale, "block_scale": has_blocks}
+    sfb, format = None if weight.scales is None else weight.scales.view(torch.uint8), weight.format.partition("x")[2]
+    return {"b": weight.data, "bias": bias, "format": format, "sfb": sfb, "scale": weight.factors}
 
 
 def _product(x: Tensor, projection: Projection, offsets: Tensor, tokens: Tensor | None, **options: Any) -> Any:

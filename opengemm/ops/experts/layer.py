@@ -9,7 +9,14 @@ from torch import Tensor
 from opengemm.dispatch.autocast import lowered, may_autocast
 from opengemm.formats.weights import QuantizedWeight
 from opengemm.ops.experts.backward import Differentiable
-from opengemm.ops.experts.forward import FP8_TYPES, Activation, Projection, forward
+from opengemm.ops.experts.forward import (
+    FP8_TYPES,
+    Activation,
+    Projection,
+    forward,
+    forward_few_tokens,
+    suits_few_tokens,
+)
 from opengemm.ops.gemm.epilogue_arguments import activation_name, check_gate_layout
 from opengemm.ops.gemm.problem import ACTIVATIONS, GATED
 
@@ -68,6 +75,8 @@ def moe(
     leaves = (rows, weights, *first, *second)
     if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in leaves):
         return Differentiable.apply(function, indices, *leaves).view(x.shape)
+    if suits_few_tokens(rows, first, second, indices.shape[1]):
+        return forward_few_tokens(rows, first, second, indices, weights, function).view(x.shape)
     return forward(rows, first, second, indices, weights, function, for_backward=False)[0].view(x.shape)
 
 
