@@ -163,7 +163,7 @@ VARIANTS = [
     row("moe_up", "bf16", "2x2x3x264x616", "format=int4_g128 b=s8 sfb=u8 scale=f32 bias=bf16"),
     row("moe_up", "f16", "", "format=int4z_g32 b=s8 sfb=u8 scale=f32 activation=gelu", "threads=32 slots=1"),
     row("moe_up", "bf16", "", "format=mxfp4 b=s8 sfb=u8 scale=f32 gate_layout=interleaved gate_constants=1:2:2:1"),
-    row("moe_up", "bf16", "2x2x3x264x336", "b=e4m3 scale=f32 block_scale=true", "threads=64 slots=8"),
+    row("moe_up", "bf16", "2x2x3x264x336", "b=e4m3 scale=f32 block_scale=true", "threads=64 slots=4"),
     row("moe_down", "bf16", "2x2x3x140x616", "format=nvfp4 b=s8 sfb=u8 scale=f32 bias=f32 indices=s64"),
     row("moe_down", "f16", "2x5x3x20x344", "format=e4m3 b=s8 scale=f32 weights=f32", "threads=128 slots=3"),
     row("moe_down", "f16", "", "b=e5m2 scale=f32", arch="sm_120"),

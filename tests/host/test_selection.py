@@ -59,6 +59,11 @@ def test_the_callers_modes_do_not_reach_the_judge(choose):
         assert choose() == stored_config(GEMM, PROBLEM, H100) == THIRD
 
 
+def test_a_lone_candidate_is_not_timed(choose, store, monkeypatch):
+    monkeypatch.setattr(selection, "_candidates", lambda *_: [FAVOURITE])
+    assert choose() == FAVOURITE and not store.exists()
+
+
 def test_a_deterministic_run_takes_no_config_that_was_timed_here(choose, store):
     torch.use_deterministic_algorithms(True)
     assert choose() == FAVOURITE and not store.exists()

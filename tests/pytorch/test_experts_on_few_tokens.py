@@ -62,8 +62,8 @@ def off_by_one(tensor):
     "tokens, experts, change, kernels",
     [
         (1, 3, {}, FEW),
-        (8, 48, {}, FEW),
-        (8, 47, {}, SORTED),
+        (8, 96, {}, FEW),
+        (8, 95, {}, SORTED),
         (9, 512, {}, SORTED),
         (1, 5, {"down": lambda x: x.mT.contiguous().mT}, SORTED),
         (1, 5, {"down": off_by_one}, SORTED),

@@ -161,10 +161,11 @@ def _samples(v: Values, draw: Draw) -> dict[str, Tensor]:
 
 
 class _FewTokensKernel(PlainKernel):
-    """`threads` is the most that a block has, and `slots` the most steps of a run."""
+    """`slots` is the most steps of a run. There is one candidate: the tuner would time it on one routing, from L2."""
 
     def candidates(self, problem: Any, gpu: Gpu) -> list[BlockConfig]:
-        return [BlockConfig(*pair) for pair in self.configs]
+        has_short_rows = problem.op is MOE_UP and problem.b != problem.dtype
+        return [BlockConfig(128 if has_short_rows else 256, 4)]
 
     def context(self, problem: Any, config: BlockConfig) -> dict[str, Any]:
         codes = problem.b if problem.b in FP8 else problem.format
@@ -182,8 +183,10 @@ class _FewTokensKernel(PlainKernel):
         }
 
 
-def _over_experts(function: Callable[..., object], configs: tuple[tuple[int, int], ...]) -> Callable[..., Operator]:
-    kernel = _FewTokensKernel("moe/few_tokens.cuh.j2", name="moe/few_tokens", configs=configs, slots=range(1, 9))
+def _over_experts(function: Callable[..., object]) -> Callable[..., Operator]:
+    kernel = _FewTokensKernel(
+        "moe/few_tokens.cuh.j2", name="moe/few_tokens", threads=(32, 64, 128, 256), slots=range(1, 5)
+    )
     return functools.partial(
         Operator,
         function,
@@ -220,7 +223,7 @@ _DERIVED = {
     "n_blocks": lambda v: -(-v.n // FACTOR_BLOCK),
     "k_blocks": lambda v: -(-v.k // FACTOR_BLOCK),
 }
-MOE_UP = _over_experts(moe_up, ((128, 4),))(
+MOE_UP = _over_experts(moe_up)(
     tensors=[Input("x", "*rows k"), *_WEIGHTS, Output("out", "*rows top_k cols")],
     options={
         **_OPTIONS,
@@ -232,7 +235,7 @@ MOE_UP = _over_experts(moe_up, ((128, 4),))(
     check=_check_up,
     formula=_up,
 )
-MOE_DOWN = _over_experts(moe_down, ((512, 4),))(
+MOE_DOWN = _over_experts(moe_down)(
     tensors=[Input("x", "*rows top_k k"), *_WEIGHTS, Input("weights", "*rows top_k", FLOATS), Output("out", "*rows n")],
     options=_OPTIONS,
     derived=_DERIVED,

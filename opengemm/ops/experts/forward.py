@@ -74,7 +74,7 @@ def forward(
 def suits_few_tokens(x: Tensor, first: Projection, second: Projection, top_k: int) -> bool:
     """Whether so few pairs share an expert that `moe_up` and `moe_down` are faster, and they can read the weights."""
     tokens, experts = len(x), first.weight.shape[0]
-    are_few = tokens <= _MOST_FEW_TOKENS and (tokens == 1 or 2 * tokens * top_k <= experts)
+    are_few = tokens <= _MOST_FEW_TOKENS and (tokens == 1 or 4 * tokens * top_k <= experts)
     return are_few and tokens * top_k > 0 and all(map(_is_read_in_pieces, (x, first.weight, second.weight)))
 
 

@@ -70,12 +70,15 @@ _USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120
 _INPUT_CYCLES, _ACTIVATION_CYCLES = 0.04, 0.12
 _DECODE_CYCLES = _INSTRUCTION_CYCLES = 0.0105
 _DECODE_CYCLES_BESIDE_WGMMA = 0.017  # from the time of a step of int4, on an H200
-_UNBUFFERED = 1.25  # a large tile's direct stores hold up the next tile; from `opengemm estimate`
+# From ragged products on an H200: how much longer these take than the rates say.
+_UNBUFFERED = 1.75  # a large tile's direct stores, which hold up the next tile
+_TURNED_BY_SLABS = {(2, 2): 1.025, (3, 1): 0.99}  # swapped tiles that TMA stores, by multipliers and slabs of each
+_LONE_SPLIT = 1.08  # a part of K with many rows, in one warpgroup
 _GATHER_CYCLES, _GATHER_STALL = 7, 170  # for 128 bytes, and for a step whose tokens are gathered; on an H200
 _MMA_SYNC_CYCLES = 1 / 1365  # per product; it does not overlap decoding
 _CROWDING = 1.25  # CTAs that start early take whatever room is free, and double up although other SMs have none
 _LONE_WARP = 1.25  # with one warp to a scheduler, latency shows
-_DECODE_SHARPNESS = {1: 1, 2: 1.5, 3: 1.5}  # by multipliers: how well decoding hides behind wgmma
+_DECODE_SHARPNESS = {1: 1, 2: 1.5, 3: 1.7}  # by multipliers: how well decoding hides behind wgmma
 _SCHEDULER_LOAD = {1: 1, 2: 1.04, 4: 1.12}  # by multipliers: each fetches its own copy of A's values
 
 
@@ -97,6 +100,7 @@ def estimated_cycles(problem: GemmProblem, config: HopperConfig, sms: int, rates
     body = _overlapped(rates.dram_sharpness, (rounds - 1) * (tile + rates.per_round) + main_loop, dram)
     if together > 1 and patches * cluster <= sms:
         body *= _CROWDING
+    body *= _excess(config)
     body += decoding.pass_cycles(problem, config.fused_decode, rates.dram_bytes)
 
     start = rates.launch + rates.cluster_launch * (cluster > 1) + rates.multicast_launch * (cluster > config.split_k)
@@ -116,6 +120,14 @@ def _inside_bucket(problem: GemmProblem, samples: int) -> list[GemmProblem]:
     start = bucket_before(problem.m)
     places = ((sample + _FIRST_SAMPLE) / samples for sample in range(samples))
     return [replace(problem, m=start + math.ceil((problem.m - start) * place)) for place in places]
+
+
+def _excess(config: HopperConfig) -> float:
+    if config.fused_decode or config.alternate or not config.swap_ab:
+        return 1
+    if config.tma_store:
+        return _TURNED_BY_SLABS.get((config.multipliers, config.block_n // 64 // config.multipliers), 1)
+    return _LONE_SPLIT if config.multipliers == 1 and config.split_k > 1 and config.block_m > 128 else 1
 
 
 def _step(problem: GemmProblem, config: HopperConfig, rates: Rates, busy_sms: float, ctas_per_sm: int) -> float:
