@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opengemm.build.cache import cached
-from opengemm.build.compiler import compile_library
+from opengemm.build.compiler import compile_directly
 from opengemm.codegen.render import JIT_ENTRY
 from opengemm.codegen.source import Source
 
@@ -15,7 +15,7 @@ def build_bundle(sources: Sequence[Source]) -> None:
     """Each source then has a copy of the one library in the cache, in which its entry is `bundled_entry`."""
     includes = dict.fromkeys(line for each in sources for line in re.findall(r"^#include .*\n", each.cu, re.MULTILINE))
     bundle = replace(sources[0], cu="".join([*includes, *map(_set_apart, sources)]))
-    library = functools.cache(functools.partial(compile_library, bundle))
+    library = functools.cache(functools.partial(compile_directly, bundle))
     for source in sources:
         cached(source, ".so", lambda _, toolchain: library(toolchain))
 

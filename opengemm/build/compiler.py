@@ -77,6 +77,11 @@ def compile_library(source: Source, toolchain: Toolchain) -> bytes:
     # cpp_extension loads what it builds, and a user's file must not run before it is asked to.
     if not source.folders and _torch_can_build_with(toolchain):
         return _compile_through_torch(source, toolchain)
+    return compile_directly(source, toolchain)
+
+
+def compile_directly(source: Source, toolchain: Toolchain) -> bytes:
+    """Sooner than cpp_extension, whose linker reads torch's libraries only to drop them."""
     return run_nvcc(source, toolchain, _library_flags(toolchain))[0]
 
 

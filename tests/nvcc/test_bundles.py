@@ -10,7 +10,7 @@ from opengemm.runtime.plan import build_plan
 
 def test_each_kernel_of_a_bundle_has_its_own_entry_and_needs_no_further_build(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENGEMM_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(bundles, "compile_library", compiler := mock.Mock(wraps=bundles.compile_library))
+    monkeypatch.setattr(bundles, "compile_directly", compiler := mock.Mock(wraps=bundles.compile_directly))
     kernels = []
     for name, knobs in (
         ("softmax", {"row_threads": 256, "ctas": 2}),  # whose macros differ from the next one's
