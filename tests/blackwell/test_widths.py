@@ -12,6 +12,7 @@ from tests.sampling import sampled
 
 WIDE, TALL = "block_m=128 block_n=256 stages=4", "block_m=128 block_n=128 stages=4 swap_ab=true"
 PAIR = "cluster_m=2 pair=true"
+DECODING = {"block_m": 96, "block_n": 128, "stages": 3, "swap_ab": True, "fused_decode": True}
 
 # The format, M, N, the config, and the GPU's SMs. At the full width, fewer than these would have a tile.
 NARROWED = {
@@ -55,7 +56,8 @@ def test_staggered_accumulators_serve_several_rounds_of_narrow_tiles(launches):
     ("config", "rows", "sms", "blocks"),
     [
         pytest.param({"block_m": 128, "block_n": 128, "stages": 6}, 70, 5, 3, marks=pytest.mark.exhaustive),
-        ({"block_m": 96, "block_n": 128, "stages": 3, "swap_ab": True, "fused_decode": True}, 90, 9, 3),
+        (DECODING, 90, 9, 3),
+        ({**DECODING, "cluster_n": 2, "pair": True}, 70, 12, 4),
     ],
 )
 def test_they_give_the_same_bits_and_write_nothing_else(config, rows, sms, blocks, launches):

@@ -39,7 +39,7 @@ _REDUCTION = 200
 _QUICKEST_STEP = 160  # one thread waits, issues four MMAs and commits
 _QUICKEST_SCALED_STEP = 260
 _DECODE_CYCLES = 0.0145  # of an SM, for each instruction that decodes a value
-_DECODE_STALL = 75  # of the tensor cores, in each step
+_DECODE_STALL = 75  # of the tensor cores, in each step, unless a pair halves the traffic of Y
 _SUMMING_STEP = 55  # with block factors: what the storers take for a step, and for each of its sums
 _SUM_CYCLES = 0.019
 _SWAPPED_SUM_CYCLES = 0.069
@@ -120,7 +120,7 @@ def _step(problem: GemmProblem, config: BlackwellConfig, busy_sms: float) -> Ste
     cycles = _soft_max(
         _STEP_SHARPNESS,
         _QUICKEST_SCALED_STEP if scales else _QUICKEST_STEP,
-        products + scales / ATOM_BYTES * B200.sm.tensor_copy + fused * _DECODE_STALL,
+        products + scales / ATOM_BYTES * B200.sm.tensor_copy + (fused and not config.pair) * _DECODE_STALL,
         fused * rows * values * decoding.instructions_per_value(problem) * _DECODE_CYCLES,
         problem.has_block_factors * (_SUMMING_STEP + sums),
         knobs.stage_bytes(problem, rows, cols, config.pair, fused) / _SHARED_BYTES_PER_CYCLE,

@@ -23,7 +23,6 @@ from opengemm.ops.gemm.tiling import (
 MOST_STAGES = 32
 LARGEST_CLUSTER = 8
 BARRIER_BYTES = 1024
-MOST_FUSED_ROWS = 128  # beside the decoders, a storer has registers for no wider a strip
 NARROWEST = 32
 OVERHEAD_COLS = 32  # what a tile costs beside its MMAs, by the cost model
 _ATOM_BLOCKS = 4
@@ -87,7 +86,7 @@ def scale_bytes(entry: Format, cols: int) -> int:
 
 def stage_bytes(problem: GemmProblem, rows: int, cols: int, pair: bool, fused: bool) -> int:
     if fused:
-        return decoding.fused_stage_bytes(problem, cols, rows, by_wgmma=True)
+        return decoding.fused_stage_bytes(problem, cols // 2 if pair else cols, rows, by_wgmma=True)
     return operand_bytes(rows, cols, pair) + scale_bytes(problem.mma_format, cols)
 
 
@@ -201,11 +200,19 @@ def _knob_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None:
 
 
 def _fusion_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None:
-    if config.block_n != 128 or config.cluster_m * config.cluster_n > 1 or config.storers > 4 or config.launch_control:
-        return "fused_decode needs block_n=128 and storers=4, and takes no cluster_m, cluster_n or launch_control"
+    if config.block_n != 128 or config.storers > 4 or config.launch_control:
+        return "fused_decode needs block_n=128 and storers=4, and takes no launch_control"
+    if config.cluster_m * config.cluster_n > 1 + config.pair or (config.pair and config.prefetch):
+        return "fused_decode takes no cluster but one pair, and that no prefetch"
     if problem.has_block_factors or problem.transposed_a:
         return "fused_decode takes no block factors, and no transposed a"
-    return decoding.fusion_refusal(problem, config, MOST_FUSED_ROWS)
+    return decoding.fusion_refusal(problem, config, _most_fused_rows(problem, config))
+
+
+def _most_fused_rows(problem: GemmProblem, config: BlackwellConfig) -> int:
+    """Wider tiles would leave too few slots or, without a pair, too few stages. Some storers would spill, too."""
+    is_plain = problem.c == "none" and not (problem.grouped or problem.traced)
+    return 160 if config.pair and is_plain else 128
 
 
 def _widths_refusal(problem: GemmProblem, config: BlackwellConfig) -> str | None:
