@@ -6,6 +6,7 @@ from tests import cases
 from tests.cases import SWAP, dynamic_k, gemm, grouped
 
 FUSED = "swap_ab=true fused_decode=true"
+FUSED_PAIR = f"{FUSED} cluster_n=2 pair=true"
 WIDE = f"{FUSED} wgmma=true"
 TURNED = "swap_ab=true tma_store=true"
 HALVES = {"activation": "swiglu", "gate_layout": "halves"}
@@ -259,6 +260,10 @@ BLACKWELL_FEATURES = [
     sm100("f16xnvfp4", 200, 600, f"block_m=80 block_n=128 stages=3 split_k=2 stream_b=true {FUSED}", bias=True),
     sm100("bf16xint4z", 384, 600, f"block_m=128 block_n=128 stages=2 {FUSED}", bias=True, **HALVES),
     grouped("bf16xmxfp4", 256, 328, 3, f"block_m=96 block_n=128 stages=3 {FUSED}", arch="sm_100a", **EXPERTS),
+    sm100("bf16xnvfp4", 264, 840, f"block_m=160 block_n=128 stages=3 widths=6 {FUSED_PAIR}", bias=True),
+    sm100("f16xint4z", 384, 600, f"block_m=112 block_n=128 stages=3 {FUSED_PAIR}", **HALVES),
+    sm100("bf16xe4m3", 200, 840, f"block_m=48 block_n=128 stages=4 split_k=2 {FUSED_PAIR}", column_major=True),
+    grouped("bf16xmxfp4", 328, 328, 3, f"block_m=96 block_n=128 stages=3 {FUSED_PAIR}", arch="sm_100a", bias=True),
 ]
 
 
@@ -293,6 +298,7 @@ def portable_features(arch):
         gemm("bf16xint4", 264, 640, f"block_m=64 block_n=256 stages=2 warps_n=4 {FUSED}", out_dtype="bf16"),
         gemm("bf16xnvfp4", 256, 528, f"block_m=48 block_n=128 stages=2 warps_m=1 warps_n=4 {FUSED}", **HALVES),
         gemm("bf16xmxfp4", 392, 288, f"block_m=16 block_n=192 stages=2 warps_m=1 warps_n=6 {FUSED}"),
+        gemm("bf16xe4m3", 264, 384, f"block_m=64 block_n=128 stages=2 warps_m=1 warps_n=4 {FUSED}"),
         gemm("f16xe5m2", 72, 200, f"{narrow} fused_decode=true split_k=2"),
         gemm("bf16", 72, 0, small, beta=1.0, bias=True, activation="relu"),
         gemm("bf16", 138, 136, small, batch=2, bias=True, **HALVES),

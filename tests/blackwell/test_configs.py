@@ -121,9 +121,10 @@ def test_clusters_that_have_several_tiles_take_them_over():
     assert not favourite("bf16", 1024, 1024, 1024).launch_control
 
 
-@pytest.mark.parametrize(("m", "is_fused"), [(32, True), (512, True), (16384, False)])
-def test_a_prepared_weight_is_decoded_beside_the_mmas_until_many_rows_repay_a_pass(m, is_fused):
-    assert favourite("bf16xint4", m, 14336, 4096).fused_decode == is_fused
+@pytest.mark.parametrize("m", [512, 16384])
+def test_a_pair_shares_the_many_rows_that_a_prepared_weight_multiplies(m):
+    config = favourite("bf16xint4", m, 14336, 4096)
+    assert config.fused_decode and config.pair
 
 
 @pytest.mark.parametrize(("dtype", "width", "count"), [("bf16", 256, 2), ("nvfp4", 192, 2), ("nvfp4", 256, 1)])

@@ -8,6 +8,7 @@ import opengemm as og
 from opengemm.ops.gemm.op import GEMM, GROUPED_GEMM
 from opengemm.spec.fields import from_fields, to_fields
 from opengemm.spec.gpu import SHARED_KIB, typical_gpu
+from opengemm.spec.problem import BUCKETS
 from opengemm.tuning.store import store_config, stored_config
 
 FEATURES = [
@@ -56,7 +57,7 @@ def test_batch_invariance_leaves_one_kernel_and_no_split_of_k(arch, dtype):
 
 
 def test_few_rows_decode_in_the_kernel_and_many_in_a_pass():
-    for dtype in ("nvfp4", "bf16xe4m3"):
+    for dtype in ("nvfp4", "e4m3"):
         found = [candidates(GEMM, "sm_80", dtype, (m, 4096, 4096))[0] for m in (16, 4096)]
         assert [config.fused_decode for config in found] == [True, False]
 
@@ -68,10 +69,20 @@ def test_hopper_decodes_a_prepared_weight_in_the_kernel_at_any_number_of_rows(dt
     assert [configs[0].wgmma for configs in found.values()] == [False, True, True]
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_120"])
-def test_the_portable_kernel_decodes_four_bit_weights_itself_at_any_number_of_rows(arch):
-    for dtype, m in itertools.product(["bf16xint4", "f16xint4z_g32", "bf16xnvfp4", "bf16xmxfp4"], (1, 230, 8192)):
-        assert all(config.fused_decode for config in candidates(GEMM, arch, dtype, (m, 4096, 4096)))
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_no_candidate_for_a_prepared_weight_needs_a_workspace_in_any_bucket(arch):
+    formats = ["bf16xint4", "f16xint4z_g32", "bf16xnvfp4", "bf16xmxfp4", "bf16xe4m3"]
+    for m, dtype in itertools.product(BUCKETS, formats):
+        problem = GEMM.call_for(arch, dtype, (m, 4096, 4096)).problem
+        kernel = GEMM.kernel_for(problem)
+        assert {kernel.needs_workspace(problem, x) for x in kernel.candidates(problem, typical_gpu(arch))} == {False}
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100a"])
+def test_quantised_experts_are_decoded_in_the_kernel_however_many_rows_they_have(arch):
+    for options in ({}, {"gather": True, "activation": "swiglu", "gate_layout": "halves"}):
+        found = candidates(GROUPED_GEMM, arch, "bf16xmxfp4", (65536, 5760, 2880, 8), **options)
+        assert all(config.fused_decode for config in found)
 
 
 def test_each_feature_has_its_own_entry_in_the_store():

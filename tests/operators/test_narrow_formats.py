@@ -44,6 +44,18 @@ def test_every_code_is_decoded_exactly_in_every_place(device, arch, name):
         assert_same_or_both_nan(result, expected)
 
 
+@on("sm_90a", "sm_100a", "sm_80")
+@pytest.mark.parametrize("name", ["e4m3", "e5m2"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.exhaustive
+def test_every_code_of_a_prepared_fp8_weight_is_decoded_exactly_in_every_place(device, name, dtype):
+    codes = torch.arange(256).byte().view(og.DTYPES[name].torch_dtype)
+    rows = torch.einsum("c,pk->cpk", codes.view(torch.uint8), torch.eye(32, dtype=torch.uint8)).reshape(-1, 32)
+    weight = og.prepare_weight(rows.view(codes.dtype), name, dtype=dtype, scales=torch.ones(1)).to(device)
+    result = og.gemm(torch.ones(17, 32, dtype=dtype, device=device), weight, out_dtype="f32")
+    assert_same_or_both_nan(result, codes.float().repeat_interleave(32).expand(17, -1))
+
+
 @on("sm_90a", "sm_80")
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp8", "mxfp4"])
 @pytest.mark.exhaustive

@@ -35,11 +35,20 @@ def fused_stage_bytes(problem: GemmProblem, block_m: int, block_n: int, by_wgmma
     return -(-(block_n * code_bytes + block_m * 2 * values + atoms * ATOM_BYTES) // 1024) * 1024
 
 
+def has_plain_bytes(problem: GemmProblem) -> bool:
+    """Whether all codes are fp8 without scales, in a kernel that has the short way of decoding those."""
+    entry = problem.format
+    is_fp8 = all(entry.element(name).bits == 8 for name in problem.decoded)
+    return is_fp8 and entry.scale is None and problem.family != "sm90"
+
+
 def instructions_per_value(problem: GemmProblem) -> float:
     """Roughly what decoding B takes, for the cost models."""
     entry = problem.format
     if entry.is_weight_only and entry.b.bits == 4:
         return {"int4": 1.8, "int4z": 2.3, "e2m1": 2.5 if has_spread_bits(entry) else 3.0}[entry.b.name]
+    if has_plain_bytes(problem):
+        return 3.0
     return 4.0 + (entry.scale is not None) + (entry.b.bits > 4)
 
 
@@ -70,6 +79,7 @@ class Decoding(NamedTuple):
     codes: dict[str, Element]  # of "A", "B" or both
     widths: list[int]
     integers: bool
+    plain_bytes: bool
     has_nan: bool
     scale: str | None
     prescaled_bits: tuple[int, int]
@@ -87,6 +97,7 @@ class Decoding(NamedTuple):
             codes=codes,
             widths=widths,
             integers=entry.b.name.startswith("int4"),
+            plain_bytes=has_plain_bytes(problem),
             has_nan=8 in widths or scale == "ue4m3",
             scale=scale,
             prescaled_bits=prescaled_bits(entry),

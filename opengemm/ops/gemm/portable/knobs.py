@@ -31,7 +31,7 @@ def registers(problem: GemmProblem, config: PortableConfig) -> int:
     """A thread's sums, and the operands of two parts of a step."""
     rows, cols = warp_share(config)
     operands = rows + 2 * cols if config.fused_decode or problem.mma_format.name == "f32" else (rows + cols) // 2
-    if config.fused_decode and problem.format.is_weight_only and problem.format.b.bits == 4 and not problem.gathers:
+    if config.fused_decode and problem.format.is_weight_only and not problem.gathers:
         operands -= cols  # ptxas refills A's registers as they come free
     sums, temporaries = rows * cols // 32, _TEMPORARIES * (config.fused_decode + problem.has_block_factors)
     warps = config.warps_m * config.warps_n * config.split_k

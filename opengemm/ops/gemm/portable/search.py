@@ -52,7 +52,7 @@ _REGISTERS_BESIDE = 40
 
 def ranked_configs(problem: GemmProblem, sms: int) -> list[PortableConfig]:
     configs = [config for config in dict.fromkeys(_configs(problem)) if config_refusal(problem, config) is None]
-    if problem.format.is_weight_only and problem.format.b.bits == 4:  # a decoded copy would take four times its memory
+    if problem.format.is_weight_only:  # it is quantised to save memory, which a decoded copy would take back
         configs = [config for config in configs if config.fused_decode] or configs
     return sorted(configs, key=lambda config: _estimated_cycles(problem, config, sms))
 

@@ -63,6 +63,8 @@ SHAPES = tuple(
 
 def ranked_configs(problem: GemmProblem, sms: int) -> list[BlackwellConfig]:
     configs = [config for config in _configs(problem, sms) if config_refusal(problem, config) is None]
+    if problem.format.is_weight_only:  # it is quantised to save memory, which a decoded copy would take back
+        configs = [config for config in configs if config.fused_decode] or configs
     configs.sort(key=lambda config: estimated_cycles(problem, config, sms))
     leading = [_with_widths(problem, config) for config in configs[:_RANKED_AGAIN]]
     configs[:_RANKED_AGAIN] = sorted(leading, key=lambda config: cycles_in_bucket(problem, config, sms))
