@@ -148,7 +148,8 @@ def test_a_warmed_model_generates_frozen(monkeypatch):
 def test_nothing_is_compiled_after_accelerate(monkeypatch):
     monkeypatch.delenv("OPENGEMM_AUTOTUNE")
     model = og.nn.accelerate(tiny("llama", num_hidden_layers=1).cuda())
-    monkeypatch.setattr("opengemm.build.cache.compile_library", lambda source, _: pytest.fail(f"built {source.name}"))
+    for compiler in ("opengemm.build.cache.compile_library", "opengemm.build.bundles.compile_directly"):
+        monkeypatch.setattr(compiler, lambda source, _: pytest.fail(f"built {source.name}"))
     for inputs in ({"input_ids": tokens(1, 300, "cuda")}, padded("left", 70, "cuda")):
         made = model.generate(**inputs, min_new_tokens=4, max_new_tokens=4)
         assert made.shape[1] == inputs["input_ids"].shape[1] + 4
