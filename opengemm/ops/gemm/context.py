@@ -77,6 +77,7 @@ def shared_context(
         "mixes_widths": False,
         "step_bytes": STEP_BYTES,
         "own_groups": 0,
+        "sends_factors": False,
         "paces_epilogue": False,
         "prefetched": (),
         "staged": (),

@@ -77,6 +77,8 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
             **({"tma_rank": 3} if config.widths > 1 and not config.swap_ab else {}),  # for d_by_tiles
             "gather_warps": knobs.gather_warps(problem, config),
             "own_groups": knobs.own_groups(problem, config),
+            "sends_factors": problem.scale_a == "block"
+            and not (config.swap_ab or problem.grouped or problem.dynamic_k),
             "promotes": knobs.promotes(problem),
             "step_k": knobs.step_k(problem, config),
             "resident_ctas": knobs.resident_ctas(problem, config),
