@@ -60,6 +60,7 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
     def context(self, problem: GemmProblem, config: HopperConfig) -> dict[str, Any]:
         plays_ping_pong = config.alternate and not config.fused_decode
         is_long = knobs.k_steps(problem, config) >= _STEPS_THAT_HIDE_AN_EPILOGUE
+        has_plain_rows = not (config.swap_ab or problem.grouped or problem.dynamic_k)
         return {
             **shared_context(
                 problem, config, config.fused_decode, knobs.piece_buffers(problem, config), config.tma_store
@@ -77,8 +78,7 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
             **({"tma_rank": 3} if config.widths > 1 and not config.swap_ab else {}),  # for d_by_tiles
             "gather_warps": knobs.gather_warps(problem, config),
             "own_groups": knobs.own_groups(problem, config),
-            "sends_factors": problem.scale_a == "block"
-            and not (config.swap_ab or problem.grouped or problem.dynamic_k),
+            "sends_factors": problem.scale_a == "block" and has_plain_rows,
             "promotes": knobs.promotes(problem),
             "step_k": knobs.step_k(problem, config),
             "resident_ctas": knobs.resident_ctas(problem, config),
