@@ -8,6 +8,7 @@ from tests.cases import SWAP, dynamic_k, gemm, grouped
 FUSED = "swap_ab=true fused_decode=true"
 FUSED_PAIR = f"{FUSED} cluster_n=2 pair=true"
 WIDE = f"{FUSED} wgmma=true"
+SHORT = "short_tiles=true"
 TURNED = "swap_ab=true tma_store=true"
 HALVES = {"activation": "swiglu", "gate_layout": "halves"}
 EXPERTS = {**HALVES, "gather": True, "with_pre_activation": True, "out_dtype": "bf16"}
@@ -299,6 +300,13 @@ def portable_features(arch):
         gemm("bf16xnvfp4", 256, 528, f"block_m=48 block_n=128 stages=2 warps_m=1 warps_n=4 {FUSED}", **HALVES),
         gemm("bf16xmxfp4", 392, 288, f"block_m=16 block_n=192 stages=2 warps_m=1 warps_n=6 {FUSED}"),
         gemm("bf16xe4m3", 264, 384, f"block_m=64 block_n=128 stages=2 warps_m=1 warps_n=4 {FUSED}"),
+        gemm("bf16", 264, 200, f"block_m=128 block_n=128 stages=3 {SHORT}", bias=True, out_dtype="bf16"),
+        gemm("f16", 136, 200, f"block_m=128 block_n=64 stages=2 {SHORT}", layout="tn", batch=3, beta=1.0),
+        gemm("f32", 72, 100, f"block_m=64 block_n=32 stages=3 warps_m=1 split_k=2 {SHORT}"),
+        gemm("e4m3", 136, 272, f"block_m=128 block_n=32 stages=3 {SHORT}", scales="block"),
+        gemm("bf16xint4", 264, 640, f"block_m=64 block_n=128 stages=2 warps_m=1 warps_n=4 {FUSED} {SHORT}"),
+        gemm("f16xe4m3", 256, 200, f"block_m=64 block_n=64 stages=2 warps_m=1 warps_n=4 {FUSED} {SHORT}", **HALVES),
+        dynamic_k("bf16", 72, f"block_m=128 block_n=64 stages=3 {SHORT}", groups=4, **options),
         gemm("f16xe5m2", 72, 200, f"{narrow} fused_decode=true split_k=2"),
         gemm("bf16", 72, 0, small, beta=1.0, bias=True, activation="relu"),
         gemm("bf16", 138, 136, small, batch=2, bias=True, **HALVES),

@@ -75,6 +75,7 @@ def shared_context(
         "is_persistent": False,
         "narrows": False,
         "mixes_widths": False,
+        "shortens": False,
         "step_bytes": STEP_BYTES,
         "own_groups": 0,
         "sends_factors": False,

@@ -36,6 +36,7 @@ class PortableGemm(Kernel[GemmProblem, PortableConfig]):
             **shared_context(problem, config, config.fused_decode),
             "warp_rows": warp_rows,
             "warp_cols": warp_cols,
+            "shortens": config.short_tiles,
             "step_k": knobs.step_k(problem, config),
             "shared_kib": SHARED_KIB[problem.arch],
             "whole_steps": _has_whole_steps(problem, config),

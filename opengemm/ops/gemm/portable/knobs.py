@@ -15,6 +15,7 @@ _MOST_REGISTERS = 192  # for sums and operands; the rest hold addresses
 @dataclass(frozen=True)
 class PortableConfig(WarpsConfig):
     fused_decode: bool = False  # B's codes are decoded in registers, not in a pass of their own
+    short_tiles: bool = False  # a launch may use three quarters of block_m, if that fills the SMs better
 
 
 def step_k(problem: GemmProblem, config: PortableConfig) -> int:
@@ -33,6 +34,8 @@ def registers(problem: GemmProblem, config: PortableConfig) -> int:
     operands = rows + 2 * cols if config.fused_decode or problem.mma_format.name == "f32" else (rows + cols) // 2
     if config.fused_decode and problem.format.is_weight_only and not problem.gathers:
         operands -= cols  # ptxas refills A's registers as they come free
+        if problem.grouped and problem.format.b.bits == 8:
+            operands += cols // 4  # or the widest tile would spill
     sums, temporaries = rows * cols // 32, _TEMPORARIES * (config.fused_decode + problem.has_block_factors)
     warps = config.warps_m * config.warps_n * config.split_k
     gathered_rows = -(-config.block_m // (4 * warps)) * (problem.gathers and problem.grouped)
@@ -53,6 +56,8 @@ def config_refusal(problem: GemmProblem, config: PortableConfig) -> str | None:
         return reason
     if problem.traced and not config.swap_ab and warp_share(config)[1] % problem.traced.part_cols:
         return f"these traced steps need a multiple of {problem.traced.part_cols} columns for each warp"
+    if config.short_tiles and (reason := _short_tiles_refusal(problem, config)):
+        return reason
     if registers(problem, config) > _MOST_REGISTERS:
         return (
             f"a thread would hold {registers(problem, config)} sums and operands, and more than {_MOST_REGISTERS} spill"
@@ -65,4 +70,12 @@ def config_refusal(problem: GemmProblem, config: PortableConfig) -> str | None:
     tiling = Tiling.of(config)
     if (config.split_k - 1) * tiling.rows * tiling.cols * 4 > ring_bytes:
         return "split_k's partial sums do not fit in the stages"
+    return None
+
+
+def _short_tiles_refusal(problem: GemmProblem, config: PortableConfig) -> str | None:
+    if config.block_m % (64 * config.warps_m) or config.swap_ab != config.fused_decode:
+        return "short_tiles needs a block_m that is a multiple of 64 per warp, and takes swap_ab only with fused_decode"
+    if problem.grouped or problem.gathers or problem.traced:
+        return "short_tiles takes no groups of rows, gather or traced steps"
     return None

@@ -48,13 +48,22 @@ _LOAD_LATENCY = 900
 _PER_STEP = 100  # at the barrier, unless another CTA has work
 _STORE_BYTES = 16
 _REGISTERS_BESIDE = 40
+_MOST_ROUNDS_TO_SHORTEN = 8
 
 
 def ranked_configs(problem: GemmProblem, sms: int) -> list[PortableConfig]:
     configs = [config for config in dict.fromkeys(_configs(problem)) if config_refusal(problem, config) is None]
     if problem.format.is_weight_only:  # it is quantised to save memory, which a decoded copy would take back
         configs = [config for config in configs if config.fused_decode] or configs
-    return sorted(configs, key=lambda config: _estimated_cycles(problem, config, sms))
+    configs.sort(key=lambda config: _estimated_cycles(problem, config, sms))
+    return [_with_short_tiles(problem, config, sms) for config in configs]
+
+
+def _with_short_tiles(problem: GemmProblem, config: PortableConfig, sms: int) -> PortableConfig:
+    """They are a second kernel to compile, which only a product of few tiles repays."""
+    shortening = replace(config, short_tiles=True)
+    gains = patch_count(problem, config.block_m, config.block_n) <= _MOST_ROUNDS_TO_SHORTEN * sms
+    return shortening if gains and config_refusal(problem, shortening) is None else config
 
 
 def _configs(problem: GemmProblem) -> Iterator[PortableConfig]:
