@@ -172,7 +172,7 @@ class _FewTokensKernel(PlainKernel):
         entry, activation, decode = _prepared(problem.dtype, codes), getattr(problem, "activation", None), None
         if entry:
             product = GemmProblem(problem.arch, entry.name, problem.dtype, 1, problem.n, problem.k)
-            decode = Decoding.of(product)._replace(shuffled=problem.b not in FP8)
+            decode = Decoding.of(product)._replace(shuffled=problem.b not in FP8, plain_bytes=codes in FP8)
         return {
             **super().context(problem, config),
             "scalar_access": True,
