@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, e4m3 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_e4m3_blocks.cu -o libsm90_e4m3_blocks.so
 //
-// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled pair=0x08f820a7 checksum=7846b433
+// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled pair=0x08f820a7 checksum=e5811d69
 // problem: arch=sm_90a dtype=e4m3 out=bf16 m=4096 n=4096 k=4096 scale_a=block scale_b=block
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 scale_a_row_stride=1 scale_a_col_stride=4096 scale_b_row_stride=32 scale_b_col_stride=1 out_row_stride=4096
 // config: block_m=256 block_n=128 stages=4 cluster_n=2
@@ -34,7 +34,7 @@
 namespace {
 
 // Warpgroup 0 is the producer: one of its threads fills a ring of stages by TMA, each with one step of K.
-// Three of its warps add the step's block factors, and one of them arrives on stage_full too.
+// That thread, or three other warps, add the step's block factors, and one of them arrives on stage_full too.
 // The other warpgroups are consumers. Each multiplies an equal share of the tile's rows, and then stores it.
 //
 //   barrier              arrivals                                  waited on by
@@ -388,6 +388,28 @@ cudaError_t encode_tensor_map(CUtensorMap* map, CUtensorMapDataType type, Matrix
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
+// ---- Bulk copies ----
+//
+// TMA also moves plain runs of bytes, with no tensor map. Their ends are aligned to 16.
+
+__device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes, Barrier& arrived) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(arrived.address())
+               : "memory");
+}
+
+// The caller waits for it as for a store of TMA's.
+__device__ __forceinline__ void bulk_add(float* to, const float* from, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
+               ::"l"(to), "r"(shared_address(from)), "r"(bytes)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+__device__ __forceinline__ void bulk_prefetch(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 // ---- Strips ----
 //
 // mma.sync, wgmma and tcgen05.ld all leave a warp with strips of 16 rows of sums. Of each 8 x 8 square of a strip, a
@@ -540,6 +562,7 @@ struct StridedInput {
 struct Arguments {
   CUtensorMap x, y, x_edge, y_edge;
   CUtensorMap d;
+  bool sends_factors;
   StridedInput<float> scale_a;
   StridedInput<float> scale_b;
   Schedule schedule;
@@ -663,7 +686,8 @@ constexpr int kBlockM = kTileRows;
 struct Shared {
   Stage stages[kStages];
   Piece pieces[4 * kConsumers][kPieceBuffers];
-  float factors[kStages][kFactorSets * kBlockM];
+  alignas(16) float factors[kStages][kBlockM];  // of A; the consumers multiply the two
+  float factors_of_b[kStages][kFactorSets];
   Barrier stage_full[kStages];
   Barrier stage_empty[kStages];
 };
@@ -762,6 +786,34 @@ struct Source {
   }
 };
 
+// Each instruction beside the consumers' delays them. So if A's factors lie in aligned columns, TMA brings them, and
+// the warps of `load_factors` rest.
+inline bool can_send(const StridedInput<float>& factors, int64_t rows) {
+  const int64_t steps = reinterpret_cast<uintptr_t>(factors.data) / sizeof(float) | factors.matrix_stride;
+  return factors.row_stride == 1 && (steps | factors.col_stride | rows) % 4 == 0;
+}
+
+struct FactorSender {
+  const Arguments& arguments;
+  const Tile& tile;
+  int first_step;
+  int bytes = min(arguments.schedule.rows - tile.row, kTileRows) * int{sizeof(float)};
+  const float* column = arguments.scale_a.at(tile.matrix, tile.row, first_step);
+  const float* of_b = factor_of_b(arguments, tile, 0, first_step);
+  int64_t to_last_set = factor_of_b(arguments, tile, kFactorSets - 1, first_step) - of_b;
+
+  // Those of the next step. This is the second arrival on its stage_full.
+  __device__ __forceinline__ void send(Shared& shared, uint32_t slot) {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // or TMA could overtake the consumers' last loads
+#pragma unroll
+    for (int set = 0; set < kFactorSets; ++set) shared.factors_of_b[slot][set] = of_b[set * to_last_set];
+    of_b += arguments.scale_b.col_stride;
+    shared.stage_full[slot].arrive_expecting(max(bytes, 0));
+    if (bytes > 0) bulk_load(shared.factors[slot], column, bytes, shared.stage_full[slot]);
+    column += arguments.scale_a.col_stride;
+  }
+};
+
 __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
   const Schedule& d = arguments.schedule;
   const int x_slice = work.place % kPatchCols * kBoxRows<X>;
@@ -776,6 +828,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
     const Source<X> x = {arguments.x, arguments.x_edge, tile.row, d.rows, x_slice, same_row};
     const Source<Y> y = {arguments.y, arguments.y_edge, tile.col, d.cols, y_slice, same_col};
     const Steps steps = share_of(tile.steps(), work.split);
+    FactorSender factors = {arguments, tile, steps.first};
 
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       Stage& stage = shared.stages[ring.slot];
@@ -784,6 +837,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
       full.arrive_expecting((x.rows + y.rows) * kStepBytes);
       x.load(stage.x, depth_of(tile, step), full);
       y.load(stage.y, depth_of(tile, step), full);
+      if (arguments.sends_factors) factors.send(shared, ring.slot);
     }
   }
   // Other CTAs arrive on our barriers, so we may not exit until the last of them has.
@@ -831,10 +885,8 @@ __device__ __forceinline__ void load_factors(const Arguments& arguments, const W
       column += kFactorWarps * a.col_stride;
       shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
 #pragma unroll
-      for (int j = 0; j < kFactorSets * kLaneFactors; ++j) {
-        const int set = j / kLaneFactors, i = j % kLaneFactors, m = 32 * i + lane;
-        if (m < kBlockM) shared.factors[ring.slot][set * kBlockM + m] = factors[i] * by_set[set];
-      }
+      for (int i = 0; i < kLaneFactors; ++i) shared.factors[ring.slot][32 * i + lane] = factors[i];
+      if (lane < kFactorSets) shared.factors_of_b[ring.slot][lane] = lane == 0 ? by_set[0] : by_set[1];
       __syncwarp();
       if (lane == 0) shared.stage_full[ring.slot].arrive();
     }
@@ -892,8 +944,9 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
         begin_mmas();
         multiply_step(step_sum, x + slab * kSlabRows * kStepBytes / 16, y, false);
         commit_mmas();
+        __syncwarp();  // or ptxas would wait for the factors between two MMAs
         const float* const first = shared.factors[slot] + first_row + slab * kSlabRows + warp % 4 * kStripRows;
-        const StripFactors factors(lane, [&](int set, int m) { return first[set * kBlockM + m]; });
+        const StripFactors factors(lane, [&](int set, int m) { return first[m] * shared.factors_of_b[slot][set]; });
         if (slab == kSlabs - 1) {
           // The tensor cores idle between this warpgroup's wait and its next MMA, so all else is done before.
           ring.advance();
@@ -949,7 +1002,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
   if (warp < kProducerWarps) {
     give_up_registers<40>();  // the accumulators need them
     if (warp > 0) {
-      load_factors(arguments, work, shared, warp - 1);
+      if (!arguments.sends_factors) load_factors(arguments, work, shared, warp - 1);
     } else if (elect_one()) {
       load_tiles(arguments, work, shared);
     }
@@ -986,6 +1039,7 @@ cudaError_t launch(const void* a, const void* b, const void* scale_a, const void
   RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix));
   arguments.scale_a = {static_cast<const float*>(scale_a), 0, scale_a_row_stride, scale_a_col_stride};
   arguments.scale_b = {static_cast<const float*>(scale_b), 0, scale_b_row_stride, scale_b_col_stride};
+  arguments.sends_factors = can_send(arguments.scale_a, m);
   constexpr int64_t kOutputBytes = sizeof(Output);
   const Matrix d = {out, m, kN, out_row_stride * kOutputBytes};
   constexpr CUtensorMapDataType kOutputType = CU_TENSOR_MAP_DATA_TYPE_UINT16;

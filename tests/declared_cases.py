@@ -166,6 +166,8 @@ VARIANTS = [
     row("moe_up", "bf16", "2x2x3x264x336", "b=e4m3 scale=f32 block_scale=true", "threads=64 slots=4"),
     row("moe_down", "bf16", "2x2x3x140x616", "format=nvfp4 b=s8 sfb=u8 scale=f32 bias=f32 indices=s64"),
     row("moe_down", "f16", "2x5x3x20x344", "format=e4m3 b=s8 scale=f32 weights=f32", "threads=128 slots=3"),
+    row("moe_up", "f16", gap=1),
+    row("moe_down", "bf16", "", "b=e4m3 scale=f32", gap=8),
     row("moe_down", "f16", "", "b=e5m2 scale=f32", arch="sm_120"),
     row("activation_backward", "bf16", "", "weights=f32 gate_constants=1:2:2:1"),
     row("activation_backward", "f16", "5x4104", "weights=f32 activation=geglu gate_layout=interleaved"),

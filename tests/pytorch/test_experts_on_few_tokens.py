@@ -50,12 +50,44 @@ def test_fp8_experts_take_the_tokens_unrounded(quick_device, per, inner):
         each.double() * torch.kron(by, by.new_ones(1, each.shape[1] // by.shape[1], each.shape[2] // by.shape[2]))
         for each, by in zip(codes, scales, strict=True)
     ]
-    result = ours(indices, x, *codes, weights, gate_up_scale=scales[0], down_scale=scales[1])
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    result = compiled(indices, x, *codes, weights, gate_up_scale=scales[0], down_scale=scales[1])
     assert_near(result, plain_moe(indices, x.double(), *values, weights.double()), 2**-7)
 
 
 def off_by_one(tensor):
     return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+
+@pytest.mark.parametrize("place", [0, 2], ids=["x", "down"])
+def test_a_tensor_that_starts_anywhere(device, place):
+    indices, leaves = layer(device, tokens=1)
+    expected = ours(indices, *leaves)
+    leaves[place] = off_by_one(leaves[place])
+    assert torch.equal(ours(indices, *leaves), expected)
+    assert torch.equal(torch.compile(ours, fullgraph=True, backend="aot_eager")(indices, *leaves), expected)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_one_exported_graph_serves_any_number_of_tokens(references, strict):
+    indices, (x, gate_up, down, weights) = layer("cpu", tokens=12)
+    stacks = [each.repeat(20, 1, 1) for each in (gate_up, down)]
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, indices, weights):
+            return og.moe(x, *stacks, indices, weights)
+
+    sizes = ({0: torch.export.Dim("tokens", min=2, max=4096)},) * 3
+    program = torch.export.export(Layer(), (x, indices, weights), dynamic_shapes=sizes, strict=strict).module()
+    expected = plain_moe(indices[:3], *doubles(x[:3], gate_up, down, weights[:3]))
+    assert_near(program(x[:3], indices[:3], weights[:3]), expected, 2**-7)
+
+
+@pytest.mark.parametrize("shape", [(EXPERTS, 256), (EXPERTS, 1, 2)])
+def test_factors_of_a_wrong_shape_are_refused_as_for_many_tokens(launches, shape):
+    indices, (x, gate_up, down, weights) = layer("cpu", tokens=1, hidden=256, inner=128)
+    with pytest.raises(ValueError, match=r"\[256, 1\] for a factor per row"):
+        ours(indices, x, gate_up.to(torch.float8_e4m3fn), down, weights, gate_up_scale=torch.ones(shape))
 
 
 @pytest.mark.parametrize(
@@ -66,8 +98,6 @@ def off_by_one(tensor):
         (8, 95, {}, SORTED),
         (9, 512, {}, SORTED),
         (1, 5, {"down": lambda x: x.mT.contiguous().mT}, SORTED),
-        (1, 5, {"down": off_by_one}, SORTED),
-        (1, 5, {"x": off_by_one}, SORTED),
         (1, 5, {"down": lambda x: og.prepare_weight(x, group_size=8)}, SORTED),
     ],
 )

@@ -125,6 +125,9 @@ class Binding:
             shape, strides, *_ = self._folded.get(tensor.name, plain)
             offsets += [stride for size, stride in zip(shape[:-1], strides, strict=False) if size > 1]
             if op.aligned_rows and plain.numel and math.gcd(*offsets) * plain.dtype.itemsize % _VECTOR_BYTES:
+                if tensor.name in op.may_be_unaligned:
+                    steps.append(1)
+                    continue
                 raise ValueError(
                     f"{op.name} needs each row of {tensor.name} to start on a 16-byte boundary; "
                     + advise_copy(

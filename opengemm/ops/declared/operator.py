@@ -152,7 +152,8 @@ class Operator(Signature):
         but = f" other than {' or '.join(self.may_be_zero)}" if self.may_be_zero else ""
         lines += ["", f"Strides count elements. Where a size{but} is 0, nothing is written."]
         if self.aligned_rows:
-            lines.append("Pointers, and the starts of rows, are aligned to 16 bytes.")
+            free = " and ".join(self.may_be_unaligned) * (call.problem.vector == 1)
+            lines.append(f"Pointers, and the starts of rows, are aligned to 16 bytes{free and f', but for {free}'}.")
         elif call.problem.vector > 1:
             lines.append(f"Pointers, and the starts of rows, are aligned to {call.problem.vector} elements.")
         return lines

@@ -55,6 +55,7 @@ class Signature(Op[Any]):
     may_be_zero: tuple[str, ...] = ()  # run-time sizes of 0 with which the kernel still has outputs to write
     vector_along: tuple[str, ...] = ("cols",)  # sizes along which the kernel moves several values at once
     aligned_rows: bool = False  # there is no kernel for rows that start off a 16-byte boundary
+    may_be_unaligned: tuple[str, ...] = ()  # but for these tensors', which a kernel whose vector is 1 then serves
     has_tail: bool = False  # the kernel copes with a last vector that is not whole
     flattens: bool = False  # contiguous tensors of "*rows cols" are one run of values, of any length
     check: Callable[[Values], None] = lambda values: None

@@ -164,15 +164,18 @@ class _FewTokensKernel(PlainKernel):
     """`slots` is the most steps of a run. There is one candidate: the tuner would time it on one routing, from L2."""
 
     def candidates(self, problem: Any, gpu: Gpu) -> list[BlockConfig]:
-        has_short_rows = problem.op is MOE_UP and problem.b != problem.dtype
-        return [BlockConfig(128 if has_short_rows else 256, 4)]
+        if problem.sfb == "none":
+            return [BlockConfig(256, 4)]
+        if problem.op is MOE_UP:  # longer runs of four-bit codes would spill
+            return [BlockConfig(128, 2)]
+        return [BlockConfig(256, 3 if problem.k % 128 == 0 and problem.bias == "none" else 2)]
 
     def context(self, problem: Any, config: BlockConfig) -> dict[str, Any]:
         codes = problem.b if problem.b in FP8 else problem.format
         entry, activation, decode = _prepared(problem.dtype, codes), getattr(problem, "activation", None), None
         if entry:
             product = GemmProblem(problem.arch, entry.name, problem.dtype, 1, problem.n, problem.k)
-            decode = Decoding.of(product)._replace(shuffled=problem.b not in FP8, plain_bytes=codes in FP8)
+            decode = Decoding.of(product)._replace(shuffled=problem.b not in FP8)
         return {
             **super().context(problem, config),
             "scalar_access": True,
@@ -195,6 +198,7 @@ def _over_experts(function: Callable[..., object]) -> Callable[..., Operator]:
         positive=("top_k", "experts", "n", "k"),
         vector_along=("k", "stored_columns", "scale_bytes"),
         aligned_rows=True,
+        may_be_unaligned=("x", "b"),
         kernels=[kernel],
         rival=None,
         samples=_samples,

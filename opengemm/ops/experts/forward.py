@@ -10,6 +10,7 @@ from opengemm.ops.activation import geglu, swiglu
 from opengemm.ops.embedding import embedding_lookup
 from opengemm.ops.experts.few_tokens import FORMATS, moe_down, moe_up
 from opengemm.ops.gemm.api import grouped_gemm
+from opengemm.ops.gemm.tensors import factor_shapes
 from opengemm.ops.moe import combine, compute_permutation
 from opengemm.ops.quantization import quantize_fp8
 
@@ -73,9 +74,9 @@ def forward(
 
 def suits_few_tokens(x: Tensor, first: Projection, second: Projection, top_k: int) -> bool:
     """Whether so few pairs share an expert that `moe_up` and `moe_down` are faster, and they can read the weights."""
-    tokens, experts = len(x), first.weight.shape[0]
-    are_few = tokens <= _MOST_FEW_TOKENS and (tokens == 1 or 4 * tokens * top_k <= experts)
-    return are_few and tokens * top_k > 0 and all(map(_is_read_in_pieces, (x, first.weight, second.weight)))
+    tokens, most = x.shape[0], min(max(first.weight.shape[0] // max(4 * top_k, 1), 1), _MOST_FEW_TOKENS)
+    are_few = _holds_for_all_sizes(tokens <= most) and tokens * top_k > 0
+    return are_few and _is_read_in_pieces(first) and _is_read_in_pieces(second)
 
 
 def forward_few_tokens(
@@ -88,20 +89,34 @@ def forward_few_tokens(
     return moe_down(hidden, indices=indices, weights=weights, **_named(second))
 
 
-def _is_read_in_pieces(operand: Any) -> bool:
-    """Of 16 bytes. Dynamo cannot tell where a tensor starts."""
-    if not isinstance(operand, Tensor):
-        return operand.format.partition("x")[2] in FORMATS and operand.shape[-1] % 8 == 0 and operand.shape[-1] > 0
-    steps = (operand.shape[-1], *operand.stride()[:-1], 0 if is_dynamo_compiling() else operand.storage_offset())
-    return operand.stride(-1) == 1 and steps[0] > 0 and all(each * operand.itemsize % 16 == 0 for each in steps)
+def _holds_for_all_sizes(condition: bool) -> bool:
+    """A plain test of a symbolic size would tie a graph to one side of it."""
+    if isinstance(condition, bool) and not is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return statically_known_true(condition)
+
+
+def _is_read_in_pieces(projection: Projection) -> bool:
+    """Of 16 bytes. Factors of a wrong shape are left to `grouped_gemm`, which says what they may be."""
+    weight, _, scale = projection
+    experts, n, k = weight.shape
+    if not isinstance(weight, Tensor):
+        return weight.format.partition("x")[2] in FORMATS and k > 0 and k % 8 == 0
+    if scale is not None:
+        of_one = list(factor_shapes("scale_b", n, k).values())
+        shapes = [(*stack, *each) for stack in ((), (1,), (experts,)) for each in of_one]
+        if not isinstance(scale, Tensor) or tuple(scale.shape) not in ((), (1,), *shapes):
+            return False
+    return weight.stride(2) == 1 and k > 0 and k * weight.itemsize % 16 == 0
 
 
 def _named(projection: Projection) -> dict[str, Any]:
     """As `moe_up` and `moe_down` take it."""
     weight, bias, scale = projection
     if isinstance(weight, Tensor):
-        by_rows = ((), (1,), (1, 1), (weight.shape[1], 1))
-        has_blocks = isinstance(scale, Tensor) and scale.shape[-2:] not in by_rows
+        has_blocks = scale is not None and scale.ndim > 1 and scale.shape[-2:] not in ((1, 1), (weight.shape[1], 1))
         return {"b": weight, "bias": bias, "scale": scale, "block_scale": has_blocks}
     sfb, format = None if weight.scales is None else weight.scales.view(torch.uint8), weight.format.partition("x")[2]
     return {"b": weight.data, "bias": bias, "format": format, "sfb": sfb, "scale": weight.factors}

@@ -36,10 +36,8 @@ def fused_stage_bytes(problem: GemmProblem, block_m: int, block_n: int, by_wgmma
 
 
 def has_plain_bytes(problem: GemmProblem) -> bool:
-    """Whether all codes are fp8 without scales, in a kernel that has the short way of decoding those."""
-    entry = problem.format
-    is_fp8 = all(entry.element(name).bits == 8 for name in problem.decoded)
-    return is_fp8 and entry.scale is None and problem.family != "sm90"
+    """Whether all codes are fp8 without scales, which have a short way of decoding."""
+    return problem.format.scale is None and all(problem.format.element(name).bits == 8 for name in problem.decoded)
 
 
 def instructions_per_value(problem: GemmProblem) -> float:
