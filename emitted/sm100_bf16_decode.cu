@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_decode.cu -o libsm100_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0xf27e634b checksum=89101d23
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0xf27e634b checksum=3fc84676
 // problem: arch=sm_100a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=22 swap_ab=true split_k=2 stream_b=true
@@ -280,8 +280,6 @@ __device__ __forceinline__ void send_to_cta(uint32_t to, const float* words, uin
                ::"r"(to), "r"(arrived), "f"(words[0]), "f"(words[1]), "f"(words[2]), "f"(words[3])
                : "memory");
 }
-
-//# On sm_120 a load that names the cluster is emulated in software.
 
 // ---- TMA ----
 //

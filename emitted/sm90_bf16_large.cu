@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_large.cu -o libsm90_bf16_large.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0xecbf0298 checksum=b063b3e2
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096 pair=0xecbf0298 checksum=d82b17db
 // problem: arch=sm_90a dtype=bf16 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=6 cluster_n=2 alternate=true
@@ -277,8 +277,6 @@ __device__ __forceinline__ void cluster_sync() {
 __device__ __forceinline__ void arrive_in_cta(Barrier& barrier, uint32_t rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(&barrier, rank)) : "memory");
 }
-
-//# On sm_120 a load that names the cluster is emulated in software.
 
 // ---- TMA ----
 //

@@ -1,13 +1,13 @@
 // C[M, 24576] = A[M, 1536] * B[24576, 1536]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_short_k.cu -o libsm90_bf16_short_k.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x7ee83505 checksum=cd8d8b83
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x4a82571e checksum=17d7477f
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=4096 n=24576 k=1536
 // call: m=4096 a_row_stride=1536 b_row_stride=1536 out_row_stride=24576
-// config: block_m=128 block_n=176 stages=5 cluster_m=2 alternate=true
+// config: block_m=192 block_n=128 stages=5 swap_ab=true cluster_n=2 alternate=true widths=7 tma_store=true
 
 #include "sm90_bf16_short_k.cuh"
-#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x7ee83505
+#if defined(OPENGEMM_PAIR) && OPENGEMM_PAIR != 0x4a82571e
 #error "this file and its header were emitted for different kernels; emit the pair again"
 #endif
 
@@ -43,7 +43,7 @@ namespace {
 // ---- Shape ----
 //
 // The tensor cores compute D = X * Y^T, one tile at a time.
-// Here X is A and Y is B, so D is C.
+// Here X is B and Y is A, so D is the transpose of C: a tile's columns can be few, and its rows cannot.
 
 constexpr int kN = 24576;
 constexpr int kK = 1536;
@@ -53,7 +53,7 @@ using Accumulator = float;
 using Output = uint16_t;  // the bits of a bf16
 
 constexpr int kTileRows = 128;
-constexpr int kTileCols = 176;
+constexpr int kTileCols = 192;
 
 // A cluster of CTAs computes a patch of adjacent tiles, and loads what they share only once.
 constexpr int kPatchRows = 2;  // in tiles
@@ -278,8 +278,6 @@ __device__ __forceinline__ void arrive_in_cta(Barrier& barrier, uint32_t rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in_cta(&barrier, rank)) : "memory");
 }
 
-//# On sm_120 a load that names the cluster is emulated in software.
-
 // ---- TMA ----
 //
 // A tensor map describes a matrix and a box. TMA copies the box at a given corner, reading zeros and skipping writes
@@ -419,6 +417,35 @@ template <uint32_t kPanelBytes>
 constexpr uint32_t kPanelStride = kPanelBytes / 16 << 16;
 
 // d = x * y^T, plus d if `accumulate`.
+__device__ __forceinline__ void mma(float (&d)[96], uint64_t x, uint64_t y, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %98, 0;"
+      "wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
+      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
+      "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+      "}, %96, %97, p, 1, 1, 0, 0; }"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
+        "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
+        "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
+        "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]),
+        "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]), "+f"(d[32]), "+f"(d[33]), "+f"(d[34]),
+        "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]), "+f"(d[40]), "+f"(d[41]),
+        "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]), "+f"(d[48]),
+        "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
+        "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]),
+        "+f"(d[63]), "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]),
+        "+f"(d[70]), "+f"(d[71]), "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]),
+        "+f"(d[77]), "+f"(d[78]), "+f"(d[79]), "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]),
+        "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87]), "+f"(d[88]), "+f"(d[89]), "+f"(d[90]),
+        "+f"(d[91]), "+f"(d[92]), "+f"(d[93]), "+f"(d[94]), "+f"(d[95])
+      : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
+}
+
+// d = x * y^T, plus d if `accumulate`.
 __device__ __forceinline__ void mma(float (&d)[88], uint64_t x, uint64_t y, bool accumulate) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %90, 0;"
@@ -443,6 +470,120 @@ __device__ __forceinline__ void mma(float (&d)[88], uint64_t x, uint64_t y, bool
         "+f"(d[70]), "+f"(d[71]), "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]),
         "+f"(d[77]), "+f"(d[78]), "+f"(d[79]), "+f"(d[80]), "+f"(d[81]), "+f"(d[82]), "+f"(d[83]),
         "+f"(d[84]), "+f"(d[85]), "+f"(d[86]), "+f"(d[87])
+      : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
+}
+
+// d = x * y^T, plus d if `accumulate`.
+__device__ __forceinline__ void mma(float (&d)[80], uint64_t x, uint64_t y, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %82, 0;"
+      "wgmma.mma_async.sync.aligned.m64n160k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
+      "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+      "}, %80, %81, p, 1, 1, 0, 0; }"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
+        "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
+        "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
+        "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]),
+        "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]), "+f"(d[32]), "+f"(d[33]), "+f"(d[34]),
+        "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]), "+f"(d[40]), "+f"(d[41]),
+        "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]), "+f"(d[48]),
+        "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
+        "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]),
+        "+f"(d[63]), "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]),
+        "+f"(d[70]), "+f"(d[71]), "+f"(d[72]), "+f"(d[73]), "+f"(d[74]), "+f"(d[75]), "+f"(d[76]),
+        "+f"(d[77]), "+f"(d[78]), "+f"(d[79])
+      : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
+}
+
+// d = x * y^T, plus d if `accumulate`.
+__device__ __forceinline__ void mma(float (&d)[72], uint64_t x, uint64_t y, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %74, 0;"
+      "wgmma.mma_async.sync.aligned.m64n144k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, "
+      "%64, %65, %66, %67, %68, %69, %70, %71"
+      "}, %72, %73, p, 1, 1, 0, 0; }"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
+        "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
+        "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
+        "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]),
+        "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]), "+f"(d[32]), "+f"(d[33]), "+f"(d[34]),
+        "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]), "+f"(d[40]), "+f"(d[41]),
+        "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]), "+f"(d[48]),
+        "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
+        "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]),
+        "+f"(d[63]), "+f"(d[64]), "+f"(d[65]), "+f"(d[66]), "+f"(d[67]), "+f"(d[68]), "+f"(d[69]),
+        "+f"(d[70]), "+f"(d[71])
+      : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
+}
+
+// d = x * y^T, plus d if `accumulate`.
+__device__ __forceinline__ void mma(float (&d)[64], uint64_t x, uint64_t y, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %66, 0;"
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+      "}, %64, %65, p, 1, 1, 0, 0; }"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
+        "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
+        "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
+        "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]),
+        "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]), "+f"(d[32]), "+f"(d[33]), "+f"(d[34]),
+        "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]), "+f"(d[40]), "+f"(d[41]),
+        "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]), "+f"(d[48]),
+        "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55]),
+        "+f"(d[56]), "+f"(d[57]), "+f"(d[58]), "+f"(d[59]), "+f"(d[60]), "+f"(d[61]), "+f"(d[62]),
+        "+f"(d[63])
+      : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
+}
+
+// d = x * y^T, plus d if `accumulate`.
+__device__ __forceinline__ void mma(float (&d)[56], uint64_t x, uint64_t y, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %58, 0;"
+      "wgmma.mma_async.sync.aligned.m64n112k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
+      "%48, %49, %50, %51, %52, %53, %54, %55"
+      "}, %56, %57, p, 1, 1, 0, 0; }"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
+        "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
+        "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
+        "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]),
+        "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]), "+f"(d[32]), "+f"(d[33]), "+f"(d[34]),
+        "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]), "+f"(d[40]), "+f"(d[41]),
+        "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47]), "+f"(d[48]),
+        "+f"(d[49]), "+f"(d[50]), "+f"(d[51]), "+f"(d[52]), "+f"(d[53]), "+f"(d[54]), "+f"(d[55])
+      : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
+}
+
+// d = x * y^T, plus d if `accumulate`.
+__device__ __forceinline__ void mma(float (&d)[48], uint64_t x, uint64_t y, bool accumulate) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %50, 0;"
+      "wgmma.mma_async.sync.aligned.m64n96k16.f32.bf16.bf16 {"
+      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
+      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
+      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+      "}, %48, %49, p, 1, 1, 0, 0; }"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]), "+f"(d[4]), "+f"(d[5]), "+f"(d[6]),
+        "+f"(d[7]), "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11]), "+f"(d[12]), "+f"(d[13]),
+        "+f"(d[14]), "+f"(d[15]), "+f"(d[16]), "+f"(d[17]), "+f"(d[18]), "+f"(d[19]), "+f"(d[20]),
+        "+f"(d[21]), "+f"(d[22]), "+f"(d[23]), "+f"(d[24]), "+f"(d[25]), "+f"(d[26]), "+f"(d[27]),
+        "+f"(d[28]), "+f"(d[29]), "+f"(d[30]), "+f"(d[31]), "+f"(d[32]), "+f"(d[33]), "+f"(d[34]),
+        "+f"(d[35]), "+f"(d[36]), "+f"(d[37]), "+f"(d[38]), "+f"(d[39]), "+f"(d[40]), "+f"(d[41]),
+        "+f"(d[42]), "+f"(d[43]), "+f"(d[44]), "+f"(d[45]), "+f"(d[46]), "+f"(d[47])
       : "l"(x), "l"(y), "r"(static_cast<uint32_t>(accumulate)));
 }
 
@@ -477,11 +618,56 @@ static_assert(kSlabs * kStripRows * kTileWarps == kTileRows, "a warpgroup takes 
 constexpr int kStripRegisters = kStripRows * kTileCols / 32;  // a warp has one strip of each
 using Strip = Accumulator[kStripRegisters];
 
+// ---- Widths ----
+//
+// One config serves many values of M. So that the last round of tiles is nearly full for each, the launcher chooses
+// how many of a tile's columns are used. That changes the order of no sum.
+
+constexpr int kWidthStep = 16;
+constexpr int kNarrowest = kTileCols - 6 * kWidthStep;
+constexpr int kOverheadCols = 32;  // what a tile costs beside its MMAs, in columns that take as long
+
+// D's columns, shared out evenly: the first tiles are `widest`, and the others a step narrower.
+struct Widths {
+  int tiles = 0, widest = kTileCols, wide_tiles = 0;
+
+  __host__ __device__ int width_of(int tile) const { return tile < wide_tiles ? widest : widest - kWidthStep; }
+  __host__ __device__ int start_of(int tile) const { return tile * widest - max(tile - wide_tiles, 0) * kWidthStep; }
+
+  // Every tile loads boxes that suit the widest. The one that crosses the last column has so many before it.
+  __host__ __device__ int edge(int cols, int box) const { return ((cols - start_of(tiles - 1)) % box + box) % box; }
+};
+
+inline Widths shared_evenly(int cols, int tiles) {
+  const int steps = ceil_div(cols, kWidthStep), most = ceil_div(steps, tiles);
+  if (most * kWidthStep > kNarrowest) return {tiles, most * kWidthStep, steps - tiles * (most - 1)};
+  tiles = ceil_div(cols, kNarrowest * kPatchCols) * kPatchCols;
+  return {tiles, kNarrowest, tiles};
+}
+
+// The widths with which `resident` clusters finish first.
+inline Widths best_widths(int rows, int cols, int resident) {
+  constexpr int kMostTries = 16;
+  const int64_t down = ceil_div(rows, kTileRows * kPatchRows);
+  const auto time = [&](const Widths& widths) {
+    const int64_t patches = down * widths.tiles / kPatchCols, rounds = (patches + resident - 1) / resident;
+    const int64_t wide_rounds = (down * ceil_div(widths.wide_tiles, kPatchCols) * rounds + patches - 1) / patches;
+    return rounds * (widths.widest - kWidthStep + kOverheadCols) + wide_rounds * kWidthStep;
+  };
+  Widths best = shared_evenly(cols, ceil_div(cols, kTileCols * kPatchCols) * kPatchCols), next = best;
+  for (int tries = 1; tries < kMostTries && next.widest > kNarrowest; ++tries) {
+    next = shared_evenly(cols, next.tiles + kPatchCols);
+    if (time(next) < time(best)) best = next;
+  }
+  return best;
+}
+
 // ---- Tile order ----
 
 struct Tile {
   int row, col;  // of its first element in D
   int matrix = 0;
+  int width = 0;
   static constexpr int first_k = 0, end_k = kK;
 
   __device__ int steps() const { return kSteps; }
@@ -506,9 +692,10 @@ __device__ __forceinline__ Steps share_of(int steps, int split) {
 // They go down each column of a band of kBandPatches rows, and each band runs back the way the last one came.
 struct Schedule {
   int rows, cols;  // of D
+  Widths widths = {};
 
   __host__ __device__ int down() const { return ceil_div(rows, kTileRows * kPatchRows); }
-  __host__ __device__ int across() const { return ceil_div(cols, kTileCols * kPatchCols); }
+  __host__ __device__ int across() const { return widths.tiles / kPatchCols; }
   __host__ __device__ int patches() const { return down() * across(); }
 
   // `place` numbers the tiles of a patch, row by row.
@@ -520,7 +707,8 @@ struct Schedule {
     const int col = band % 2 == 0 ? in_band / height : across() - 1 - in_band / height;
     Tile tile;
     tile.row = (row * kPatchRows + place / kPatchCols) * kTileRows;
-    tile.col = (col * kPatchCols + place % kPatchCols) * kTileCols;
+    tile.col = widths.start_of(col * kPatchCols + place % kPatchCols);
+    tile.width = widths.width_of(col * kPatchCols + place % kPatchCols);
     return tile;
   }
 };
@@ -552,10 +740,9 @@ __device__ __forceinline__ void write_pair(void* place, Result first, Result sec
 
 // Each warp sends its rows out in pieces, through a ring of buffers of its own. So warps never wait for each other,
 // and the last pieces of a tile are still on their way while the next tile is multiplied.
-constexpr int kPieceBytes = 32;  // per row
+constexpr int kPieceBytes = 128;  // per row
 constexpr int kPieceCols = kPieceBytes / sizeof(Output);
-constexpr int kPieceBuffers = 9;  // as many as fit beside the stages
-static_assert(kTileCols % kPieceCols == 0, "a tile is a whole number of pieces wide");
+constexpr int kPieceBuffers = 1;  // as many as fit beside the stages
 
 struct alignas(8 * kPieceBytes) Piece {
   uint8_t bytes[kStripRows][kPieceBytes];
@@ -590,18 +777,54 @@ struct PieceWriter {
   }
 };
 
+// D is the transpose of the result, so a warpgroup turns its slab in shared memory, a run of columns at a time. Each
+// warp writes into the pieces of all four, and sends its own.
+constexpr int kStripResults = kStripRows;
+constexpr int kStripsInPiece = kPieceCols / kStripResults;
+constexpr int kPiecesAcross = 4 / kStripsInPiece;
+constexpr int kRunCols = 4 / kPiecesAcross * kStripRows;
+constexpr int kSquareRegisters = 8;  // hold 16 x 16 of a strip
+
+// Writes such a square, turned, from a piece's column `col` on.
+__device__ __forceinline__ void write_square(Piece& piece, int col, const Result* values, int lane) {
+  uint32_t pairs[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) write_pair(&pairs[i], values[2 * i], values[2 * i + 1]);
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(shared_address(piece.at(lane / 16 * 8 + lane % 8, col + lane / 8 % 2 * 8))),
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
+// Named barriers 1 and 2 are ping-pong's.
+__device__ __forceinline__ void sync_consumer() {
+  asm volatile("bar.sync %0, 128;" ::"r"(2 + threadIdx.x / 128) : "memory");
+}
+
+// Stores the run that starts at column kFirst, and those after it.
+template <int kFirst = 0>
 __device__ __forceinline__ void store_strip(const Strip& d, const Arguments& arguments, PieceWriter& writer,
                                             const Tile& strip, int lane) {
-  constexpr int kPieceRegisters = kPieceCols / 2;
+  constexpr int kCols = kTileCols - kFirst < kRunCols ? kTileCols - kFirst : kRunCols;
+  const int own = threadIdx.x / 32 % 4, width = strip.width;
+  const Accumulator* const values = &d[kFirst / 2];
+  Piece* const pieces = &writer.begin(lane) - own * kPieceBuffers;  // the first warp's
+  sync_consumer();
 #pragma unroll
-  for (int first = 0; first < kStripRegisters; first += kPieceRegisters) {
-    const Accumulator* const values = &d[first];
-    Piece& piece = writer.begin(lane);
-#pragma unroll
-    for (int i = 0; i < kPieceRegisters; i += 2) {
-      write_pair(piece.at(row_of(i, lane), col_of(i, lane)), values[i], values[i + 1]);
-    }
-    writer.send(lane, arguments.d, {strip.row, strip.col + 2 * first});
+  for (int square = 0; square < kCols / kStripRows; ++square) {
+    Piece& piece = pieces[(square * kPiecesAcross + own / kStripsInPiece) * kPieceBuffers];
+    write_square(piece, own % kStripsInPiece * kStripResults, &values[square * kSquareRegisters], lane);
+  }
+  hand_over_to_tma();
+  sync_consumer();
+
+  // A piece beyond the tile is sent beyond the result, where TMA drops it, so that all four rings stay in step.
+  const int col = kFirst + own / kPiecesAcross * kStripRows;
+  const int m = col < width ? strip.col + col : arguments.schedule.cols;
+  const int n = (strip.row - own * kStripRows) + own % kPiecesAcross * kPieceCols;
+  writer.send(lane, arguments.d, {m, n});
+  if constexpr (kFirst + kCols < kTileCols) {
+    if (kFirst + kCols < width) store_strip<kFirst + kCols>(d, arguments, writer, strip, lane);
   }
 }
 
@@ -685,16 +908,17 @@ __device__ __forceinline__ void load_slice(uint8_t (*stage)[kStepBytes], const C
 // TMA can fill the rows beyond a matrix with zeros, but that is slower than loading real ones. Hence the edge's map.
 // The rest of its stage keeps whatever it held, which reaches only elements of D that are never stored.
 template <typename Operand>
-cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix, int box_rows = kBoxRows<Operand>) {
+cudaError_t encode_operand(CUtensorMap* whole, CUtensorMap* edge, Matrix matrix, const Widths* widths = nullptr) {
+  const int box_rows = widths ? widths->widest / Operand::kSharers : kBoxRows<Operand>;
   constexpr CUtensorMapDataType kType = CU_TENSOR_MAP_DATA_TYPE_UINT16;
   RETURN_IF_FAILED(encode_tensor_map(whole, kType, matrix, box_rows, kBoxCols, kStepBytes));
-  const int edge_rows = Operand::kHasEdge ? matrix.rows % box_rows : 0;
+  const int edge_rows = widths ? widths->edge(matrix.rows, box_rows) : Operand::kHasEdge ? matrix.rows % box_rows : 0;
   return edge_rows == 0 ? cudaSuccess : encode_tensor_map(edge, kType, matrix, edge_rows, kBoxCols, kStepBytes);
 }
 
 cudaError_t encode_inputs(Arguments* arguments, Matrix x, Matrix y) {
   RETURN_IF_FAILED(encode_operand<X>(&arguments->x, &arguments->x_edge, x));
-  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, y));
+  RETURN_IF_FAILED(encode_operand<Y>(&arguments->y, &arguments->y_edge, y, &arguments->schedule.widths));
   return cudaSuccess;
 }
 
@@ -717,7 +941,7 @@ struct Source {
 __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Work& work, Shared& shared) {
   const Schedule& d = arguments.schedule;
   const int x_slice = work.place % kPatchCols * kBoxRows<X>;
-  const int y_slice = work.place / kPatchCols * kBoxRows<Y>;
+  const int y_slice = work.place / kPatchCols * (d.widths.widest / Y::kSharers);
   // Sets of CTAs, one bit for each rank.
   constexpr int kFirstColumn = ((1 << kPatchTiles) - 1) / ((1 << kPatchCols) - 1);  // every kPatchCols-th bit
   const uint16_t same_row = ((1 << kPatchCols) - 1) << (work.rank - work.place % kPatchCols);
@@ -726,7 +950,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
   for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
     const Tile tile = d.tile(patch, work.place);
     const Source<X> x = {arguments.x, arguments.x_edge, tile.row, d.rows, x_slice, same_row};
-    const Source<Y> y = {arguments.y, arguments.y_edge, tile.col, d.cols, y_slice, same_col};
+    const Source<Y> y = {arguments.y, arguments.y_edge, tile.col, d.cols, y_slice, same_col, d.widths.widest};
     const Steps steps = share_of(tile.steps(), work.split);
 
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
@@ -764,13 +988,18 @@ __device__ __forceinline__ uint64_t descriptor_of(const void* rows) {
   return describe<kStepBytes>(rows) | kPanelStride<kSquareBytes<Operand>>;
 }
 
-// Starts one stage's MMAs.
-__device__ __forceinline__ void multiply_stage(Strip (&d)[kSlabs], const Stage& stage, int first_row, bool accumulate) {
+// Starts one stage's MMAs. An instruction's width is fixed, so there is a branch for each.
+template <int kWidth = kTileCols>
+__device__ __forceinline__ void multiply_stage(Strip (&d)[kSlabs], const Stage& stage, int first_row, bool accumulate,
+                                               int width) {
+  if constexpr (kWidth > kNarrowest) {
+    if (width < kWidth) return multiply_stage<kWidth - kWidthStep>(d, stage, first_row, accumulate, width);
+  }
   begin_mmas();
 #pragma unroll
   for (int slab = 0; slab < kSlabs; ++slab) {
     const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
-    multiply_step(d[slab], x, descriptor_of<Y>(stage.y), accumulate);
+    multiply_step(reinterpret_cast<Accumulator(&)[kWidth / 2]>(d[slab]), x, descriptor_of<Y>(stage.y), accumulate);
   }
   commit_mmas();
 }
@@ -797,7 +1026,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     uint32_t previous_slot = 0;
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
       shared.stage_full[ring.slot].wait(ring.parity);
-      multiply_stage(d, shared.stages[ring.slot], first_row, step > steps.first);
+      multiply_stage(d, shared.stages[ring.slot], first_row, step > steps.first, tile.width);
       wait_for_mmas<1>();
       if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
       previous_slot = ring.slot;
@@ -831,7 +1060,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
       prefetch_tensor_map(arguments.x_edge);
     }
     prefetch_tensor_map(arguments.y);
-    if (Y::kHasEdge && arguments.schedule.cols % kBoxRows<Y> != 0) {
+    const Widths& widths = arguments.schedule.widths;
+    if (widths.edge(arguments.schedule.cols, widths.widest / Y::kSharers) != 0) {
       prefetch_tensor_map(arguments.y_edge);
     }
     prefetch_tensor_map(arguments.d);
@@ -866,17 +1096,19 @@ cudaError_t launch(const void* a, const void* b, void* out, int64_t m, int64_t a
   Matrix b_matrix = {b, kN, kK, b_row_stride * 2};
 
   Arguments arguments;
-  arguments.schedule = {static_cast<int>(m), kN};
+  arguments.schedule = {kN, static_cast<int>(m)};
 
-  const int patches = arguments.schedule.patches();
+  int patches = 1;  // until the widths are chosen
   Launch grid = {int64_t{patches} * kClusterSize, kThreads, stream, sizeof(Shared), /* is_dependent */ true};
   grid.cluster_size = kClusterSize;
   int resident;
   RETURN_IF_FAILED(resident_clusters<gemm_kernel>(grid, &resident));
+  arguments.schedule.widths = best_widths(arguments.schedule.rows, arguments.schedule.cols, resident);
+  patches = arguments.schedule.patches();
   // The kernel is persistent. Launch the fewest clusters that need no more rounds than a full device would.
   grid.blocks = ceil_div(patches, ceil_div(patches, resident)) * kClusterSize;
 
-  RETURN_IF_FAILED(encode_inputs(&arguments, a_matrix, b_matrix));
+  RETURN_IF_FAILED(encode_inputs(&arguments, b_matrix, a_matrix));
   constexpr int64_t kOutputBytes = sizeof(Output);
   const Matrix d = {out, m, kN, out_row_stride * kOutputBytes};
   constexpr CUtensorMapDataType kOutputType = CU_TENSOR_MAP_DATA_TYPE_UINT16;

@@ -1,10 +1,10 @@
 // C[M, 24576] = A[M, 1536] * B[24576, 1536]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_short_k.cu -o libsm90_bf16_short_k.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x7ee83505 checksum=d81ce3d2
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_24576_1536 pair=0x4a82571e checksum=af471477
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=4096 n=24576 k=1536
 // call: m=4096 a_row_stride=1536 b_row_stride=1536 out_row_stride=24576
-// config: block_m=128 block_n=176 stages=5 cluster_m=2 alternate=true
+// config: block_m=192 block_n=128 stages=5 swap_ab=true cluster_n=2 alternate=true widths=7 tma_store=true
 //
 // a    [m, 1536] bf16; rows contiguous and 16-byte aligned
 // b    [24576, 1536] bf16; rows contiguous and 16-byte aligned
@@ -16,7 +16,7 @@
 // which it was not built.
 
 #undef OPENGEMM_PAIR
-#define OPENGEMM_PAIR 0x7ee83505  // the .cu checks that this is its own header
+#define OPENGEMM_PAIR 0x4a82571e  // the .cu checks that this is its own header
 
 #ifndef OPENGEMM_MM_BF16_4096_24576_1536_CUH
 #define OPENGEMM_MM_BF16_4096_24576_1536_CUH

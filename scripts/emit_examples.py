@@ -8,7 +8,8 @@ from opengemm.cli import main
 
 SUITE = shlex.quote(str(Path(__file__).with_name("fused_suite.py")))
 EXAMPLES = {
-    "sm90_bf16_large": "--arch sm_90a --dtype bf16 --shape 4096 4096 4096",
+    "sm90_bf16_large": "--arch sm_90a --dtype bf16 --shape 4096 4096 4096 "
+    "--config 'block_m=128 block_n=128 stages=6 cluster_n=2 alternate=true'",
     "sm90_bf16_short_k": "--arch sm_90a --dtype bf16 --shape 4096 24576 1536 --out-dtype bf16",
     "sm90_bf16_decode": "--arch sm_90a --dtype bf16 --shape 16 4096 14336 --out-dtype bf16",
     "sm90_f16_unaligned": "--arch sm_90a --dtype f16 --shape 4095 4097 4093",

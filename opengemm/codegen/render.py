@@ -138,9 +138,9 @@ class _Loader(jinja2.FileSystemLoader):
     def get_source(self, environment: jinja2.Environment, template: str) -> tuple[str, str, Callable[[], bool]]:
         text, path, is_current = super().get_source(environment, template)
         # Jinja's own line statements would swallow the blank lines that follow them.
-        text = re.sub(r"^//%(.*\n)", r"<%\1%>", text, flags=re.MULTILINE)
+        text = re.sub(r"(?m)^//([%#])(.*\n)", r"<\1\2\1>", text)
         text = re.sub(r"\$\{(?=[-+])", "${ ", text)  # or Jinja would take the sign for a rule about white space
-        return re.sub(r"^//#.*\n", "<#\n#>", text, flags=re.MULTILINE), path, is_current
+        return text, path, is_current
 
 
 def _wrapped(opening: str, items: list[str], closing: str) -> str:

@@ -206,7 +206,7 @@ def test_the_shipped_pairs_are_what_the_templates_give(folder):
     for name in files(folder):
         text = (folder / name).read_text()
         assert text == (ROOT / "emitted" / name).read_text(), "run scripts/emit_examples.py"
-        assert [line for line in text.splitlines()[7:] if len(line) > 120] == []
+        assert [line for line in text.splitlines()[7:] if len(line) > 120 or "//#" in line] == []
 
 
 def test_kernels_that_compute_different_things_have_different_names():
