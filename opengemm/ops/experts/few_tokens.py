@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from opengemm.dispatch.routing import Knobs, run
+from opengemm.formats.quantization import SCALE_BLOCK, spread_blocks
+from opengemm.formats.scales import blocked_size
 from opengemm.formats.table import Format, format_named
 from opengemm.formats.weights import decode_weight, random_weight, stored_size
 from opengemm.ops.declared import (
@@ -29,12 +31,10 @@ from opengemm.ops.gemm.decoding import Decoding
 from opengemm.ops.gemm.epilogue_arguments import GATE_CONSTANTS
 from opengemm.ops.gemm.problem import ACTIVATIONS, GATE_LAYOUTS, GATED, GemmProblem
 from opengemm.ops.gemm.reference import activated
-from opengemm.ops.gemm.tiling import ATOM_BYTES, ATOM_ROWS
 from opengemm.spec.gpu import Gpu
 
 _INT4 = (f"{kind}_g{group}" for kind in ("int4", "int4z") for group in (32, 64, 128, 256))
 FORMATS = ("none", *_INT4, "nvfp4", "mxfp4", *FP8)
-FACTOR_BLOCK = 128
 _HALVES = ("bf16", "f16")
 
 
@@ -96,7 +96,7 @@ def _stored_columns(v: Values) -> int:
 
 def _scale_bytes(v: Values) -> int:
     entry = _prepared(v.dtype, v.format)
-    return int(v.experts * -(-v.n // ATOM_ROWS) * -(-entry.scale_columns(v.k) // 4) * ATOM_BYTES if entry else 0)
+    return int(v.experts * blocked_size(v.n, entry.scale_columns(v.k)) if entry else 0)
 
 
 def _check_weights(v: Values) -> None:
@@ -120,8 +120,7 @@ def _matrix(v: Values, expert: int) -> Tensor:
     if entry:
         matrix = decode_weight(entry, matrix, None if v.sfb is None else v.sfb.view(v.experts, -1)[expert], v.k)
     if v.block_scale:
-        factors = v.scale[expert].repeat_interleave(FACTOR_BLOCK, 0).repeat_interleave(FACTOR_BLOCK, 1)
-        return matrix * factors[: v.n, : v.k]
+        return matrix * spread_blocks(v.scale[expert], SCALE_BLOCK, v.n, v.k)
     return matrix if v.scale is None else matrix * v.scale[expert]
 
 
@@ -224,8 +223,8 @@ _OPTIONS = {"format": Choice(FORMATS), "block_scale": FLAG}
 _DERIVED = {
     "stored_columns": _stored_columns,
     "scale_bytes": _scale_bytes,
-    "n_blocks": lambda v: -(-v.n // FACTOR_BLOCK),
-    "k_blocks": lambda v: -(-v.k // FACTOR_BLOCK),
+    "n_blocks": lambda v: -(-v.n // SCALE_BLOCK),
+    "k_blocks": lambda v: -(-v.k // SCALE_BLOCK),
 }
 MOE_UP = _over_experts(moe_up)(
     tensors=[Input("x", "*rows k"), *_WEIGHTS, Output("out", "*rows top_k cols")],

@@ -10,7 +10,7 @@ from opengemm.ops.activation import geglu, swiglu
 from opengemm.ops.embedding import embedding_lookup
 from opengemm.ops.experts.few_tokens import FORMATS, moe_down, moe_up
 from opengemm.ops.gemm.api import grouped_gemm
-from opengemm.ops.gemm.tensors import factor_shapes
+from opengemm.ops.gemm.tensors import factor_kind
 from opengemm.ops.moe import combine, compute_permutation
 from opengemm.ops.quantization import quantize_fp8
 
@@ -26,6 +26,14 @@ class Projection(NamedTuple):
     @property
     def is_fp8(self) -> bool:
         return isinstance(self.weight, Tensor) and self.weight.dtype in FP8_TYPES
+
+    @property
+    def scaling(self) -> str | None:
+        """What one of its factors covers. None if it has none of a valid shape."""
+        experts, n, k = self.weight.shape
+        if not isinstance(self.scale, Tensor):
+            return None
+        return factor_kind("scale_b", tuple(self.scale.shape), experts, n, k)
 
     @property
     def is_transposed(self) -> bool:
@@ -100,15 +108,11 @@ def _holds_for_all_sizes(condition: bool) -> bool:
 
 def _is_read_in_pieces(projection: Projection) -> bool:
     """Of 16 bytes. Factors of a wrong shape are left to `grouped_gemm`, which says what they may be."""
-    weight, _, scale = projection
-    experts, n, k = weight.shape
+    weight, k = projection.weight, projection.weight.shape[2]
     if not isinstance(weight, Tensor):
         return weight.format.partition("x")[2] in FORMATS and k > 0 and k % 8 == 0
-    if scale is not None:
-        of_one = list(factor_shapes("scale_b", n, k).values())
-        shapes = [(*stack, *each) for stack in ((), (1,), (experts,)) for each in of_one]
-        if not isinstance(scale, Tensor) or tuple(scale.shape) not in ((), (1,), *shapes):
-            return False
+    if projection.is_fp8 and projection.scaling is None:
+        return False
     return weight.stride(2) == 1 and k > 0 and k * weight.itemsize % 16 == 0
 
 
@@ -116,8 +120,7 @@ def _named(projection: Projection) -> dict[str, Any]:
     """As `moe_up` and `moe_down` take it."""
     weight, bias, scale = projection
     if isinstance(weight, Tensor):
-        has_blocks = scale is not None and scale.ndim > 1 and scale.shape[-2:] not in ((1, 1), (weight.shape[1], 1))
-        return {"b": weight, "bias": bias, "scale": scale, "block_scale": has_blocks}
+        return {"b": weight, "bias": bias, "scale": scale, "block_scale": projection.scaling == "block"}
     sfb, format = None if weight.scales is None else weight.scales.view(torch.uint8), weight.format.partition("x")[2]
     return {"b": weight.data, "bias": bias, "format": format, "sfb": sfb, "scale": weight.factors}
 

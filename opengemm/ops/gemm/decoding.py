@@ -1,6 +1,6 @@
 """Formats that a GPU's tensor cores do not take: how kernels turn them into 16-bit floats."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from opengemm.formats.elements import Element
 from opengemm.formats.weights import has_spread_bits, prescaled_bits
@@ -10,6 +10,21 @@ from opengemm.ops.gemm.tiling import ATOM_BYTES, ATOM_ROWS, STEP_BYTES, TiledCon
 MOST_FUSED_ROWS = 64  # of A in a tile that mma.sync multiplies
 _PASS_LAUNCH = 4000  # cycles
 _SMALLEST_FUSED_BLOCK = 32  # of int4, whose scales would otherwise take as much room in a stage as the codes
+
+
+class _MayFuse(Protocol):
+    @property
+    def fused_decode(self) -> bool: ...
+
+
+_Config = TypeVar("_Config", bound=_MayFuse)
+
+
+def sparing_memory(problem: GemmProblem, configs: list[_Config]) -> list[_Config]:
+    """A weight is quantised to save memory, which a decoded copy would take back. So it gets fused configs, if any."""
+    if not problem.format.is_weight_only:
+        return configs
+    return [config for config in configs if config.fused_decode] or configs
 
 
 def decoded_first(problem: GemmProblem, fused: bool) -> list[str]:

@@ -11,7 +11,7 @@ from opengemm.formats.table import Format
 from opengemm.ops.declared.parameters import Extra, Real
 from opengemm.ops.gemm.placement import stacked
 from opengemm.ops.gemm.problem import ACTIVATIONS, FLOAT_TYPES, GATE_LAYOUTS, GATED
-from opengemm.ops.gemm.tensors import factor_shapes
+from opengemm.ops.gemm.tensors import factor_kind, factor_shapes
 from opengemm.spec.layout import Layout
 
 _NO_LIMIT = torch.finfo(torch.float32).max
@@ -120,12 +120,8 @@ def _factors(name: str, given: Layout, entry: Format, batch: int | None, rows: i
     if given.dtype != torch.float32:
         cure = "block scales go in sfa and sfb" if given.dtype.itemsize == 1 else f"use {name}.float()"
         raise TypeError(f"{name} is {given.dtype}, and must be float32; {cure}")
-    if given.shape in ((), (1,)):
-        return "tensor", _broadcasting(given)
-    shapes = factor_shapes(name, rows, k)
-    stackings = [(), *([(1,), (batch,)] if batch is not None else [])]
-    kind = next((kind for kind, shape in shapes.items() if given.shape[-2:] == shape), None)
-    if kind is None or given.shape[:-2] not in stackings:
+    shapes, kind = factor_shapes(name, rows, k), factor_kind(name, given.shape, batch, rows, k)
+    if kind is None:
         leading = "" if batch is None else f"; each shape may have {batch} in front"
         raise ValueError(
             f"{name} has shape {list(given.shape)}. It must be one value, {list(shapes['row'])} for a factor per row, "

@@ -72,6 +72,17 @@ def factor_shapes(name: str, rows: int, k: int) -> dict[str, tuple[int, int]]:
     return {"row": (rows, 1), "tensor": (1, 1), "block": (-(-rows // height), -(-k // SCALE_BLOCK))}
 
 
+def factor_kind(name: str, shape: tuple[int, ...], batch: int | None, rows: int, k: int) -> str | None:
+    """What one factor of this shape covers. None if "scale_a" or "scale_b" may not have it."""
+    if shape in ((), (1,)):
+        return "tensor"
+    if shape[:-2] in ((), *(((1,), (batch,)) if batch is not None else ())):
+        for kind, allowed in factor_shapes(name, rows, k).items():
+            if shape[-2:] == allowed:
+                return kind
+    return None
+
+
 def make_call(
     problem: GemmProblem, sizes: Mapping[str, int], strides: Mapping[str, tuple[int, ...]], numbers: Mapping[str, float]
 ) -> GemmCall:

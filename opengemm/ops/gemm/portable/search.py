@@ -53,8 +53,7 @@ _MOST_ROUNDS_TO_SHORTEN = 8
 
 def ranked_configs(problem: GemmProblem, sms: int) -> list[PortableConfig]:
     configs = [config for config in dict.fromkeys(_configs(problem)) if config_refusal(problem, config) is None]
-    if problem.format.is_weight_only:  # it is quantised to save memory, which a decoded copy would take back
-        configs = [config for config in configs if config.fused_decode] or configs
+    configs = decoding.sparing_memory(problem, configs)
     configs.sort(key=lambda config: _estimated_cycles(problem, config, sms))
     return [_with_short_tiles(problem, config, sms) for config in configs]
 

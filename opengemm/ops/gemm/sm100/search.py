@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from opengemm.ops.gemm.decoding import sparing_memory
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.sm100.cost import cycles_in_bucket, estimated_cycles, rounds_of
 from opengemm.ops.gemm.sm100.knobs import (
@@ -63,8 +64,7 @@ SHAPES = tuple(
 
 def ranked_configs(problem: GemmProblem, sms: int) -> list[BlackwellConfig]:
     configs = [config for config in _configs(problem, sms) if config_refusal(problem, config) is None]
-    if problem.format.is_weight_only:  # it is quantised to save memory, which a decoded copy would take back
-        configs = [config for config in configs if config.fused_decode] or configs
+    configs = sparing_memory(problem, configs)
     configs.sort(key=lambda config: estimated_cycles(problem, config, sms))
     leading = [_with_widths(problem, config) for config in configs[:_RANKED_AGAIN]]
     configs[:_RANKED_AGAIN] = sorted(leading, key=lambda config: cycles_in_bucket(problem, config, sms))

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from opengemm.ops.gemm.decoding import MOST_FUSED_ROWS
+from opengemm.ops.gemm.decoding import MOST_FUSED_ROWS, sparing_memory
 from opengemm.ops.gemm.operands import uses_workspace
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.sm90.cost import cycles_inside_bucket, estimated_cycles
@@ -65,9 +65,7 @@ def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
     def valid(configs: Iterable[HopperConfig]) -> list[HopperConfig]:
         return [config for config in configs if config_refusal(problem, config) is None]
 
-    tiles = valid(_tiles(problem, sms))
-    if problem.format.is_weight_only:  # it is quantised to save memory, which a decoded copy would take back
-        tiles = [tile for tile in tiles if tile.fused_decode] or tiles
+    tiles = sparing_memory(problem, valid(_tiles(problem, sms)))
     tiles = sorted(tiles, key=at_end)[:_TILES_SAMPLED]
     if varies:
         tiles = sorted((_with_widths(problem, tile) for tile in tiles), key=lambda tile: cycles(tile, _FEW_SAMPLES))
