@@ -40,7 +40,7 @@ from opengemm.verify.worker import WorkerHung, WorkerKilled
 
 _TIMEOUT_SECONDS = {"cuda": 60, "cpu": 600}
 # Round figures for the simulator with its reference, which only decide whether to start.
-_FLOF_FILES_A_SECOND, _ELEMENTS_A_SECOND, _BYTES_AN_ELEMENT = 2e10, 5e6, 16
+_FLOPS_A_SECOND, _ELEMENTS_A_SECOND, _BYTES_AN_ELEMENT = 2e10, 5e6, 16
 _ZEROING = "_general_zeroing"
 _FILE_WORDS = {"ok": "CORRECT", "incorrect": "INCORRECT", "skipped": "NOT CHECKED"}
 
@@ -93,7 +93,7 @@ class Venue:
         if not self.is_simulated:
             return None
         elements = sum(layout.numel for layout in op.layouts(call).values())
-        seconds = op.flops(call) / _FLOF_FILES_A_SECOND + elements / _ELEMENTS_A_SECOND
+        seconds = op.flops(call) / _FLOPS_A_SECOND + elements / _ELEMENTS_A_SECOND
         needed, memory = elements * _BYTES_AN_ELEMENT, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         reasons = {
             f"it would take about {seconds:.0f} s, and the limit is {self.seconds:g}; "
