@@ -71,7 +71,12 @@ def _judged(entry: Any, ops: Mapping[str, Op[Any]]) -> _Judged:
         return _Judged(entry, str(error), False)
     if "measured" in entry and _time(entry) == math.inf:
         return _Judged(entry, f'"measured" should be like {{"us": 12.5}}, got {entry["measured"]!r}', False)
-    return _Judged(entry, None, parsed is not None)
+    return _Judged(entry, None, parsed is not None or _is_traced(entry))
+
+
+def _is_traced(entry: Entry) -> bool:
+    """It has only the fingerprint of a fused function or of attention's mods, so only their own call can judge it."""
+    return "steps" in entry["problem"] or "mods" in entry["problem"]
 
 
 def _time(entry: Entry) -> float:
