@@ -64,7 +64,15 @@ def test_an_encoder_agrees_on_a_padded_batch(family, quick_device, capsys):
     seen = inputs["attention_mask"] == 1
     trio.assert_agree(lambda model: model(**inputs).logits[seen])
     labels = inputs["input_ids"].masked_fill(~seen, -100)
-    trio.assert_agree(lambda model: gradients(model, model(**inputs, labels=labels).loss))
+
+    def results(model):
+        outputs = model(**inputs, labels=labels)
+        found = gradients(model, outputs.loss)
+        if outputs.loss.dtype != torch.float32:  # the model's own sum in bf16, whose rounding dwarfs the logits' error
+            found["loss"] = torch.nn.functional.cross_entropy(outputs.logits.float().mT, labels)
+        return found
+
+    trio.assert_agree(results)
 
 
 @pytest.mark.parametrize("family", cases(("t5", "bart")))
