@@ -13,6 +13,7 @@ import transformers
 import opengemm as og
 from opengemm.messages import OpenGemmWarning
 from opengemm.nn.hugging_face.step import idle_steps
+from tests.checkpoints.writers import save
 from tests.pytorch.families import VOCAB, Trio, given, padded, tiny, tokens
 
 pytestmark = pytest.mark.filterwarnings(
@@ -62,7 +63,7 @@ def test_only_the_prompt_runs_in_python_once_a_step_is_captured(quick_device, fo
     assert forwards == [(2, 9)]
 
 
-@pytest.mark.parametrize("format", [None, "int4", "mxfp4", "e4m3"])
+@pytest.mark.parametrize("format", [None, "int4", "mxfp4", "nvfp4", "e4m3"])
 def test_a_step_joins_projections_and_merges_norms_and_gates(format, quick_device):
     stock = tiny("qwen2", num_key_value_heads=4).to(quick_device)
     model = og.nn.accelerate(copy.deepcopy(stock), format)
@@ -78,6 +79,46 @@ def test_a_step_joins_projections_and_merges_norms_and_gates(format, quick_devic
     addresses = [each.data_ptr() for each in model.state_dict().values()]
     model.generate(tokens(1, 3, quick_device), max_new_tokens=2)
     assert addresses == [each.data_ptr() for each in model.state_dict().values()]
+
+
+def logits_of_steps(model, ids, **options):
+    options |= {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    return torch.stack(model.generate(ids, sequence_bias=[[[5], 1e4]], **options).logits[1:])
+
+
+def with_block_factors(stock, folder):
+    layers = {
+        name: dict(
+            zip(("weight", "weight_scale_inv"), og.quantize(each.weight.detach(), "e4m3", scale="128x128"), strict=True)
+        )
+        for name, each in stock.named_modules()
+        if name.endswith("_proj")
+    }
+    save(
+        folder, stock, layers, {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    )
+    return folder
+
+
+@pytest.mark.parametrize("format, rounding", [("nvfp4", 2**-6), ("blocks", 2**-4)])  # the second rounds inputs to fp8
+def test_joined_layers_follow_factors_that_are_not_by_row(format, rounding, quick_device, tmp_path):
+    stock, ids = tiny("llama", num_key_value_heads=4), tokens(1, 5, quick_device)
+    if format == "blocks":
+        model = og.nn.from_pretrained(with_block_factors(stock, tmp_path), device=quick_device)
+    else:
+        model = og.nn.accelerate(stock.to(quick_device), format)
+    before, state = logits_of_steps(model, ids), model.state_dict()
+    ((_, step),) = idle_steps[model]._steps
+    assert sorted(map(len, step.siblings)) == [2, 2, 3, 3]
+
+    changed = {
+        name: x * 4 for name, x in state.items() if name.endswith(("v_proj.weight_factors", "up_proj.weight_factors"))
+    }
+    model.load_state_dict(state | changed)
+    after, apart = logits_of_steps(model, ids), logits_of_steps(model, ids, disable_compile=True)
+    assert idle_steps[model]._steps[0][1] is step
+    assert (after - apart).norm() < rounding * apart.norm()
+    assert torch.equal(after, logits_of_steps(copy.deepcopy(model), ids)) and not torch.equal(after, before)
 
 
 def test_weights_that_were_joined_still_save_load_and_train(quick_device, tmp_path):

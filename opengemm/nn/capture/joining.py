@@ -43,22 +43,33 @@ def find_siblings(model: Module, run: Callable[[], object]) -> Siblings:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def joined(groups: Sequence[Sequence[LinearBase]]) -> contextlib.AbstractContextManager[None]:
-    """Within it, the first call of a group's layers makes the results of all."""
-    products = [JoinedProduct(group) for group in groups]
-    return _forwards({layer: functools.partial(each.result, layer) for each in products for layer in each.layers})
+class Joined:
+    def __init__(self, groups: Siblings) -> None:
+        self._products = [JoinedProduct(group) for group in groups]
+        self.follow_factors()
+
+    def in_place_of_layers(self) -> contextlib.AbstractContextManager[None]:
+        """Within it, the first call of a group's layers makes the results of all."""
+        return _forwards({x: functools.partial(each.result, x) for each in self._products for x in each.layers})
+
+    def follow_factors(self) -> None:
+        """A layer's only factor is copied for each of its rows. Loading a state dict may have changed it since."""
+        for product in self._products:
+            for copies, factor in product.repeated:
+                copies.copy_(factor)
 
 
 class JoinedProduct:
     def __init__(self, layers: Sequence[LinearBase]) -> None:
         self.layers, first = layers, layers[0]
-        tensors = {name: _side_by_side([_tensors(x)[name] for x in layers]) for name in _tensors(first)}
+        self._sizes: list[Any] = [each.out_features for each in layers]
+        self.repeated: list[tuple[Tensor, Tensor]] = []
+        tensors = {name: self._whole_of([_tensors(x)[name] for x in layers]) for name in _tensors(first)}
         self._whole = probing.shell_of(
             first,
             _parameters={name: tensors.get(name, x) for name, x in first._parameters.items()},
             _buffers={name: tensors.get(name, x) for name, x in first._buffers.items()},
         )
-        self._sizes: list[Any] = [each.out_features for each in layers]
         if first._encoding:
             self._whole._encoding = first._encoding._replace(shape=(sum(self._sizes), first._encoding.shape[1]))
         self._input: Tensor | None = None
@@ -69,6 +80,13 @@ class JoinedProduct:
             parts = self._whole.forward(input).split(self._sizes, -1)
             self._input, self._results = input, dict(zip(self.layers, parts, strict=True))
         return self._results.pop(layer)
+
+    def _whole_of(self, parts: Sequence[Tensor]) -> Tensor:
+        if parts[0].ndim:
+            return _side_by_side(parts)
+        by_row = parts[0].new_empty(sum(self._sizes), 1)
+        self.repeated += zip(by_row.split(self._sizes), parts, strict=True)
+        return by_row
 
 
 @contextlib.contextmanager
@@ -97,15 +115,15 @@ def _can_join(layer: LinearBase) -> bool:
     if not isinstance(layer, torch.nn.Linear) or layer._tied_to or (layer.format and not layer._encoding):
         return False
     tensors, rows = _tensors(layer), layer.out_features
-    is_movable = all(x.is_contiguous() and not x.is_inference() and x.nbytes % 32 == 0 for x in tensors.values())
-    is_by_row = all(x.shape[:1] == (rows,) or name == "weight_scales" for name, x in tensors.items())
-    is_by_row = is_by_row and tensors.keys() <= _BY_ROW
-    return is_movable and is_by_row and rows % (_CODED_ROWS if layer._encoding else _FLOAT_ROWS) == 0
+    is_movable = all(x.is_contiguous() and not x.is_inference() for x in tensors.values())
+    is_aligned = all(x.nbytes % 32 == 0 for name, x in tensors.items() if name != "weight_factors")
+    is_by_row = tensors.keys() <= _BY_ROW and rows % (_CODED_ROWS if layer._encoding else _FLOAT_ROWS) == 0
+    return is_movable and is_aligned and is_by_row
 
 
 def _kind(layer: LinearBase) -> tuple[Any, ...]:
     encoding = layer._encoding and layer._encoding._replace(shape=(0, 0))
-    return encoding, *((name, each.dtype, each.shape[1:]) for name, each in _tensors(layer).items())
+    return encoding, *((name, each.dtype, each.ndim, each.shape[1:]) for name, each in _tensors(layer).items())
 
 
 def _side_by_side(tensors: Sequence[Tensor]) -> Tensor:

@@ -14,7 +14,7 @@ from torch.nn import Module
 from opengemm.dispatch.rehearsal import current_rehearsal, rehearsing
 from opengemm.messages import warn_once
 from opengemm.nn.capture.graphs import captured
-from opengemm.nn.capture.joining import Siblings, find_siblings, joined
+from opengemm.nn.capture.joining import Joined, Siblings, find_siblings
 from opengemm.nn.capture.merging import merged
 from opengemm.nn.capture.recording import CannotReplay, Operation, record, replay
 from opengemm.nn.hugging_face.cache import Entries, FixedCache
@@ -55,11 +55,13 @@ class Step:
         self.logits = state.mask.new_empty(len(state.mask), vocab, dtype=torch.float32)
         self.nbytes = sum(x.nbytes for pair in self.cache.entries(0, capacity) for x in pair)
         self.siblings: Siblings | None = None
+        self._joined = Joined([])
         self.operations: list[Operation] | None = None
         self._launch: Callable[[], None] | None = None
 
     def load(self, state: State) -> None:
         self.cache.load(state.entries, state.length)
+        self._joined.follow_factors()
         self._mask.fill_(True)[:, : state.length] = state.mask
         for name, given in state.inputs.items():
             if isinstance(given, Tensor):
@@ -78,11 +80,11 @@ class Step:
             if siblings is None:
                 with self._undone():
                     siblings = find_siblings(model, functools.partial(self._in_python, model))
-            self.siblings = siblings
+            self.siblings, self._joined = siblings, Joined(siblings)
             settings = [settings_of(each) for each in model.modules()]
             try:
                 try:
-                    operations = self._recorded(model, joined(siblings))
+                    operations = self._recorded(model, self._joined.in_place_of_layers())
                 except RuntimeError:  # the results of a joined product are slices, which not every `view` takes
                     operations = self._recorded(model, contextlib.nullcontext())
                 if settings != [settings_of(each) for each in model.modules()]:
