@@ -45,7 +45,7 @@ class Op(ABC, Generic[P]):
     dtypes: tuple[str, ...]  # what `--dtype all` stands for
     size_names: tuple[str, ...]  # what `--shape` lists
     spelling: object = None  # tells apart operators whose sources for one problem differ, if only in their names
-    compiles_slowly = False  # so its kernels are not built several to a core
+    compiles_slowly = False  # so fewer of its kernels are built in one run of nvcc
     templates: Path | None = None  # a folder of its own, which is searched before the package's
     in_torch: InTorch | None = None  # once it is registered
     function: Callable[..., Any]  # the one that users call

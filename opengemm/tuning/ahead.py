@@ -26,7 +26,8 @@ Calls = Iterable[tuple[Op[Any], Call[Any]]]
 Job = TypeVar("Job")
 Built = TypeVar("Built")
 
-_BUNDLED = 4  # more would save little, and leave cores idle at the end
+_BUNDLED = 5  # more would save little, and leave cores idle at the end
+_SLOW_KERNEL = 3  # counts as so many in a bundle
 _serves_models = False
 
 
@@ -59,20 +60,23 @@ def at_every_size(calls: Calls) -> Calls:
 def build_ahead(calls: Calls, gpu: Gpu) -> list[str]:
     """Returns the sources' digests. A build that fails is reported by the call that needs it."""
     digests: dict[str, None] = {}
+    alone = parallel_builds() // 2  # the first few, since cores are idle
 
     def bundles() -> Iterator[tuple[Source, ...]]:
         waiting: list[Source] = []
+        weight = 0
         for op, call in at_every_size(calls):
             source = jit_source(op, call, untuned_config(op, call.problem, gpu))
             if source.digest not in digests and not has_library(source, find_toolchain(gpu.arch)):
-                if op.compiles_slowly or not source.is_ours or len(digests) < parallel_builds():  # cores are idle
+                if not source.is_ours or len(digests) < alone:
                     yield (source,)
                 else:
                     waiting.append(source)
+                    weight += _SLOW_KERNEL if op.compiles_slowly else 1
             digests[source.digest] = None
-            if len(waiting) == _BUNDLED:
+            if weight >= _BUNDLED:
                 yield tuple(waiting)
-                waiting.clear()
+                waiting, weight = [], 0
         yield from ((source,) for source in waiting)
 
     build_together(((each[0].digest, each) for each in bundles()), build_bundle)

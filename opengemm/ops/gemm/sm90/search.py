@@ -50,7 +50,8 @@ _WEIGHT_INSIDE, _TOLERATED_INSIDE = 0.75, 1.02
 _SAME_TILE_PENALTY = 0.025  # the model errs alike for configs of one tile, so other tiles go before its third or fourth
 
 
-def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
+@functools.lru_cache(maxsize=1024)  # a model's first call at each size would else wait for it again
+def ranked_configs(problem: GemmProblem, sms: int) -> tuple[HopperConfig, ...]:
     varies = _varies(problem)
     at_end = functools.cache(lambda config: estimated_cycles(problem, config, sms))
     inside = functools.cache(lambda config, samples: cycles_inside_bucket(problem, config, sms, samples))
@@ -76,10 +77,10 @@ def ranked_configs(problem: GemmProblem, sms: int) -> list[HopperConfig]:
             ranked[config] = cycles(config, _SAMPLES) * (1 + _SAME_TILE_PENALTY * place)
     configs = sorted(ranked, key=ranked.__getitem__)
     if not varies:
-        return [_with_widths(problem, config) for config in configs]
+        return tuple(_with_widths(problem, config) for config in configs)
     # The tuner times a config at its bucket's end, so it gets only those that suit the rest of the bucket too.
     shares = {config: cycles(config, _SAMPLES) / at_end(config) for config in configs}
-    return [config for config in configs if shares[config] <= _TOLERATED_INSIDE * shares[configs[0]]]
+    return tuple(config for config in configs if shares[config] <= _TOLERATED_INSIDE * shares[configs[0]])
 
 
 def _varies(problem: GemmProblem) -> bool:
