@@ -50,3 +50,20 @@ def test_tiles_of_two_widths_cover_any_m_as_the_cost_model_expects(cluster, monk
         assert_same(guarded, torch.nn.functional.pad(product(a, b), (0, 8, 0, 40), value=1))
         patches = as_launched(dataclasses.replace(case.problem, m=rows), case.config, clusters)[1]
         assert launches[-1].grid[0] == 2 * -(-patches // -(-patches // clusters))
+
+
+@pytest.mark.parametrize(
+    "knobs",
+    [
+        "block_m=128 block_n=64 multipliers=1 swap_ab=true tma_store=true cluster_m=2",
+        "block_m=128 block_n=64 alternate=true swap_ab=true tma_store=true",
+        "block_m=128 block_n=64 multipliers=1 swap_ab=true split_k=2",
+        "block_m=64 block_n=128 multipliers=1 split_k=2 cluster_m=2",
+    ],
+)
+def test_the_deeper_ring_of_narrow_tiles_goes_round_many_times(knobs):
+    case = gemm("bf16", 168, 64 * 19, f"{knobs} stages=3 widths=7")
+    for rows, sms in ((20, 4), (70, 16), (150, 4)):
+        a, b = integers(rows, 64 * 19), integers(168, 64 * 19)
+        with og.simulator("sm_90a", sms=sms):
+            assert_same(og.gemm(a, b, config=dataclasses.asdict(case.config)), product(a, b))

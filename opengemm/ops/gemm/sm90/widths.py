@@ -5,18 +5,26 @@ from dataclasses import replace
 
 from opengemm.ops.gemm.problem import GemmProblem
 from opengemm.ops.gemm.sm90.knobs import MOST_WIDTH_TRIES, OVERHEAD_COLS, WIDTH_STEP, HopperConfig, narrowest, widths
-from opengemm.ops.gemm.tiling import patch_count
+from opengemm.ops.gemm.tiling import Tiling, patch_count
 
 Cut = tuple[int, int, int]  # rounds, patches, and the mean width in the cluster that finishes last
 
 
 def as_launched(problem: GemmProblem, config: HopperConfig, resident: int) -> tuple[HopperConfig, int]:
-    """The config with tiles as wide as `resident` clusters get them, and its patches."""
+    """The config with the tiles and stages that `resident` clusters get, and its patches."""
     if config.widths == 1:
         return config, patch_count(problem, config.block_m * config.cluster_m, config.block_n * config.cluster_n)
     cuts = (_cuts_of_m if config.swap_ab else _cuts_of_n)(problem, config, resident)
     _, patches, width = min(cuts, key=lambda cut: cut[0] * (cut[2] + OVERHEAD_COLS))
-    return replace(config, block_m=width) if config.swap_ab else replace(config, block_n=width), patches
+    stages = _stages(problem, config, width + -width % WIDTH_STEP)
+    return replace(config, stages=stages, **{"block_m" if config.swap_ab else "block_n": width}), patches
+
+
+def _stages(problem: GemmProblem, config: HopperConfig, widest: int) -> int:
+    if config.fused_decode or (problem.transposed_a if config.swap_ab else problem.transposed_b):
+        return config.stages
+    rows, cols, _, _ = Tiling.of(config)
+    return config.stages * (rows + cols) // (rows + widest)
 
 
 def _cuts_of_n(problem: GemmProblem, config: HopperConfig, resident: int) -> Iterator[Cut]:
