@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_bf16_decode.cu -o libsm100_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0xf27e634b checksum=3fc84676
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0xf27e634b checksum=e82a0258
 // problem: arch=sm_100a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=22 swap_ab=true split_k=2 stream_b=true
@@ -210,17 +210,18 @@ template <int kSlots>
 struct Ring {
   uint32_t slot = 0;
   uint32_t parity = 0;
+  uint32_t slots = kSlots;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
+    if (++slot == slots) {
       slot = 0;
       parity ^= 1;
     }
   }
 
   __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
+    parity ^= (slot + count) / slots % 2;
+    slot = (slot + count) % slots;
   }
 };
 

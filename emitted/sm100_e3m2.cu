@@ -1,7 +1,7 @@
 // C[M, 2048] = A[M, 2048] * B[2048, 2048]^T, e3m2 in, f32 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_e3m2.cu -o libsm100_e3m2.so
 //
-// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 pair=0x0eba33be checksum=4d2aacce
+// opengemm: version=1 op=gemm entry=mm_e3m2_2048_2048_2048 pair=0x0eba33be checksum=a62db4a1
 // problem: arch=sm_100a dtype=e3m2 out=f32 m=2048 n=2048 k=2048
 // call: m=2048 a_row_stride=1536 b_row_stride=1536 out_row_stride=2048
 // config: block_m=128 block_n=128 stages=8 cluster_m=2 pair=true storers=8 launch_control=true widths=5
@@ -232,17 +232,18 @@ template <int kSlots>
 struct Ring {
   uint32_t slot = 0;
   uint32_t parity = 0;
+  uint32_t slots = kSlots;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
+    if (++slot == slots) {
       slot = 0;
       parity ^= 1;
     }
   }
 
   __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
+    parity ^= (slot + count) / slots % 2;
+    slot = (slot + count) % slots;
   }
 };
 

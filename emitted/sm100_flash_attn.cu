@@ -1,7 +1,7 @@
 // flash_attn of bf16 values, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_flash_attn.cu -o libsm100_flash_attn.so
 //
-// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0xbd2c9fba checksum=75435cb2
+// opengemm: version=1 op=flash_attn entry=flash_attn_bf16_8192_8192_32_8_128_1_causal pair=0xbd2c9fba checksum=f760ac24
 // problem: arch=sm_100a dtype=bf16 queries=8192 heads=32 kv_heads=8 head_dim=128 causal=true out=bf16 vector=8
 // call: queries=8192 keys=8192 batch=1 q_batch_stride=33554432 q_query_stride=4096 q_head_stride=128 k_batch_stride=8388608 k_key_stride=1024 k_kv_head_stride=128 v_batch_stride=8388608 v_key_stride=1024 v_kv_head_stride=128 out_batch_stride=33554432 out_query_stride=4096 out_head_stride=128 softmax_scale=0.08838834764831843
 // config: held_rows=256 key_step=128 stages=2 persistent=true packed_heads=2 polynomial=2
@@ -655,17 +655,18 @@ template <int kSlots>
 struct Ring {
   uint32_t slot = 0;
   uint32_t parity = 0;
+  uint32_t slots = kSlots;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
+    if (++slot == slots) {
       slot = 0;
       parity ^= 1;
     }
   }
 
   __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
+    parity ^= (slot + count) / slots % 2;
+    slot = (slot + count) % slots;
   }
 };
 

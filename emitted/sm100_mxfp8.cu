@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, mxfp8 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_mxfp8.cu -o libsm100_mxfp8.so
 //
-// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0xe4f64811 checksum=829fff08
+// opengemm: version=1 op=gemm entry=smm_mxfp8_512_4096_4096 pair=0xe4f64811 checksum=da9c34b6
 // problem: arch=sm_100a dtype=mxfp8 out=bf16 m=512 n=4096 k=4096
 // call: m=512 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=7 cluster_m=2 pair=true storers=8 widths=2
@@ -230,17 +230,18 @@ template <int kSlots>
 struct Ring {
   uint32_t slot = 0;
   uint32_t parity = 0;
+  uint32_t slots = kSlots;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
+    if (++slot == slots) {
       slot = 0;
       parity ^= 1;
     }
   }
 
   __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
+    parity ^= (slot + count) / slots % 2;
+    slot = (slot + count) % slots;
   }
 };
 

@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, nvfp4 in, bf16 out, for sm_100a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_100a,code=sm_100a -shared -Xcompiler -fPIC sm100_nvfp4.cu -o libsm100_nvfp4.so
 //
-// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0xbcbc5414 checksum=cda42a26
+// opengemm: version=1 op=gemm entry=smm_nvfp4_4096_4096_4096 pair=0xbcbc5414 checksum=c74fa09b
 // problem: arch=sm_100a dtype=nvfp4 out=bf16 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=2048 b_row_stride=2048 out_row_stride=4096
 // config: block_m=128 block_n=192 stages=5 cluster_m=2 pair=true storers=8 launch_control=true widths=2
@@ -232,17 +232,18 @@ template <int kSlots>
 struct Ring {
   uint32_t slot = 0;
   uint32_t parity = 0;
+  uint32_t slots = kSlots;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
+    if (++slot == slots) {
       slot = 0;
       parity ^= 1;
     }
   }
 
   __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
+    parity ^= (slot + count) / slots % 2;
+    slot = (slot + count) % slots;
   }
 };
 

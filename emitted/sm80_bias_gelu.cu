@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 4096] * B[4096, 4096]^T), bf16 in, bf16 out, for sm_80.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_80,code=sm_80 -shared -Xcompiler -fPIC sm80_bias_gelu.cu -o libsm80_bias_gelu.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu pair=0x345ea143 checksum=360854fd
+// opengemm: version=1 op=gemm entry=mm_bf16_4096_4096_4096_bias_gelu pair=0x345ea143 checksum=76696259
 // problem: arch=sm_80 dtype=bf16 out=bf16 m=4096 n=4096 k=4096 bias=bf16 activation=gelu
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=128 stages=2
@@ -362,7 +362,8 @@ __device__ __forceinline__ float gelu(float x) {
   return fmaf(-t, two_to_the(exponent), relu(x));
 }
 
-// A warp calls this before it sums a tile, so that the epilogue need not wait for DRAM.
+// Called before a tile is summed, so that the epilogue need not wait for DRAM. One warp does that for all, since L2
+// takes prefetches of one line in turn: those of every warp on the GPU cost a microsecond.
 __device__ __forceinline__ void prefetch_inputs(const Arguments& arguments, const Tile& strip, int lane) {
   const auto prefetch = [](const auto& value) { asm volatile("prefetch.global.L1 [%0];" ::"l"(&value)); };
   const int n = min(strip.col + lane * ceil_div(kTileCols, 32), kN - 1);
@@ -556,7 +557,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
 
 #pragma unroll 1
   for (int step = 0; step < kStages - 1; ++step) loader.copy_part(shared.stages[step], step, 0, 1);
-  prefetch_inputs(arguments, tile, share.lane);
+  if (threadIdx.x < 32) prefetch_inputs(arguments, tile, share.lane);
   wait_for_step();
 
   // The main loop. Each part's operands are fetched from shared memory while the part before it is multiplied.

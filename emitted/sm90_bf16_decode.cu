@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 14336] * B[4096, 14336]^T, bf16 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_bf16_decode.cu -o libsm90_bf16_decode.so
 //
-// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x0b3a0fb3 checksum=d19f1dd8
+// opengemm: version=1 op=gemm entry=mm_bf16_16_4096_14336 pair=0x0b3a0fb3 checksum=1b474ae1
 // problem: arch=sm_90a dtype=bf16 out=bf16 m=16 n=4096 k=14336
 // call: m=16 a_row_stride=14336 b_row_stride=14336 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=22 swap_ab=true split_k=2 prefetch=8 multipliers=1 stream_b=true
@@ -208,17 +208,18 @@ template <int kSlots>
 struct Ring {
   uint32_t slot = 0;
   uint32_t parity = 0;
+  uint32_t slots = kSlots;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
+    if (++slot == slots) {
       slot = 0;
       parity ^= 1;
     }
   }
 
   __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
+    parity ^= (slot + count) / slots % 2;
+    slot = (slot + count) % slots;
   }
 };
 
@@ -737,15 +738,27 @@ __device__ __forceinline__ uint64_t descriptor_of(const void* rows) {
   return describe<kStepBytes>(rows) | kPanelStride<kSquareBytes<Operand>>;
 }
 
-// Starts one stage's MMAs.
-__device__ __forceinline__ void multiply_stage(Strip (&d)[kSlabs], const Stage& stage, int first_row, bool accumulate) {
-  begin_mmas();
+// The main loop. One step stays in flight while the stage before it is released, so the tensor cores never idle.
+// Returns the slot of the last, which is still in flight.
+__device__ __forceinline__ uint32_t multiply_steps(Strip (&d)[kSlabs], Shared& shared, Ring<kStages>& ring,
+                                                   const Work& work, int first_row, Steps steps) {
+  uint32_t previous_slot = 0;
+  for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
+    shared.stage_full[ring.slot].wait(ring.parity);
+    const Stage& stage = shared.stages[ring.slot];
+    begin_mmas();
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) {
-    const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
-    multiply_step(d[slab], x, descriptor_of<Y>(stage.y), accumulate);
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      auto& sums = d[slab];
+      const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
+      multiply_step(sums, x, descriptor_of<Y>(stage.y), step > steps.first);
+    }
+    commit_mmas();
+    wait_for_mmas<1>();
+    if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, threadIdx.x % 32);
+    previous_slot = ring.slot;
   }
-  commit_mmas();
+  return previous_slot;
 }
 
 // Adds up the K ranges of a tile through the cluster's shared memory, in a fixed order. Each warp's rows are summed
@@ -807,17 +820,9 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     const Tile tile = arguments.schedule.tile(patch, work.place);
     const Steps steps = share_of(tile.steps(), work.split);
 
-    // The main loop. One step stays in flight while the stage before it is released, so the tensor cores never idle.
-    uint32_t previous_slot = 0;
-    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-      shared.stage_full[ring.slot].wait(ring.parity);
-      multiply_stage(d, shared.stages[ring.slot], first_row, step > steps.first);
-      wait_for_mmas<1>();
-      if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
-      previous_slot = ring.slot;
-    }
+    const uint32_t last_slot = multiply_steps(d, shared, ring, work, first_row, steps);
     wait_for_mmas<0>();
-    release_stage(shared.stage_empty[previous_slot], work, lane);
+    release_stage(shared.stage_empty[last_slot], work, lane);
     pin(d);
 
     if (!sum_across_cluster(d, work, shared, warp, lane)) continue;

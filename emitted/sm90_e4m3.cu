@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, e4m3 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_e4m3.cu -o libsm90_e4m3.so
 //
-// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096 pair=0x53d5fa32 checksum=6c357336
+// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096 pair=0x53d5fa32 checksum=c41bf985
 // problem: arch=sm_90a dtype=e4m3 out=f32 m=4096 n=4096 k=4096
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 out_row_stride=4096
 // config: block_m=128 block_n=176 stages=5 cluster_m=2
@@ -224,17 +224,18 @@ template <int kSlots>
 struct Ring {
   uint32_t slot = 0;
   uint32_t parity = 0;
+  uint32_t slots = kSlots;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
+    if (++slot == slots) {
       slot = 0;
       parity ^= 1;
     }
   }
 
   __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
+    parity ^= (slot + count) / slots % 2;
+    slot = (slot + count) % slots;
   }
 };
 
@@ -731,7 +732,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
     }
   }
   // Other CTAs arrive on our barriers, so we may not exit until the last of them has.
-  for (int i = 0; i < kStages; ++i, ring.advance()) shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
+  for (uint32_t i = 0; i < ring.slots; ++i, ring.advance()) shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
 }
 
 // ---- Consumers ----
@@ -763,6 +764,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   PieceWriter writer = {shared.pieces[warp]};
   Ring<kStages> ring;
   Strip d[kSlabs] = {};
+  Tile finished = {};  // whose sums `d` still holds
   const int first_row = warp / 4 * kSlabs * kSlabRows;
 
   for (int patch = work.first_patch; patch < patches; patch += work.patch_stride) {
@@ -771,8 +773,6 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
 
     // The main loop. The tensor cores keep only about 14 bits of an fp8 sum, so each step's is added to f32 registers.
     Strip step_sum = {};
-#pragma unroll
-    for (int i = 0; i < kSlabs * kStripRegisters; ++i) d[i / kStripRegisters][i % kStripRegisters] = 0;
     shared.stage_full[ring.slot].wait(ring.parity);
     uint64_t x = descriptor_of<X>(shared.stages[ring.slot].x[first_row]);
     uint64_t y = descriptor_of<Y>(shared.stages[ring.slot].y);
@@ -784,6 +784,13 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
         begin_mmas();
         multiply_step(step_sum, x + slab * kSlabRows * kStepBytes / 16, y, false);
         commit_mmas();
+        // The tile before is stored beside these MMAs, which do not need its registers.
+        if (step == steps.first && patch != work.first_patch) {
+          const Tile strip = finished.moved(first_row + slab * kSlabRows + warp % 4 * kStripRows, 0);
+          store_strip(d[slab], arguments, writer, strip, lane);
+#pragma unroll
+          for (Accumulator& sum : d[slab]) sum = 0;
+        }
         if (slab == kSlabs - 1) {
           // The tensor cores idle between this warpgroup's wait and its next MMA, so all else is done before.
           ring.advance();
@@ -799,6 +806,8 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
         for (int i = 0; i < kStripRegisters; ++i) d[slab][i] += step_sum[i];
       }
     }
+    finished = tile;
+    if (patch + work.patch_stride < patches) continue;
 
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {

@@ -1,7 +1,7 @@
 // C[M, 4096] = A[M, 4096] * B[4096, 4096]^T, e4m3 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_e4m3_blocks.cu -o libsm90_e4m3_blocks.so
 //
-// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled pair=0x08f820a7 checksum=bb6a0d34
+// opengemm: version=1 op=gemm entry=mm_e4m3_4096_4096_4096_scaled pair=0x08f820a7 checksum=72b011f9
 // problem: arch=sm_90a dtype=e4m3 out=bf16 m=4096 n=4096 k=4096 scale_a=block scale_b=block
 // call: m=4096 a_row_stride=4096 b_row_stride=4096 scale_a_row_stride=1 scale_a_col_stride=4096 scale_b_row_stride=32 scale_b_col_stride=1 out_row_stride=4096
 // config: block_m=256 block_n=128 stages=4 cluster_n=2
@@ -225,17 +225,18 @@ template <int kSlots>
 struct Ring {
   uint32_t slot = 0;
   uint32_t parity = 0;
+  uint32_t slots = kSlots;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
+    if (++slot == slots) {
       slot = 0;
       parity ^= 1;
     }
   }
 
   __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
+    parity ^= (slot + count) / slots % 2;
+    slot = (slot + count) % slots;
   }
 };
 
@@ -396,6 +397,14 @@ __device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes,
                : "memory");
 }
 
+// With one of `l2_policy`.
+__device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes, Barrier& arrived, uint64_t policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(arrived.address()), "l"(policy)
+               : "memory");
+}
+
 // The caller waits for it as for a store of TMA's.
 __device__ __forceinline__ void bulk_add(float* to, const float* from, int bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
@@ -404,8 +413,8 @@ __device__ __forceinline__ void bulk_add(float* to, const float* from, int bytes
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-__device__ __forceinline__ void bulk_prefetch(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+__device__ __forceinline__ void bulk_prefetch(const void* from, int bytes, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy));
 }
 
 // ---- Strips ----
@@ -839,7 +848,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
     }
   }
   // Other CTAs arrive on our barriers, so we may not exit until the last of them has.
-  for (int i = 0; i < kStages; ++i, ring.advance()) shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
+  for (uint32_t i = 0; i < ring.slots; ++i, ring.advance()) shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
 }
 
 // The producer's other three warps put each step's factors into its stage. They take steps in turn, so that each has
@@ -921,6 +930,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   PieceWriter writer = {shared.pieces[warp]};
   Ring<kStages> ring;
   Strip d[kSlabs] = {};
+  Tile finished = {};  // whose sums `d` still holds
   const int first_row = warp / 4 * kSlabs * kSlabRows;
 
   for (int patch = work.first_patch; patch < patches; patch += work.patch_stride) {
@@ -929,8 +939,6 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
 
     // The main loop. The tensor cores keep only about 14 bits of an fp8 sum, so each step's is added to f32 registers.
     Strip step_sum = {};
-#pragma unroll
-    for (int i = 0; i < kSlabs * kStripRegisters; ++i) d[i / kStripRegisters][i % kStripRegisters] = 0;
     shared.stage_full[ring.slot].wait(ring.parity);
     uint64_t x = descriptor_of<X>(shared.stages[ring.slot].x[first_row]);
     uint64_t y = descriptor_of<Y>(shared.stages[ring.slot].y);
@@ -943,6 +951,13 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
         multiply_step(step_sum, x + slab * kSlabRows * kStepBytes / 16, y, false);
         commit_mmas();
         __syncwarp();  // or ptxas would wait for the factors between two MMAs
+        // The tile before is stored beside these MMAs, which do not need its registers.
+        if (step == steps.first && patch != work.first_patch) {
+          const Tile strip = finished.moved(first_row + slab * kSlabRows + warp % 4 * kStripRows, 0);
+          store_strip(d[slab], arguments, writer, strip, lane);
+#pragma unroll
+          for (Accumulator& sum : d[slab]) sum = 0;
+        }
         const float* const first = shared.factors[slot] + first_row + slab * kSlabRows + warp % 4 * kStripRows;
         const StripFactors factors(lane, [&](int set, int m) { return first[m] * shared.factors_of_b[slot][set]; });
         if (slab == kSlabs - 1) {
@@ -960,6 +975,8 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
         factors.add_scaled(d[slab], step_sum);
       }
     }
+    finished = tile;
+    if (patch + work.patch_stride < patches) continue;
 
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {

@@ -1,7 +1,7 @@
 // C[M, 4097] = A[M, 4093] * B[4097, 4093]^T, f16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_f16_unaligned.cu -o libsm90_f16_unaligned.so
 //
-// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xf960c445 checksum=8f451284
+// opengemm: version=1 op=gemm entry=mm_f16_4095_4097_4093 pair=0xf960c445 checksum=60e46537
 // problem: arch=sm_90a dtype=f16 out=f32 m=4096 n=4097 k=4093 repack_a=true repack_b=true out_order=any
 // call: m=4095 a_row_stride=4093 a_col_stride=1 b_row_stride=4093 b_col_stride=1 out_row_stride=4097 out_col_stride=1
 // config: block_m=128 block_n=128 stages=7 swap_ab=true cluster_m=2 alternate=true widths=5
@@ -225,17 +225,18 @@ template <int kSlots>
 struct Ring {
   uint32_t slot = 0;
   uint32_t parity = 0;
+  uint32_t slots = kSlots;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
+    if (++slot == slots) {
       slot = 0;
       parity ^= 1;
     }
   }
 
   __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
+    parity ^= (slot + count) / slots % 2;
+    slot = (slot + count) % slots;
   }
 };
 
@@ -697,10 +698,23 @@ struct alignas(1024) Stage {
   uint8_t y[kTileCols][kStepBytes];
 };
 
+// Narrower tiles leave the end of a stage unused. So their stages lie closer, and more of them hide DRAM's latency.
+__device__ constexpr uint32_t stage_bytes(int width) { return (kTileRows + width) * kStepBytes; }
+constexpr int kMostStages = kStages * sizeof(Stage) / stage_bytes(kNarrowest);
+
+struct StageRing : Ring<kStages> {
+  uint32_t stride;
+
+  __device__ explicit StageRing(int width) : stride(stage_bytes(width)) { slots = kStages * sizeof(Stage) / stride; }
+  __device__ Stage& stage(Stage* first) const {
+    return *reinterpret_cast<Stage*>(reinterpret_cast<uint8_t*>(first) + slot * stride);
+  }
+};
+
 struct Shared {
   Stage stages[kStages];
-  Barrier stage_full[kStages];
-  Barrier stage_empty[kStages];
+  Barrier stage_full[kMostStages];
+  Barrier stage_empty[kMostStages];
 };
 
 // This CTA's share of the work.
@@ -806,7 +820,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
   constexpr int kFirstColumn = ((1 << kPatchTiles) - 1) / ((1 << kPatchCols) - 1);  // every kPatchCols-th bit
   const uint16_t same_row = ((1 << kPatchCols) - 1) << (work.rank - work.place % kPatchCols);
   const uint16_t same_col = kFirstColumn << (work.rank - work.place / kPatchCols * kPatchCols);
-  Ring<kStages> ring;
+  StageRing ring(arguments.schedule.widths.widest);
   for (int patch = work.first_patch; patch < d.patches(); patch += work.patch_stride) {
     const Tile tile = d.tile(patch, work.place);
     const Source<X> x = {arguments.x, arguments.x_edge, tile.row, d.rows, x_slice, same_row};
@@ -814,7 +828,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
     const Steps steps = share_of(tile.steps(), work.split);
 
     for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-      Stage& stage = shared.stages[ring.slot];
+      Stage& stage = ring.stage(shared.stages);
       Barrier& full = shared.stage_full[ring.slot];
       shared.stage_empty[ring.slot].wait(ring.parity ^ 1);  // the previous lap's; the first lap passes at once
       full.arrive_expecting((x.rows + y.rows) * kStepBytes);
@@ -823,7 +837,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
     }
   }
   // Other CTAs arrive on our barriers, so we may not exit until the last of them has.
-  for (int i = 0; i < kStages; ++i, ring.advance()) shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
+  for (uint32_t i = 0; i < ring.slots; ++i, ring.advance()) shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
 }
 
 // ---- Consumers ----
@@ -848,27 +862,39 @@ __device__ __forceinline__ uint64_t descriptor_of(const void* rows) {
   return describe<kStepBytes>(rows) | kPanelStride<kSquareBytes<Operand>>;
 }
 
-// Starts one stage's MMAs. An instruction's width is fixed, so there is a branch for each.
+// The main loop. One step stays in flight while the stage before it is released, so the tensor cores never idle.
+// Returns the slot of the last, which is still in flight.
 template <int kWidth = kTileCols>
-__device__ __forceinline__ void multiply_stage(Strip (&d)[kSlabs], const Stage& stage, int first_row, bool accumulate,
-                                               int width) {
-  if constexpr (kWidth > kNarrowest) {
-    if (width < kWidth) return multiply_stage<kWidth - kWidthStep>(d, stage, first_row, accumulate, width);
+__device__ __forceinline__ uint32_t multiply_steps(Strip (&d)[kSlabs], Shared& shared, StageRing& ring,
+                                                   const Work& work, int first_row, Steps steps, int width) {
+  if constexpr (kWidth > kNarrowest) {  // an instruction's width is fixed, so there is a loop for each
+    if (width < kWidth) return multiply_steps<kWidth - kWidthStep>(d, shared, ring, work, first_row, steps, width);
   }
-  begin_mmas();
+  uint32_t previous_slot = 0;
+#pragma unroll 1
+  for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
+    shared.stage_full[ring.slot].wait(ring.parity);
+    const Stage& stage = ring.stage(shared.stages);
+    begin_mmas();
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) {
-    const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
-    multiply_step(reinterpret_cast<Accumulator(&)[kWidth / 2]>(d[slab]), x, descriptor_of<Y>(stage.y), accumulate);
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      auto& sums = reinterpret_cast<Accumulator(&)[kWidth / 2]>(d[slab]);
+      const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
+      multiply_step(sums, x, descriptor_of<Y>(stage.y), step > steps.first);
+    }
+    commit_mmas();
+    wait_for_mmas<1>();
+    if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, threadIdx.x % 32);
+    previous_slot = ring.slot;
   }
-  commit_mmas();
+  return previous_slot;
 }
 
 // `warp` counts from the first consumer warp.
 __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const Work& work, Shared& shared, int warp) {
   const int lane = threadIdx.x % 32;
   const int patches = arguments.schedule.patches();
-  Ring<kStages> ring;
+  StageRing ring(arguments.schedule.widths.widest);
   Strip d[kSlabs] = {};
   constexpr int first_row = 0;
   const int consumer = warp / 4;
@@ -881,20 +907,12 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     const Tile tile = arguments.schedule.tile(patch, work.place);
     const Steps steps = share_of(tile.steps(), work.split);
 
-    // The main loop. One step stays in flight while the stage before it is released, so the tensor cores never idle.
-    uint32_t previous_slot = 0;
-    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-      shared.stage_full[ring.slot].wait(ring.parity);
-      multiply_stage(d, shared.stages[ring.slot], first_row, step > steps.first, tile.width);
-      wait_for_mmas<1>();
-      if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
-      previous_slot = ring.slot;
-    }
+    const uint32_t last_slot = multiply_steps(d, shared, ring, work, first_row, steps, tile.width);
     const int others_patch = patch + work.patch_stride;
     if (others_patch < patches) pass_turn_to((consumer + 1) % kConsumers);
     ring.skip(arguments.schedule.tile(min(others_patch, patches - 1), work.place).steps());
     wait_for_mmas<0>();
-    release_stage(shared.stage_empty[previous_slot], work, lane);
+    release_stage(shared.stage_empty[last_slot], work, lane);
     pin(d);
 
 #pragma unroll

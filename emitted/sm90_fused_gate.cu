@@ -1,7 +1,7 @@
 // gate_and_up, traced from torch, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_fused_gate.cu -o libsm90_fused_gate.so
 //
-// opengemm: version=1 op=fused entry=gate_and_up_bf16_4096x1024 pair=0x52ef0c29 checksum=70a55cc8
+// opengemm: version=1 op=fused entry=gate_and_up_bf16_4096x1024 pair=0x52ef0c29 checksum=bc450703
 // problem: arch=sm_90a dtype=bf16 steps=x4b46c0d80c121335
 // call: rows=4096
 // config: kernels=1
@@ -209,17 +209,18 @@ template <int kSlots>
 struct Ring {
   uint32_t slot = 0;
   uint32_t parity = 0;
+  uint32_t slots = kSlots;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
+    if (++slot == slots) {
       slot = 0;
       parity ^= 1;
     }
   }
 
   __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
+    parity ^= (slot + count) / slots % 2;
+    slot = (slot + count) % slots;
   }
 };
 
@@ -988,7 +989,7 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
     }
   }
   // Other CTAs arrive on our barriers, so we may not exit until the last of them has.
-  for (int i = 0; i < kStages; ++i, ring.advance()) shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
+  for (uint32_t i = 0; i < ring.slots; ++i, ring.advance()) shared.stage_empty[ring.slot].wait(ring.parity ^ 1);
 }
 
 // ---- Consumers ----
@@ -1013,15 +1014,27 @@ __device__ __forceinline__ uint64_t descriptor_of(const void* rows) {
   return describe<kStepBytes>(rows) | kPanelStride<kSquareBytes<Operand>>;
 }
 
-// Starts one stage's MMAs.
-__device__ __forceinline__ void multiply_stage(Strip (&d)[kSlabs], const Stage& stage, int first_row, bool accumulate) {
-  begin_mmas();
+// The main loop. One step stays in flight while the stage before it is released, so the tensor cores never idle.
+// Returns the slot of the last, which is still in flight.
+__device__ __forceinline__ uint32_t multiply_steps(Strip (&d)[kSlabs], Shared& shared, Ring<kStages>& ring,
+                                                   const Work& work, int first_row, Steps steps) {
+  uint32_t previous_slot = 0;
+  for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
+    shared.stage_full[ring.slot].wait(ring.parity);
+    const Stage& stage = shared.stages[ring.slot];
+    begin_mmas();
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) {
-    const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
-    multiply_step(d[slab], x, descriptor_of<Y>(stage.y), accumulate);
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      auto& sums = d[slab];
+      const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
+      multiply_step(sums, x, descriptor_of<Y>(stage.y), step > steps.first);
+    }
+    commit_mmas();
+    wait_for_mmas<1>();
+    if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, threadIdx.x % 32);
+    previous_slot = ring.slot;
   }
-  commit_mmas();
+  return previous_slot;
 }
 
 // `warp` counts from the first consumer warp.
@@ -1041,20 +1054,12 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     const Tile tile = arguments.schedule.tile(patch, work.place);
     const Steps steps = share_of(tile.steps(), work.split);
 
-    // The main loop. One step stays in flight while the stage before it is released, so the tensor cores never idle.
-    uint32_t previous_slot = 0;
-    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-      shared.stage_full[ring.slot].wait(ring.parity);
-      multiply_stage(d, shared.stages[ring.slot], first_row, step > steps.first);
-      wait_for_mmas<1>();
-      if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
-      previous_slot = ring.slot;
-    }
+    const uint32_t last_slot = multiply_steps(d, shared, ring, work, first_row, steps);
     const int others_patch = patch + work.patch_stride;
     if (others_patch < patches) pass_turn_to((consumer + 1) % kConsumers);
     ring.skip(arguments.schedule.tile(min(others_patch, patches - 1), work.place).steps());
     wait_for_mmas<0>();
-    release_stage(shared.stage_empty[previous_slot], work, lane);
+    release_stage(shared.stage_empty[last_slot], work, lane);
     pin(d);
 
 #pragma unroll

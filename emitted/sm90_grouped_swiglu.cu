@@ -1,7 +1,7 @@
 // C[M, 768] = epilogue(A[M, 2048] * B[1536, 2048]^T), by groups of rows, bf16 in, f32 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_grouped_swiglu.cu -o libsm90_grouped_swiglu.so
 //
-// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=cfbe4430
+// opengemm: version=1 op=grouped_gemm entry=mm_bf16_4096_1536_2048_groups128_swiglu pair=0x520be1f6 checksum=66b075f2
 // problem: arch=sm_90a dtype=bf16 out=f32 m=32 n=1536 k=2048 batch=128 shared_a=true grouped=true activation=swiglu
 // call: m=4096 batch=128 a_row_stride=2048 b_batch_stride=3145728 b_row_stride=2048 out_row_stride=768
 // config: block_m=64 block_n=128 stages=8 alternate=true stream_b=true
@@ -224,17 +224,18 @@ template <int kSlots>
 struct Ring {
   uint32_t slot = 0;
   uint32_t parity = 0;
+  uint32_t slots = kSlots;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
+    if (++slot == slots) {
       slot = 0;
       parity ^= 1;
     }
   }
 
   __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
+    parity ^= (slot + count) / slots % 2;
+    slot = (slot + count) % slots;
   }
 };
 
@@ -950,15 +951,27 @@ __device__ __forceinline__ uint64_t descriptor_of(const void* rows) {
   return describe<kStepBytes>(rows) | kPanelStride<kSquareBytes<Operand>>;
 }
 
-// Starts one stage's MMAs.
-__device__ __forceinline__ void multiply_stage(Strip (&d)[kSlabs], const Stage& stage, int first_row, bool accumulate) {
-  begin_mmas();
+// The main loop. One step stays in flight while the stage before it is released, so the tensor cores never idle.
+// Returns the slot of the last, which is still in flight.
+__device__ __forceinline__ uint32_t multiply_steps(Strip (&d)[kSlabs], Shared& shared, Ring<kStages>& ring,
+                                                   const Work& work, int first_row, Steps steps) {
+  uint32_t previous_slot = 0;
+  for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
+    shared.stage_full[ring.slot].wait(ring.parity);
+    const Stage& stage = shared.stages[ring.slot];
+    begin_mmas();
 #pragma unroll
-  for (int slab = 0; slab < kSlabs; ++slab) {
-    const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
-    multiply_step(d[slab], x, descriptor_of<Y>(stage.y), accumulate);
+    for (int slab = 0; slab < kSlabs; ++slab) {
+      auto& sums = d[slab];
+      const uint64_t x = descriptor_of<X>(stage.x[first_row + slab * kSlabRows]);
+      multiply_step(sums, x, descriptor_of<Y>(stage.y), step > steps.first);
+    }
+    commit_mmas();
+    wait_for_mmas<1>();
+    if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, threadIdx.x % 32);
+    previous_slot = ring.slot;
   }
-  commit_mmas();
+  return previous_slot;
 }
 
 // `warp` counts from the first consumer warp.
@@ -979,20 +992,12 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
     const Tile tile = arguments.schedule.tile(patch, work.place);
     const Steps steps = share_of(tile.steps(), work.split);
 
-    // The main loop. One step stays in flight while the stage before it is released, so the tensor cores never idle.
-    uint32_t previous_slot = 0;
-    for (int step = steps.first; step < steps.end; ++step, ring.advance()) {
-      shared.stage_full[ring.slot].wait(ring.parity);
-      multiply_stage(d, shared.stages[ring.slot], first_row, step > steps.first);
-      wait_for_mmas<1>();
-      if (step > steps.first) release_stage(shared.stage_empty[previous_slot], work, lane);
-      previous_slot = ring.slot;
-    }
+    const uint32_t last_slot = multiply_steps(d, shared, ring, work, first_row, steps);
     const int others_patch = patch + work.patch_stride;
     if (others_patch < patches) pass_turn_to((consumer + 1) % kConsumers);
     ring.skip(arguments.schedule.tile(min(others_patch, patches - 1), work.place).steps());
     wait_for_mmas<0>();
-    release_stage(shared.stage_empty[previous_slot], work, lane);
+    release_stage(shared.stage_empty[last_slot], work, lane);
     pin(d);
 
 #pragma unroll

@@ -1,7 +1,7 @@
 // C[M, 4096] = epilogue(A[M, 14336] * B[4096, 14336]^T), bf16xint4_g128 in, bf16 out, for sm_90a.
 // Build: nvcc -O3 -std=c++20 -gencode=arch=compute_90a,code=sm_90a -shared -Xcompiler -fPIC sm90_int4_decode.cu -o libsm90_int4_decode.so
 //
-// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=f2b3d3f5
+// opengemm: version=1 op=gemm entry=smm_bf16xint4_g128_16_4096_14336 pair=0xc239d308 checksum=bf798336
 // problem: arch=sm_90a dtype=bf16xint4_g128 out=bf16 m=16 n=4096 k=14336 scale_b=row
 // call: m=16 a_row_stride=14336 b_row_stride=7168 out_row_stride=4096
 // config: block_m=16 block_n=64 stages=12 swap_ab=true split_k=2 prefetch=2 alternate=true stream_b=true fused_decode=true
@@ -211,17 +211,18 @@ template <int kSlots>
 struct Ring {
   uint32_t slot = 0;
   uint32_t parity = 0;
+  uint32_t slots = kSlots;
 
   __device__ void advance() {
-    if (++slot == kSlots) {
+    if (++slot == slots) {
       slot = 0;
       parity ^= 1;
     }
   }
 
   __device__ void skip(uint32_t count) {
-    parity ^= (slot + count) / kSlots % 2;
-    slot = (slot + count) % kSlots;
+    parity ^= (slot + count) / slots % 2;
+    slot = (slot + count) % slots;
   }
 };
 
@@ -378,6 +379,14 @@ __device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes,
                : "memory");
 }
 
+// With one of `l2_policy`.
+__device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes, Barrier& arrived, uint64_t policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+               " [%0], [%1], %2, [%3], %4;"
+               ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(arrived.address()), "l"(policy)
+               : "memory");
+}
+
 // The caller waits for it as for a store of TMA's.
 __device__ __forceinline__ void bulk_add(float* to, const float* from, int bytes) {
   asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
@@ -386,8 +395,8 @@ __device__ __forceinline__ void bulk_add(float* to, const float* from, int bytes
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-__device__ __forceinline__ void bulk_prefetch(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+__device__ __forceinline__ void bulk_prefetch(const void* from, int bytes, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(policy));
 }
 
 // ---- Strips ----
@@ -602,7 +611,8 @@ struct Arguments {
 //
 // out = a * (scale_b * b)^T
 
-// A warp calls this before it sums a tile, so that the epilogue need not wait for DRAM.
+// Called before a tile is summed, so that the epilogue need not wait for DRAM. One warp does that for all, since L2
+// takes prefetches of one line in turn: those of every warp on the GPU cost a microsecond.
 __device__ __forceinline__ void prefetch_inputs(const Arguments& arguments, const Tile& strip, int lane) {
   const auto prefetch = [](const auto& value) { asm volatile("prefetch.global.L1 [%0];" ::"l"(&value)); };
   const int n = min(strip.row + lane * ceil_div(kTileRows, 32), kN - 1);
@@ -810,7 +820,7 @@ __device__ __forceinline__ void prefetch_b(const Arguments& arguments, const Wor
   const int first_atom = first_atom_of(steps.first);
   const int atoms = min(first_atom_of(end_step - 1) + kStepAtoms, kAtomsAlongK) - first_atom;
   for (int band = 0; band < bands_in(tile); ++band) {
-    bulk_prefetch(band_of(arguments, tile, band) + first_atom, atoms * int{sizeof(Atom)});
+    bulk_prefetch(band_of(arguments, tile, band) + first_atom, atoms * int{sizeof(Atom)}, policy);
   }
 }
 
@@ -836,7 +846,8 @@ __device__ __forceinline__ void load_tiles(const Arguments& arguments, const Wor
       const Corner at = {tile.row, step * kBoxCols};
       tma_stream(stage.x, x_map, at, full.address());
       for (int band = 0; band < bands; ++band) {
-        bulk_load(stage.scales[band], band_of(arguments, tile, band) + first_atom_of(step), scale_bytes, full);
+        const Atom* const atoms = band_of(arguments, tile, band) + first_atom_of(step);
+        bulk_load(stage.scales[band], atoms, scale_bytes, full, l2_policy(/* is_read_once */ true));
       }
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
@@ -906,7 +917,7 @@ __device__ __forceinline__ void multiply_tiles(const Arguments& arguments, const
   for (int patch = work.first_patch; patch < patches; patch += work.patch_stride) {
     const Tile tile = arguments.schedule.tile(patch, work.place);
     const Steps steps = share_of(tile.steps(), work.split);
-    prefetch_inputs(arguments, tile, lane);
+    if (warp == 0) prefetch_inputs(arguments, tile, lane);
 
     // The main loop.
     const Share share = {lane, first_row + warp % 4 * kStripRows};

@@ -27,6 +27,7 @@ from opengemm.cli.results import (
 from opengemm.cli.rivals import RIVALS, refuse_unfit
 from opengemm.codegen.manifest import recorded_knobs
 from opengemm.dispatch.emitted import EmittedKernel
+from opengemm.environment import switch
 from opengemm.messages import note
 from opengemm.ops.declared import Operator
 from opengemm.ops.registry import find_op
@@ -36,7 +37,7 @@ from opengemm.spec.gpu import Gpu, gpu_of, local_device
 from opengemm.spec.kernel import Config
 from opengemm.spec.op import Op
 from opengemm.spec.problem import Call
-from opengemm.tuning.selection import usual_config
+from opengemm.tuning.selection import untuned_config, usual_config
 from opengemm.tuning.store import stored_config
 from opengemm.tuning.tuner import TuningError, compilers
 from opengemm.verify.bench import Measurement, measure
@@ -142,7 +143,8 @@ def bench_calls(
     done = {name for name, row in results.rows.items() if resume and row.get("status") in ("ok", "no_baseline")}
     # Known configs compile first, and together, so that no compiler runs beside the timing.
     with compilers() as pool:
-        known = ((call, config or stored_config(op, call.problem, gpu)) for call, config in calls)
+        choose = stored_config if switch("OPENGEMM_AUTOTUNE", default=True) else untuned_config
+        known = ((call, config or choose(op, call.problem, gpu)) for call, config in calls)
         for build in [pool.submit(build_plan, op, call, config) for call, config in known if config]:
             build.exception()
 

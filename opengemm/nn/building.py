@@ -23,8 +23,8 @@ def build_kernels(model: Module, device: torch.device, gpu: Gpu, training: bool,
         eager.forget()  # or the rehearsal would not see calls that have run before
     elif receipts.is_built(purpose):
         return
-    with contextlib.closing(rehearse(model, device, training)) as scenes:  # compilers start while it goes on
-        calls = list(scenes) if tune else scenes
+    with contextlib.closing(rehearse(model, device, training, packs=training)) as scenes:
+        calls = list(scenes) if tune else scenes  # compilers start while it goes on
         for op, call in ahead.at_every_size(calls) if tune else ():
             if not isinstance(op, Stage):  # which can be timed only at the size that it was made for
                 tuned_config(op, call.problem, device)

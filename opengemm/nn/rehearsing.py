@@ -27,15 +27,18 @@ Scene = Callable[[], object]
 
 
 def rehearse(
-    model: Module, device: torch.device, training: bool, is_blank: bool = False
+    model: Module, device: torch.device, training: bool, packs: bool, is_blank: bool = False
 ) -> Generator[tuple[Op[Any], Call[Any]], None, None]:
-    """Gives each scene's calls before it plays the next. The model ends as it was, and its hooks see nothing."""
+    """Gives each scene's calls before it plays the next. The model ends as it was, and its hooks see nothing.
+
+    If it `packs`, one scene has several sequences in a row, as training's collators make them.
+    """
     failures, given = [], 0
     with rehearsing(is_blank) as rehearsal, _undisturbed(model, device):
         for is_trained in (False, True)[: 1 + training]:
             for module in model.modules():
                 module.training = is_trained
-            for scene in _scenes(model, device, is_trained):
+            for scene in _scenes(model, device, is_trained, packs):
                 try:
                     with torch.set_grad_enabled(is_trained):
                         _differentiate(model, scene())
@@ -47,14 +50,14 @@ def rehearse(
         warn_once(f"{type(model).__name__} did not run on made-up inputs, so its first call may compile: {failures[0]}")
 
 
-def _scenes(model: Any, device: torch.device, is_trained: bool) -> Iterator[Scene]:
+def _scenes(model: Any, device: torch.device, is_trained: bool, packs: bool) -> Iterator[Scene]:
     if model in sharded_modules(model):  # its ranks would have to go through them in step
         return
     takes = None if sharded_modules(model) else getattr(model, "main_input_name", None)
     config = getattr(model, "config", None)
     size = getattr(config, "image_size", None)
     if takes == "input_ids" and config is not None:
-        yield from _on_tokens(model, device, is_trained)
+        yield from _on_tokens(model, device, is_trained, packs)
     elif takes == "pixel_values" and isinstance(size, int):
         for batch in (1, 2):
             pixels = torch.zeros(
@@ -65,7 +68,7 @@ def _scenes(model: Any, device: torch.device, is_trained: bool) -> Iterator[Scen
         yield from _on_each_part(model, device, is_trained)
 
 
-def _on_tokens(model: Any, device: torch.device, is_trained: bool) -> Iterator[Scene]:
+def _on_tokens(model: Any, device: torch.device, is_trained: bool, packs: bool) -> Iterator[Scene]:
     """One row is a case of its own, and so are padding, packing and a lone query."""
     ids = torch.full((2, _TOKENS), 3, device=device)
     mask, positions = torch.ones_like(ids), torch.arange(_TOKENS, device=device).expand(2, -1)
@@ -78,7 +81,7 @@ def _on_tokens(model: Any, device: torch.device, is_trained: bool) -> Iterator[S
 
     yield lambda: forward(ids[:1])
     yield lambda: forward(ids, attention_mask=mask)
-    if generates and not has_encoder:
+    if packs and generates and not has_encoder:
         yield lambda: forward(ids, position_ids=positions % (_TOKENS // 2), use_cache=False)
     if generates and not is_trained:
         two = {"max_new_tokens": 2, "min_new_tokens": 2, "num_beams": 1, "num_return_sequences": 1}

@@ -26,7 +26,7 @@ Calls = Iterable[tuple[Op[Any], Call[Any]]]
 Job = TypeVar("Job")
 Built = TypeVar("Built")
 
-_BUNDLED = 5  # more would save little, and leave cores idle at the end
+_BUNDLED = 6  # more would save little, and leave cores idle at the end
 _SLOW_KERNEL = 3  # counts as so many in a bundle
 _serves_models = False
 
@@ -60,7 +60,7 @@ def at_every_size(calls: Calls) -> Calls:
 def build_ahead(calls: Calls, gpu: Gpu) -> list[str]:
     """Returns the sources' digests. A build that fails is reported by the call that needs it."""
     digests: dict[str, None] = {}
-    alone = parallel_builds() // 2  # the first few, since cores are idle
+    alone = parallel_builds()  # the first few, since cores are idle
 
     def bundles() -> Iterator[tuple[Source, ...]]:
         waiting: list[Source] = []

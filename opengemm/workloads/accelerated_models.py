@@ -36,7 +36,7 @@ def calls_of(config: ModelConfig, dtype: object, gpu: Gpu, training: bool) -> It
         take_all(model, **options)
         _give_blank_memory(model)
         with standing_for(gpu):
-            calls = list(rehearse(model, torch.device("cpu"), training, is_blank=True))
+            calls = list(rehearse(model, torch.device("cpu"), training, packs=True, is_blank=True))
         yield from calls
 
 

@@ -82,6 +82,18 @@ def test_warm_finds_them_from_the_config(family, format, training):
     assert missed(model, {each.source().digest for each in wanted}, training) == []
 
 
+def test_packed_rows_are_foreseen_for_training_and_by_warm(built):
+    model, positions = og.nn.accelerate(tiny("llama", num_hidden_layers=1)), torch.arange(40)[None] % 25
+    with rehearsing() as uses, torch.no_grad():
+        model(tokens(1, 40), position_ids=positions, use_cache=False)
+    ((op, call),) = (each for each in uses.calls.values() if each[0].name == "flash_attn_varlen")
+    digest = jit_source(op, call, untuned_config(op, call.problem, GPU)).digest
+    assert digest in {each.source().digest for each in wanted_for(model.config, 1, None, "sm_90a", None, "both")}
+    for training in (False, True):
+        building.build_kernels(model, CPU, GPU, training, tune=False)
+        assert (digest in built) == training
+
+
 @pytest.mark.exhaustive
 def test_an_adapters_kernels_are_found_too(built):
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
@@ -120,7 +132,7 @@ def test_finding_them_leaves_the_model_as_it_was():
     model.transformer.h[0].register_forward_hook(lambda *given: seen.append(given))
     saved, random = {name: x.clone() for name, x in model.state_dict().items()}, torch.get_rng_state()
     with og.simulator("sm_90a"):
-        assert list(rehearse(model, CPU, training=True))
+        assert list(rehearse(model, CPU, training=True, packs=True))
     torch.testing.assert_close(model.state_dict(), saved, rtol=0, atol=0)
     assert model.training and not seen and model.transformer.h[0]._forward_hooks
     assert torch.equal(torch.get_rng_state(), random) and all(x.grad is None for x in model.parameters())

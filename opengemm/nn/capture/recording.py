@@ -1,5 +1,6 @@
 """The operators that a function ran, as a list that can be run again with none of its Python."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from opengemm.spec.layout import Layout
 
 aten = torch.ops.aten
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+_SEQUENCES = (tuple, list)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +42,8 @@ class CannotReplay(Exception):
 
 def record(function: Callable[[], object], device: torch.device) -> list[Operation]:
     """Runs a function that leaves its results in tensors which outlive it. What does not lead to those is left out."""
-    with _HostReads(device) as reads, _Recorder(device) as recorder:
+    reads = _HostReads()
+    with reads if device.type == "cpu" else contextlib.nullcontext(), _Recorder(device) as recorder:
         function()
     if obstacles := [*recorder.obstacles, *reads.obstacles]:
         raise CannotReplay(obstacles[0])
@@ -53,12 +56,13 @@ def record(function: Callable[[], object], device: torch.device) -> list[Operati
 
 
 def replay(operations: list[Operation]) -> None:
-    last_reader = {value: operation for operation in operations for value in operation.reads()}
+    reads = [each.reads() for each in operations]
+    last_reader = {value: operation for operation, values in zip(operations, reads, strict=True) for value in values}
     tensors: dict[Value | None, Any] = {}
-    for operation in operations:
+    for operation, values in zip(operations, reads, strict=True):
         args, kwargs = _mapped((operation.args, operation.kwargs), Value, tensors.__getitem__)
         tensors.update(zip(operation.results, _leaves(operation.function(*args, **kwargs)), strict=True))
-        for value in operation.reads():
+        for value in values:
             if last_reader[value] is operation:
                 tensors.pop(value, None)
 
@@ -102,11 +106,11 @@ class _Recorder(TorchDispatchMode):
 class _HostReads(TorchFunctionMode):
     """In the simulator these reach no operator, since the values are on the host already."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.obstacles, self._is_simulated = list[str](), device.type == "cpu"
+    def __init__(self) -> None:
+        self.obstacles = list[str]()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._is_simulated and function in (Tensor.tolist, Tensor.numpy, Tensor.cpu):
+        if function in (Tensor.tolist, Tensor.numpy, Tensor.cpu):
             self.obstacles.append(f"{function.__name__} needs the host")
         return function(*args, **(kwargs or {}))
 
@@ -116,14 +120,17 @@ def _value_for(result: object) -> Value | None:
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    for each in value if isinstance(value, tuple | list) else [value]:
-        yield from _leaves(each) if isinstance(each, tuple | list) else [each]
+    for each in value if isinstance(value, _SEQUENCES) else [value]:
+        if isinstance(each, _SEQUENCES):
+            yield from _leaves(each)
+        else:
+            yield each
 
 
 def _mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """Several times quicker than torch's pytrees, which a step of a thousand operators notices."""
     if isinstance(value, dict):
         return {name: _mapped(each, kind, change) for name, each in value.items()}
-    if isinstance(value, tuple | list):
+    if isinstance(value, _SEQUENCES):
         return type(value)([_mapped(each, kind, change) for each in value])
     return change(value) if isinstance(value, kind) else value

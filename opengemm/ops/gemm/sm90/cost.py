@@ -72,8 +72,12 @@ _DECODE_CYCLES = _INSTRUCTION_CYCLES = 0.0105
 _DECODE_CYCLES_BESIDE_WGMMA = 0.017  # from the time of a step of int4, on an H200
 # From ragged products on an H200: how much longer these take than the rates say.
 _UNBUFFERED = 1.75  # a large tile's direct stores, which hold up the next tile
-_TURNED_BY_SLABS = {(2, 2): 1.025, (3, 1): 0.99}  # swapped tiles that TMA stores, by multipliers and slabs of each
-_LONE_SPLIT = 1.08  # a part of K with many rows, in one warpgroup
+_TURNED_BY_SLABS = {(2, 2): 1.025, (3, 1): 1.01}  # swapped tiles that TMA stores, by multipliers and slabs of each
+_FEW_ROWS = 128  # the next four are for more
+_SPLIT = 1.07
+_LONE_BY_CLUSTER_N = (1.06, 1.2)  # a tile of 64 rows of A, unshared and shared
+_NARROW_PIECES = 1.03  # of an odd number of 16 columns
+_PROMOTED_BY_SLABS = {(2, 1): 0.97}
 _GATHER_CYCLES, _GATHER_STALL = 7, 170  # for 128 bytes, and for a step whose tokens are gathered; on an H200
 _MMA_SYNC_CYCLES = 1 / 1365  # per product; it does not overlap decoding
 _CROWDING = 1.25  # CTAs that start early take whatever room is free, and double up although other SMs have none
@@ -100,7 +104,7 @@ def estimated_cycles(problem: GemmProblem, config: HopperConfig, sms: int, rates
     body = _overlapped(rates.dram_sharpness, (rounds - 1) * (tile + rates.per_round) + main_loop, dram)
     if together > 1 and patches * cluster <= sms:
         body *= _CROWDING
-    body *= _excess(config)
+    body *= _excess(problem, config)
     body += decoding.pass_cycles(problem, config.fused_decode, rates.dram_bytes)
 
     start = rates.launch + rates.cluster_launch * (cluster > 1) + rates.multicast_launch * (cluster > config.split_k)
@@ -122,12 +126,22 @@ def _inside_bucket(problem: GemmProblem, samples: int) -> list[GemmProblem]:
     return [replace(problem, m=start + math.ceil((problem.m - start) * place)) for place in places]
 
 
-def _excess(config: HopperConfig) -> float:
-    if config.fused_decode or config.alternate or not config.swap_ab:
+def _excess(problem: GemmProblem, config: HopperConfig) -> float:
+    if config.fused_decode or config.alternate:
         return 1
+    slabs = config.multipliers, Tiling.of(config).rows // 64 // config.multipliers
     if config.tma_store:
-        return _TURNED_BY_SLABS.get((config.multipliers, config.block_n // 64 // config.multipliers), 1)
-    return _LONE_SPLIT if config.multipliers == 1 and config.split_k > 1 and config.block_m > 128 else 1
+        return _TURNED_BY_SLABS.get(slabs, 1)
+    if problem.m <= _FEW_ROWS or problem.batch or problem.dynamic_k:
+        return 1
+    excess = _SPLIT if config.split_k > 1 else 1
+    if config.swap_ab:
+        return excess
+    if promotes(problem):
+        excess *= _PROMOTED_BY_SLABS.get(slabs, 1)
+    elif config.multipliers == 1:
+        excess *= _LONE_BY_CLUSTER_N[config.cluster_n > 1]
+    return excess * (_NARROW_PIECES if config.block_n % 32 else 1)
 
 
 def _step(problem: GemmProblem, config: HopperConfig, rates: Rates, busy_sms: float, ctas_per_sm: int) -> float:

@@ -16,8 +16,9 @@ def as_launched(problem: GemmProblem, config: HopperConfig, resident: int) -> tu
         return config, patch_count(problem, config.block_m * config.cluster_m, config.block_n * config.cluster_n)
     cuts = (_cuts_of_m if config.swap_ab else _cuts_of_n)(problem, config, resident)
     _, patches, width = min(cuts, key=lambda cut: cut[0] * (cut[2] + OVERHEAD_COLS))
-    stages = _stages(problem, config, width + -width % WIDTH_STEP)
-    return replace(config, stages=stages, **{"block_m" if config.swap_ab else "block_n": width}), patches
+    block_m, block_n = (width, config.block_n) if config.swap_ab else (config.block_m, width)
+    stages = _stages(problem, config, widest=width + -width % WIDTH_STEP)
+    return replace(config, block_m=block_m, block_n=block_n, stages=stages), patches
 
 
 def _stages(problem: GemmProblem, config: HopperConfig, widest: int) -> int:
