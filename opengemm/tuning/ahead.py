@@ -26,8 +26,8 @@ Calls = Iterable[tuple[Op[Any], Call[Any]]]
 Job = TypeVar("Job")
 Built = TypeVar("Built")
 
-_BUNDLED = 6  # more would save little, and leave cores idle at the end
-_SLOW_KERNEL = 3  # counts as so many in a bundle
+_BUNDLED = 4  # more would save little, and leave cores idle at the end
+_LONG_SOURCE = 52_000  # characters. Such a kernel counts as two, like a slow one
 _serves_models = False
 
 
@@ -60,7 +60,6 @@ def at_every_size(calls: Calls) -> Calls:
 def build_ahead(calls: Calls, gpu: Gpu) -> list[str]:
     """Returns the sources' digests. A build that fails is reported by the call that needs it."""
     digests: dict[str, None] = {}
-    alone = parallel_builds()  # the first few, since cores are idle
 
     def bundles() -> Iterator[tuple[Source, ...]]:
         waiting: list[Source] = []
@@ -68,11 +67,11 @@ def build_ahead(calls: Calls, gpu: Gpu) -> list[str]:
         for op, call in at_every_size(calls):
             source = jit_source(op, call, untuned_config(op, call.problem, gpu))
             if source.digest not in digests and not has_library(source, find_toolchain(gpu.arch)):
-                if not source.is_ours or len(digests) < alone:
+                if not source.is_ours or len(digests) < parallel_builds():  # cores are idle
                     yield (source,)
                 else:
                     waiting.append(source)
-                    weight += _SLOW_KERNEL if op.compiles_slowly else 1
+                    weight += 2 if op.compiles_slowly or len(source.cu) > _LONG_SOURCE else 1
             digests[source.digest] = None
             if weight >= _BUNDLED:
                 yield tuple(waiting)
