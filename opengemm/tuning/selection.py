@@ -100,8 +100,8 @@ def _may_serve(config: Config) -> bool:
 
 def _tune_and_store(op: Op[Any], problem: Problem, device: torch.device) -> Config:
     gpu = gpu_of(device)
-    if len(candidates := _candidates(op, problem, gpu)) == 1:
-        return candidates[0]
+    if op.templates is None and len(candidates := _candidates(op, problem, gpu)) == 1:
+        return candidates[0]  # a user's own kernel is checked all the same, since no test of ours has seen it
     most = min(max(_CANDIDATES_PER_COMPILER * parallel_builds(), _FEWEST_CANDIDATES), _MOST_CANDIDATES)
     try:
         with compilers() as pool:

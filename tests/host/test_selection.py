@@ -12,6 +12,7 @@ from opengemm.runtime.torch_cuda import f32_format
 from opengemm.spec.gpu import Gpu
 from opengemm.tuning import selection
 from opengemm.tuning.store import store_config, stored_config
+from opengemm.tuning.tuner import TuningError
 from opengemm.verify.timing import has_gaps
 from opengemm.verify.trial import Trial
 from tests.declared_cases import DECLARED_CASES
@@ -62,6 +63,15 @@ def test_the_callers_modes_do_not_reach_the_judge(choose):
 def test_a_lone_candidate_is_not_timed(choose, store, monkeypatch):
     monkeypatch.setattr(selection, "_candidates", lambda *_: [FAVOURITE])
     assert choose() == FAVOURITE and not store.exists()
+
+
+def test_a_lone_candidate_of_a_users_own_templates_is_checked(choose, monkeypatch, tmp_path):
+    (build := Future()).set_result(None)
+    monkeypatch.setattr(selection, "_candidates", lambda *_: [FAVOURITE])
+    monkeypatch.setattr(selection, "start_builds", lambda *_: {FAVOURITE: build})
+    monkeypatch.setattr(GEMM, "templates", tmp_path)
+    with pytest.raises(TuningError, match="wrong"):
+        choose()
 
 
 def test_a_deterministic_run_takes_no_config_that_was_timed_here(choose, store):
