@@ -73,7 +73,7 @@ _DECODE_CYCLES_BESIDE_WGMMA = 0.017  # from the time of a step of int4, on an H2
 # From ragged products on an H200: how much longer these take than the rates say.
 _UNBUFFERED = 1.75  # a large tile's direct stores, which hold up the next tile
 _TURNED_BY_SLABS = {(2, 2): 1.025, (3, 1): 1.01}  # swapped tiles that TMA stores, by multipliers and slabs of each
-_FEW_ROWS = 128  # the next four are for more
+_FEW_ROWS = 128  # the following are for more
 _SPLIT = 1.07
 _LONE_BY_CLUSTER_N = (1.06, 1.2)  # a tile of 64 rows of A, unshared and shared
 _NARROW_PIECES = 1.03  # of an odd number of 16 columns
@@ -191,7 +191,12 @@ def _epilogue(problem: GemmProblem, config: HopperConfig, rates: Rates) -> float
     elif sends_pieces(problem, config):
         cycles = result_bytes / rates.tma_store_bytes
     elif stores_row_pairs(problem, config):
-        cycles = results / 2 / rates.transposed_stores * (_UNBUFFERED if problem.m > 128 and config.split_k == 1 else 1)
+        cycles = (
+            results
+            / 2
+            / rates.transposed_stores
+            * (_UNBUFFERED if problem.m > _FEW_ROWS and config.split_k == 1 else 1)
+        )
     else:
         cycles = results / rates.transposed_stores if config.swap_ab else result_bytes / rates.direct_store_bytes
     if problem.has_epilogue:

@@ -92,10 +92,9 @@ def _defers_store(problem: GemmProblem, config: HopperConfig) -> bool:
     """Whether a tile is stored during the next one's first step, whose own sums then take registers too."""
     if not knobs.promotes(problem) or config.split_k > 1 or config.alternate or problem.traced:
         return False
-    is_light = problem.out_order == "row" and problem.activation == "none" and not problem.grouped
-    has_room = (
-        config.multipliers < 3 and knobs.accumulator_registers(problem, config) <= _ACCUMULATORS_BESIDE_AN_EPILOGUE
-    )
+    is_light = (problem.out_order, problem.activation, problem.c) == ("row", "none", "none") and not problem.batch
+    registers = knobs.accumulator_registers(problem, config)
+    has_room = config.multipliers < 3 and registers <= _ACCUMULATORS_BESIDE_AN_EPILOGUE
     return knobs.sends_pieces(problem, config) and (is_light or has_room)
 
 
