@@ -20,7 +20,7 @@ from opengemm.nn.linear import LinearBase
 
 Siblings = list[list[LinearBase]]
 
-_BY_ROW = {"weight", "bias", "weight_codes", "weight_scales", "weight_factors"}
+_BY_ROW, _BY_BLOCK = {"weight", "bias", "weight_codes"}, {"weight_scales", "weight_factors"}
 _FLOAT_ROWS, _CODED_ROWS = 16, 128  # which keep results aligned, and scales in whole blocks
 
 _wholes: "weakref.WeakValueDictionary[tuple[torch.device, int], torch.UntypedStorage]" = weakref.WeakValueDictionary()
@@ -117,8 +117,8 @@ def _can_join(layer: LinearBase) -> bool:
     tensors, rows = _tensors(layer), layer.out_features
     is_movable = all(x.is_contiguous() and not x.is_inference() for x in tensors.values())
     is_aligned = all(x.nbytes % 32 == 0 for name, x in tensors.items() if name != "weight_factors")
-    is_by_row = tensors.keys() <= _BY_ROW and rows % (_CODED_ROWS if layer._encoding else _FLOAT_ROWS) == 0
-    return is_movable and is_aligned and is_by_row
+    is_by_row = all(name in _BY_BLOCK or (name in _BY_ROW and x.shape[:1] == (rows,)) for name, x in tensors.items())
+    return is_movable and is_aligned and is_by_row and rows % (_CODED_ROWS if layer._encoding else _FLOAT_ROWS) == 0
 
 
 def _kind(layer: LinearBase) -> tuple[Any, ...]:

@@ -80,10 +80,11 @@ class Step:
             if siblings is None:
                 with self._undone():
                     siblings = find_siblings(model, functools.partial(self._in_python, model))
-            self.siblings, self._joined = siblings, Joined(siblings)
+            self.siblings = siblings
             settings = [settings_of(each) for each in model.modules()]
             try:
                 try:
+                    self._joined = Joined(siblings)
                     operations = self._recorded(model, self._joined.in_place_of_layers())
                 except RuntimeError:  # the results of a joined product are slices, which not every `view` takes
                     operations = self._recorded(model, contextlib.nullcontext())
