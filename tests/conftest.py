@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, Phase, settings
 
 from opengemm import messages
 from opengemm.dispatch import eager
+from opengemm.sim.host.device import Kernel
 from opengemm.tuning import ahead, selection
 
 ROOT = Path(__file__).parent.parent
@@ -55,3 +56,16 @@ def store(tmp_path, monkeypatch):
     monkeypatch.setattr(ahead, "_serves_models", False)
     eager.forget()
     return tmp_path / "configs" / "tuned_configs.json"
+
+
+@pytest.fixture
+def grids(monkeypatch):
+    """The blocks of each launch that the simulator accepts."""
+    seen, accept = [], Kernel.accept
+
+    def accepted(*args):
+        seen.append((launch := accept(*args)).grid[0])
+        return launch
+
+    monkeypatch.setattr(Kernel, "accept", accepted)
+    return seen

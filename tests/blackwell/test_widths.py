@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import opengemm as og
-from opengemm.sim.host.device import Kernel
 from tests.blackwell.running import exact_result
 from tests.cases import gemm
 from tests.exact import assert_same
@@ -27,29 +26,22 @@ NARROWED = {
 }
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    seen, accept = [], Kernel.accept
-    monkeypatch.setattr(Kernel, "accept", lambda *args: seen.append(accept(*args)) or seen[-1])
-    return seen
-
-
 @pytest.mark.parametrize("name", sampled(NARROWED))
-def test_narrower_tiles_take_idle_sms(name, launches):
+def test_narrower_tiles_take_idle_sms(name, grids):
     dtype, m, n, config, sms = NARROWED[name]
     case = gemm(dtype, n, 576, config, arch="sm_100a")
     with og.simulator("sm_100a", sms=sms):
         assert_same(*exact_result(case, m))
-    assert [launch.grid[0] for launch in launches] == [sms]
+    assert grids == [sms]
 
 
 @pytest.mark.exhaustive
-def test_staggered_accumulators_serve_several_rounds_of_narrow_tiles(launches):
+def test_staggered_accumulators_serve_several_rounds_of_narrow_tiles(grids):
     config = "block_m=128 block_n=256 stages=3 storers=8 widths=2 launch_control=true"
     case = gemm("nvfp4", 1112, 512, config, arch="sm_100a")
     with og.simulator("sm_100a", sms=2):
         assert_same(*exact_result(case, 100))
-    assert [launch.grid[0] for launch in launches] == [6]
+    assert grids == [6]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +52,7 @@ def test_staggered_accumulators_serve_several_rounds_of_narrow_tiles(launches):
         ({**DECODING, "cluster_n": 2, "pair": True}, 70, 12, 4),
     ],
 )
-def test_they_give_the_same_bits_and_write_nothing_else(config, rows, sms, blocks, launches):
+def test_they_give_the_same_bits_and_write_nothing_else(config, rows, sms, blocks, grids):
     draw = torch.Generator().manual_seed(0)
     a, b, bias = (torch.randn(shape, generator=draw).bfloat16() for shape in ((rows, 136), (376, 136), (376,)))
     b = og.prepare_weight(b) if config.get("fused_decode") else b
@@ -68,5 +60,5 @@ def test_they_give_the_same_bits_and_write_nothing_else(config, rows, sms, block
     with og.simulator("sm_100a", sms=sms):
         fixed = og.gemm(a, b, bias=bias, out_dtype="bf16", config=config)
         og.gemm(a, b, out=guarded[1:-1, 8:-8], bias=bias, config={**config, "widths": 5})
-    assert [launch.grid[0] for launch in launches] == [blocks, sms]
+    assert grids == [blocks, sms]
     assert_same(guarded, torch.nn.functional.pad(fixed, (8, 8, 1, 1), value=1))

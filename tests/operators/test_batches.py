@@ -7,7 +7,6 @@ import torch
 
 import opengemm as og
 from opengemm.dispatch import eager
-from opengemm.sim.host.device import Kernel
 from tests.exact import assert_same, integers, product
 from tests.operators.conftest import on
 
@@ -138,14 +137,12 @@ def test_more_groups_than_a_warp_scans_at_once(device, groups):
 
 
 @pytest.mark.parametrize("arch", ["sm_90a", "sm_100a"])
-def test_small_groups_take_one_launch_unless_they_are_very_many(arch, monkeypatch):
-    launches, accept = [], Kernel.accept
-    monkeypatch.setattr(Kernel, "accept", lambda *args: launches.append(None) or accept(*args))
+def test_small_groups_take_one_launch_unless_they_are_very_many(arch, grids):
     for groups, expected in ((128, 1), (513, 2)):
-        launches.clear()
+        grids.clear()
         with og.simulator(arch):
             og.grouped_gemm(integers(45, K), integers(groups, 8, K), torch.arange(groups + 1).int().clamp(max=45))
-        assert len(launches) == expected
+        assert len(grids) == expected
 
 
 @on("sm_90a")

@@ -5,7 +5,6 @@ import torch
 
 import opengemm as og
 from opengemm.ops.gemm.op import GEMM
-from opengemm.sim.host.device import Kernel
 from opengemm.spec.gpu import typical_gpu
 from tests.exact import assert_same
 from tests.operators.test_widths import noise
@@ -23,16 +22,14 @@ DECODING = {**PLAIN, "block_m": 64, "warps_m": 1, "swap_ab": True, "fused_decode
         (DECODING, 49, 3, 3),
     ],
 )
-def test_short_tiles_take_idle_sms_and_give_the_same_bits(config, rows, sms, blocks, monkeypatch):
+def test_short_tiles_take_idle_sms_and_give_the_same_bits(config, rows, sms, blocks, grids):
     a, b, bias = noise(rows, 328), noise(184, 328), noise(184)
     b = og.prepare_weight(b) if config is DECODING else b
-    launches, accept = [], Kernel.accept
-    monkeypatch.setattr(Kernel, "accept", lambda *args: launches.append(accept(*args)) or launches[-1])
     guarded = torch.ones(rows + 2, 200, dtype=torch.bfloat16)
     with og.simulator("sm_80", sms=sms):
         whole = og.gemm(a, b, bias=bias, out_dtype="bf16", config=config)
         og.gemm(a, b, out=guarded[1:-1, 8:-8], bias=bias, config={**config, "short_tiles": True})
-    assert launches[-1].grid[0] == blocks
+    assert grids[-1] == blocks
     assert_same(guarded, torch.nn.functional.pad(whole, (8, 8, 1, 1), value=1))
 
 
