@@ -63,6 +63,7 @@ class Rates(NamedTuple):
 
 RATES = Rates()
 _FULL_PREFETCH = 64 * 1024
+_FEW_ROWS = 128  # up to these, reading B takes the time
 _FIRST_SAMPLE = 0.3  # of the distance between two: a bucket's start is where configs are worst
 # SMs, by the size of a cluster. It lies within one GPC, so larger ones leave some SMs of each unused.
 _USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
@@ -73,7 +74,7 @@ _DECODE_CYCLES_BESIDE_WGMMA = 0.017  # from the time of a step of int4, on an H2
 # From ragged products on an H200: how much longer these take than the rates say.
 _UNBUFFERED = 1.75  # a large tile's direct stores, which hold up the next tile
 _TURNED_BY_SLABS = {(2, 2): 1.025, (3, 1): 1.01}  # swapped tiles that TMA stores, by multipliers and slabs of each
-_FEW_ROWS = 128  # the following are for more
+# These four hold where the time `varies_with_m`.
 _SPLIT = 1.07
 _LONE_BY_CLUSTER_N = (1.06, 1.2)  # a tile of 64 rows of A, unshared and shared
 _NARROW_PIECES = 1.03  # of an odd number of 16 columns
@@ -114,6 +115,11 @@ def estimated_cycles(problem: GemmProblem, config: HopperConfig, sms: int, rates
     return start + body + epilogue
 
 
+def varies_with_m(problem: GemmProblem) -> bool:
+    """Whether the time depends on where M lies in its bucket."""
+    return problem.m > _FEW_ROWS and not (problem.batch or problem.dynamic_k)
+
+
 def cycles_inside_bucket(problem: GemmProblem, config: HopperConfig, sms: int, samples: int) -> float:
     """Its mean time at values of M that are spread over the problem's bucket, and are no round numbers."""
     return statistics.geometric_mean(estimated_cycles(each, config, sms) for each in _inside_bucket(problem, samples))
@@ -132,7 +138,7 @@ def _excess(problem: GemmProblem, config: HopperConfig) -> float:
     slabs = config.multipliers, Tiling.of(config).rows // 64 // config.multipliers
     if config.tma_store:
         return _TURNED_BY_SLABS.get(slabs, 1)
-    if problem.m <= _FEW_ROWS or problem.batch or problem.dynamic_k:
+    if not varies_with_m(problem):
         return 1
     excess = _SPLIT if config.split_k > 1 else 1
     if config.swap_ab:
@@ -191,12 +197,8 @@ def _epilogue(problem: GemmProblem, config: HopperConfig, rates: Rates) -> float
     elif sends_pieces(problem, config):
         cycles = result_bytes / rates.tma_store_bytes
     elif stores_row_pairs(problem, config):
-        cycles = (
-            results
-            / 2
-            / rates.transposed_stores
-            * (_UNBUFFERED if problem.m > _FEW_ROWS and config.split_k == 1 else 1)
-        )
+        is_unbuffered = problem.m > _FEW_ROWS and config.split_k == 1
+        cycles = results / 2 / rates.transposed_stores * (_UNBUFFERED if is_unbuffered else 1)
     else:
         cycles = results / rates.transposed_stores if config.swap_ab else result_bytes / rates.direct_store_bytes
     if problem.has_epilogue:

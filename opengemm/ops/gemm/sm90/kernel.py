@@ -14,7 +14,6 @@ from opengemm.spec.kernel import Kernel
 # 384 threads start with 168 registers each. Beyond this many accumulators, that is too few.
 _ACCUMULATORS_AT_LAUNCH = 104
 _EPILOGUE_REGISTERS = 48
-_ACCUMULATORS_BESIDE_AN_EPILOGUE = 128
 _DECODED_OPERAND_REGISTERS = 48
 _STEPS_THAT_HIDE_AN_EPILOGUE = 16
 _NARROWING = {
@@ -81,21 +80,11 @@ class HopperGemm(Kernel[GemmProblem, HopperConfig]):
             "own_groups": knobs.own_groups(problem, config),
             "sends_factors": problem.scale_a == "block" and has_plain_rows,
             "promotes": knobs.promotes(problem),
-            "defers_store": _defers_store(problem, config),
+            "defers_store": knobs.defers_store(problem, config),
             "step_k": knobs.step_k(problem, config),
             "resident_ctas": knobs.resident_ctas(problem, config),
             "registers": _moved_registers(problem, config),
         }
-
-
-def _defers_store(problem: GemmProblem, config: HopperConfig) -> bool:
-    """Whether a tile is stored during the next one's first step, whose own sums then take registers too."""
-    if not knobs.promotes(problem) or config.split_k > 1 or config.alternate or problem.traced:
-        return False
-    is_light = (problem.out_order, problem.activation, problem.c) == ("row", "none", "none") and not problem.batch
-    registers = knobs.accumulator_registers(problem, config)
-    has_room = config.multipliers < 3 and registers <= _ACCUMULATORS_BESIDE_AN_EPILOGUE
-    return knobs.sends_pieces(problem, config) and (is_light or has_room)
 
 
 def _moved_registers(problem: GemmProblem, config: HopperConfig) -> Registers | None:

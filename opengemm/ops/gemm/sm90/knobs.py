@@ -89,6 +89,15 @@ def accumulator_registers(problem: GemmProblem, config: HopperConfig) -> int:
     return sum_registers(config) + promotes(problem) * cols // 2 + factors
 
 
+def defers_store(problem: GemmProblem, config: HopperConfig) -> bool:
+    """Whether a tile is stored during the next one's first step, whose own sums then take registers too."""
+    if not promotes(problem) or config.split_k > 1 or config.alternate or problem.traced:
+        return False
+    is_light = (problem.out_order, problem.activation, problem.c) == ("row", "none", "none") and not problem.batch
+    has_room = config.multipliers < 3 and accumulator_registers(problem, config) <= _MOST_ACCUMULATORS_BESIDE_ADDRESSES
+    return sends_pieces(problem, config) and (is_light or has_room)
+
+
 def stage_bytes(problem: GemmProblem, config: HopperConfig) -> int:
     if config.fused_decode:
         return decoding.fused_stage_bytes(problem, config.block_m, config.block_n, config.wgmma)

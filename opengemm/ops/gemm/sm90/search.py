@@ -8,7 +8,7 @@ from dataclasses import replace
 from opengemm.ops.gemm.decoding import MOST_FUSED_ROWS, sparing_memory
 from opengemm.ops.gemm.operands import uses_workspace
 from opengemm.ops.gemm.problem import GemmProblem
-from opengemm.ops.gemm.sm90.cost import cycles_inside_bucket, estimated_cycles
+from opengemm.ops.gemm.sm90.cost import cycles_inside_bucket, estimated_cycles, varies_with_m
 from opengemm.ops.gemm.sm90.knobs import (
     MOST_WIDTHS,
     NARROWEST,
@@ -43,7 +43,6 @@ _TILES_KEPT = 16  # only the likeliest tiles are tried with multicast, fewer sta
 _PREFETCHED_KIB = (32, 64)
 _FUSED_PREFETCHED_KIB = (16, 32)
 _MOST_ROWS_TO_PREFETCH = 1024  # beyond these, the gap between two kernels is lost in the rest
-_FEWEST_ROWS_THAT_VARY = 128  # with fewer, reading B takes the time
 _TILES_SAMPLED, _FEW_SAMPLES = 48, 2  # tiles that are also ranked inside their bucket, and at how many values of M
 _VARYING_TILES_KEPT, _SAMPLES = 10, 5
 _WEIGHT_INSIDE, _TOLERATED_INSIDE = 0.75, 1.02
@@ -52,7 +51,7 @@ _SAME_TILE_PENALTY = 0.025  # the model errs alike for configs of one tile, so o
 
 @functools.lru_cache(maxsize=1024)  # a model's first call at each size would else wait for it again
 def ranked_configs(problem: GemmProblem, sms: int) -> tuple[HopperConfig, ...]:
-    varies = _varies(problem)
+    varies = varies_with_m(problem)
     at_end = functools.cache(lambda config: estimated_cycles(problem, config, sms))
     inside = functools.cache(lambda config, samples: cycles_inside_bucket(problem, config, sms, samples))
 
@@ -81,11 +80,6 @@ def ranked_configs(problem: GemmProblem, sms: int) -> tuple[HopperConfig, ...]:
     # The tuner times a config at its bucket's end, so it gets only those that suit the rest of the bucket too.
     shares = {config: cycles(config, _SAMPLES) / at_end(config) for config in configs}
     return tuple(config for config in configs if shares[config] <= _TOLERATED_INSIDE * shares[configs[0]])
-
-
-def _varies(problem: GemmProblem) -> bool:
-    """Whether the time depends on where M lies in its bucket."""
-    return problem.m > _FEWEST_ROWS_THAT_VARY and not (problem.batch or problem.dynamic_k)
 
 
 def _tiles(problem: GemmProblem, sms: int) -> Iterator[HopperConfig]:
@@ -140,7 +134,7 @@ def _fused_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
 
 def _turned_tiles(problem: GemmProblem) -> Iterator[HopperConfig]:
     """Swapped tiles that TMA stores. With their widths they cover any M in steps of 16 rows."""
-    if not _varies(problem) or promotes(problem):
+    if not varies_with_m(problem) or promotes(problem):
         return
     tiles = [HopperConfig(0, rows, 0, True, multipliers=count, alternate=turns) for rows, count, turns in _TEAMS]
     if "b" in problem.decoded:
