@@ -16,7 +16,7 @@ from tests.declared_cases import DECLARED_CASES
 from tests.feature_cases import GPU_FEATURES
 
 _EVERY_LANE_ARRIVES = {
-    r"if \(lane(?:\(\))? == 0\) (\S+\.arrive\(\);)": r"\1",
+    r"if \((?:share\.)?lane(?:\(\))? == 0\) (\S+\.arrive\(\);)": r"\1",
     r"if \(lane < kPatchTiles\) arrive_in_cta": "for (int lane = 0; lane < kPatchTiles; ++lane) arrive_in_cta",
     r"\.init\((kTileWarps|4 \* kConsumers)": r".init(32 * \1",
     r"full\.init\(2\)": "full.init(1 + 32)",
