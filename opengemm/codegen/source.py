@@ -15,10 +15,10 @@ LINK_PREFIX = "opengemm_folder"
 NESTED = "opengemm_inner"
 
 
-def compile_flags(arch: str) -> tuple[str, ...]:
+def compile_flags(arch: str, host_optimisation: str = "-O3") -> tuple[str, ...]:
     target = f"{arch}a" if arch in SM120_ARCHS else arch  # only that has their block-scaled mma.sync
     # -arch=sm_90a would add a plain sm_90 pass, which rejects wgmma.
-    return ("-O3", "-std=c++20", f"-gencode=arch=compute_{target.removeprefix('sm_')},code={target}")
+    return (host_optimisation, "-std=c++20", f"-gencode=arch=compute_{target.removeprefix('sm_')},code={target}")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,8 @@ class Source:
 
     @property
     def flags(self) -> tuple[str, ...]:
-        return (*compile_flags(self.arch), *self.extra_flags)
+        # Our host code only launches, so optimising it further would just slow the build.
+        return (*compile_flags(self.arch, "-O1" if self.is_ours else "-O3"), *self.extra_flags)
 
     @property
     def time_saving_flags(self) -> tuple[str, ...]:
