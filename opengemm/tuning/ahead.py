@@ -26,8 +26,9 @@ Calls = Iterable[tuple[Op[Any], Call[Any]]]
 Job = TypeVar("Job")
 Built = TypeVar("Built")
 
-_BUNDLED = 4  # more would save little, and leave cores idle at the end
-_LONG_SOURCE = 52_000  # characters. Such a kernel counts as two, like a slow one
+_BUNDLED = 5  # more would save little, and leave cores idle at the end
+_SLOW_WEIGHT, _LONG_WEIGHT = 4, 3  # how many kernels such a one counts as
+_LONG_SOURCE = 52_000  # characters
 _serves_models = False
 
 
@@ -67,11 +68,11 @@ def build_ahead(calls: Calls, gpu: Gpu) -> list[str]:
         for op, call in at_every_size(calls):
             source = jit_source(op, call, untuned_config(op, call.problem, gpu))
             if source.digest not in digests and not has_library(source, find_toolchain(gpu.arch)):
-                if not source.is_ours or len(digests) < parallel_builds():  # cores are idle
+                if not source.is_ours or len(digests) < parallel_builds() // 2:  # cores are idle
                     yield (source,)
                 else:
                     waiting.append(source)
-                    weight += 2 if op.compiles_slowly or len(source.cu) > _LONG_SOURCE else 1
+                    weight += _weight(op, source)
             digests[source.digest] = None
             if weight >= _BUNDLED:
                 yield tuple(waiting)
@@ -80,6 +81,12 @@ def build_ahead(calls: Calls, gpu: Gpu) -> list[str]:
 
     build_together(((each[0].digest, each) for each in bundles()), build_bundle)
     return list(digests)
+
+
+def _weight(op: Op[Any], source: Source) -> int:
+    if op.compiles_slowly:
+        return _SLOW_WEIGHT
+    return _LONG_WEIGHT if len(source.cu) > _LONG_SOURCE else 1
 
 
 def build_together(jobs: Iterable[tuple[str, Job]], build: Callable[[Job], Built]) -> Mapping[str, Future[Built]]:
