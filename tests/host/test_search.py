@@ -85,6 +85,11 @@ def test_quantised_experts_are_decoded_in_the_kernel_however_many_rows_they_have
         assert all(config.fused_decode for config in found)
 
 
+@pytest.mark.parametrize("shape", [(384, 4608, 3584), (512, 2048, 8192), (1024, 4096, 4096)])
+def test_hopper_does_not_multicast_a_for_a_few_rows_of_tiles(shape):
+    assert candidates(GEMM, "sm_90a", "bf16", shape, out_dtype="bf16")[0].cluster_n == 1
+
+
 def test_each_feature_has_its_own_entry_in_the_store():
     options = [*FEATURES, *({"scales": kind} for kind in ("tensor", "row", "block")), {"portable": True}, {"alpha": 2}]
     gpu = typical_gpu("sm_100a")

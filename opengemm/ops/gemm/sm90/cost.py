@@ -64,6 +64,7 @@ class Rates(NamedTuple):
 RATES = Rates()
 _FULL_PREFETCH = 64 * 1024
 _FEW_ROWS = 128  # up to these, reading B takes the time
+_MIDDLING_ROWS = 1024
 _FIRST_SAMPLE = 0.3  # of the distance between two: a bucket's start is where configs are worst
 # SMs, by the size of a cluster. It lies within one GPC, so larger ones leave some SMs of each unused.
 _USABLE_OF_132 = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
@@ -175,7 +176,7 @@ def _step(problem: GemmProblem, config: HopperConfig, rates: Rates, busy_sms: fl
         if promotes(problem):
             exposed = 4 if takes_turns else 1.5 - config.multipliers / 4
             tensor_cores += slabs * cols / 2 * rates.promotion_per_register * exposed
-    l2_bytes = rows_of_a * STEP_BYTES / config.cluster_n + b_bytes / config.cluster_m
+    l2_bytes = rows_of_a * STEP_BYTES / _sharers_of_a(problem, config) + b_bytes / config.cluster_m
     return l2_bytes * rates.energy_per_l2_byte + _overlapped(
         rates.step_sharpness,
         tensor_cores + rates.barrier_per_step,
@@ -185,6 +186,12 @@ def _step(problem: GemmProblem, config: HopperConfig, rates: Rates, busy_sms: fl
         rows_of_a * _GATHER_CYCLES * problem.gathers,
         rates.load_latency / max(config.stages - stages_in_use, 0.5),
     )
+
+
+def _sharers_of_a(problem: GemmProblem, config: HopperConfig) -> int:
+    """With few rows of tiles, many CTAs read the same A at once. On an H200 that is no slower than multicasting it."""
+    is_middling = varies_with_m(problem) and problem.m <= _MIDDLING_ROWS
+    return 2 if is_middling and not (problem.grouped or config.fused_decode) else config.cluster_n
 
 
 def _epilogue(problem: GemmProblem, config: HopperConfig, rates: Rates) -> float:
