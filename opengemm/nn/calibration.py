@@ -5,10 +5,9 @@ tokens find them.
 """
 
 import collections
-import contextlib
 import warnings
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,17 +15,22 @@ from torch.nn import Embedding, Module
 
 from opengemm.messages import OpenGemmWarning
 from opengemm.nn import roles
+from opengemm.nn.trials import trial
 
 _TOKENS = 256
 _RESERVED_POSITIONS = 2  # some models count from their padding token
 
 
-def importances(model: Module, layers: Collection[Module], format: str | None) -> dict[Module, Tensor]:
-    """`prepare_weight`'s `importance`, for those of the layers that random tokens reach."""
+class Calibration(NamedTuple):
+    importances: dict[Module, Tensor]  # as `prepare_weight` takes them, for the layers that random tokens reach
+    rewritten: list[Module]  # the layers whose weights the model changed as it ran, which codes would not allow
+
+
+def calibrate(model: Module, layers: Collection[Module], format: str | None) -> Calibration:
     if format != "int4":
-        return {}
+        return Calibration({}, [])
     wanted = set(layers).difference(roles.tied(model))  # whose codes are made again from their floats alone
-    sums = collections.defaultdict[Module, Any](float)
+    sums, written = collections.defaultdict[Module, Any](float), set[Tensor]()
 
     def record(layer: Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         x = (*arguments, *named.values())[0]
@@ -36,11 +40,14 @@ def importances(model: Module, layers: Collection[Module], format: str | None) -
         inside = wanted.intersection(reader.modules())
         if not inside or (inputs := _random_inputs(reader)) is None:
             continue
-        with contextlib.ExitStack() as hooks, _evaluating(reader):
+        with trial(reader, inputs["input_ids"].device) as tensors:
+            for module in reader.modules():
+                module.training = False
             for layer in inside:
-                hooks.enter_context(layer.register_forward_pre_hook(record, with_kwargs=True))
+                layer.register_forward_pre_hook(record, with_kwargs=True)
             try:
-                reader(**inputs)
+                with torch.no_grad(), tensors:
+                    reader(**inputs)
             except Exception as error:  # it may need other inputs too, or memory that only the codes will free
                 if missed := inside - sums.keys():
                     warnings.warn(
@@ -49,7 +56,9 @@ def importances(model: Module, layers: Collection[Module], format: str | None) -
                         OpenGemmWarning,
                         4,
                     )
-    return {layer: total for layer, total in sums.items() if total.isfinite().all() and total.any()}
+        written.update(tensors.written)
+    importances = {layer: total for layer, total in sums.items() if total.isfinite().all() and total.any()}
+    return Calibration(importances, [layer for layer in layers if not written.isdisjoint(layer.parameters(False))])
 
 
 def _readers_of_tokens(module: Module) -> Iterator[Any]:
@@ -78,16 +87,3 @@ def _random_inputs(model: Any) -> dict[str, Tensor] | None:
         tokens[0, 0] = first  # which heads attend to when nothing else matters
     names = ["input_ids", *["decoder_input_ids"] * getattr(model.config, "is_encoder_decoder", False)]
     return dict.fromkeys(names, tokens.to(embedding.weight.device))
-
-
-@contextlib.contextmanager
-def _evaluating(model: Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        for module in modes:
-            module.training = False
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode

@@ -16,11 +16,11 @@ from opengemm.nn.linear import LinearBase
 from opengemm.nn.mlp import FusedMlp
 from opengemm.nn.norm import FusedNorm, LayerNorm, RMSNorm
 from opengemm.nn.sharding import sharded_modules
+from opengemm.nn.trials import trial
 from opengemm.spec.op import Op
 from opengemm.spec.problem import Call
 
 _TOKENS = 6
-_LARGEST_SAVED_BUFFER = 2**20
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 Scene = Callable[[], object]
@@ -34,13 +34,18 @@ def rehearse(
     If it `packs`, one scene has several sequences in a row, as training's collators make them.
     """
     failures, given = [], 0
-    with rehearsing(is_blank) as rehearsal, _undisturbed(model, device):
+    with rehearsing(is_blank) as rehearsal, trial(model, device) as saving_tensors, _quietly():
+        for module in model.modules():
+            vars(module).update({name: type(vars(module)[name])() for name in _HOOKS})
         for is_trained in (False, True)[: 1 + training]:
             for module in model.modules():
                 module.training = is_trained
-            for scene in _scenes(model, device, is_trained, packs):
+            for place, scene in enumerate(_scenes(model, device, is_trained, packs)):
                 try:
                     with torch.set_grad_enabled(is_trained):
+                        if place == 0:  # to see which tensors it writes. Under a mode it needs other kernels
+                            with rehearsing(is_blank), saving_tensors:
+                                scene()
                         _differentiate(model, scene())
                 except Exception as error:  # the model may need inputs that only its user can make
                     failures.append(f"{type(error).__name__}: {error}".splitlines()[0])
@@ -121,21 +126,11 @@ def _differentiate(model: Module, outputs: Any) -> None:
 
 
 @contextlib.contextmanager
-def _undisturbed(model: Module, device: torch.device) -> Iterator[None]:
-    modules = list(model.modules())
-    saved = [{name: vars(each)[name] for name in (*_HOOKS, "training")} for each in modules]
-    # Training may keep statistics in these.
-    buffers = [(x, x.clone()) for x in model.buffers() if type(x) is Tensor and x.nbytes <= _LARGEST_SAVED_BUFFER]
+def _quietly() -> Iterator[None]:
     advice, level = logging.getLogger("transformers"), logging.getLogger("transformers").level
     try:
-        for module in modules:
-            vars(module).update({name: type(vars(module)[name])() for name in _HOOKS})
         advice.setLevel(logging.ERROR)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), muted():
+        with muted():
             yield
     finally:
         advice.setLevel(level)
-        for module, attributes in zip(modules, saved, strict=True):
-            vars(module).update(attributes)
-        for buffer, old in buffers:
-            buffer.data.copy_(old)

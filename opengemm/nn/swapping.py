@@ -15,7 +15,7 @@ from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from opengemm.messages import OpenGemmWarning
 from opengemm.nn import probing, roles
-from opengemm.nn.calibration import importances
+from opengemm.nn.calibration import calibrate
 from opengemm.nn.checkpoints.saving import label_configs
 from opengemm.nn.encoding import CODED_FORMATS, Encoding, Parts, check_format, encode
 from opengemm.nn.linear import Linear, LinearBase, is_saved_as, transposed_linear
@@ -99,7 +99,10 @@ class Swap:
         self.left = {module: reason for module, reason in self.left.items() if module not in self._experts}
         coded, self._device = self._linears if format in CODED_FORMATS else [], device
         with visiting(model, [*coded, *self._experts], device) if device else contextlib.nullcontext():
-            measured = importances(model, [*coded, *self._experts], format)
+            measured, rewritten = calibrate(model, [*coded, *self._experts], format)
+        self.left |= dict.fromkeys(rewritten, "weights that the model changes as it runs")
+        self._linears, coded = ([x for x in each if x not in rewritten] for each in (self._linears, coded))
+        self._experts = {x: activation for x, activation in self._experts.items() if x not in rewritten}
         self._staged = {x: _staged(x.weight, _is_transposed(x), options, measured.get(x), device) for x in coded}
         self._stacks = {
             (x, name): _staged(getattr(x, name), x.is_transposed, options, importance, device)

@@ -17,6 +17,7 @@ from torch.nn import Module
 from opengemm.dispatch.rehearsal import current_rehearsal
 from opengemm.nn import probing
 from opengemm.nn.linear import LinearBase
+from opengemm.nn.trials import move_for_good
 
 Siblings = list[list[LinearBase]]
 
@@ -139,5 +140,5 @@ def _side_by_side(tensors: Sequence[Tensor]) -> Tensor:
         rehearsal = current_rehearsal()
         for tensor, start in zip(tensors, starts, strict=False):
             moved = first.new_empty(0).set_(memory[start : start + tensor.nbytes]).view(tensor.shape)
-            tensor.data = moved if rehearsal and rehearsal.is_blank else moved.copy_(tensor)
+            move_for_good(tensor, moved if rehearsal and rehearsal.is_blank else moved.copy_(tensor))
     return first.new_empty(0).set_(memory).view(shape)

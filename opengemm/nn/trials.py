@@ -1,0 +1,92 @@
+"""Runs a user's model on made-up inputs, and then takes back what it did to itself.
+
+A forward may change its modules: some choose their attention by the first length they see, or rescale their weights.
+"""
+
+import collections
+import contextlib
+import contextvars
+import copy
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_LARGEST_SAVED_BUFFER = 2**20
+_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set)
+
+_active: contextvars.ContextVar["Tensors | None"] = contextvars.ContextVar("trial", default=None)
+
+
+class Tensors(TorchDispatchMode):
+    """A model's tensors. Within this mode, each is copied before the first write to it."""
+
+    def __init__(self, model: Module) -> None:
+        super().__init__()
+        own = [x for x in (*model.parameters(), *model.buffers()) if _is_plain(x)]
+        self.places = {tensor: tensor.data for tensor in own}
+        self.written: dict[Tensor, Tensor] = {}
+        # Batch norm's operators do not declare that they write their statistics.
+        self._buffers = {x: x.clone() for x in model.buffers() if _is_plain(x) and x.nbytes <= _LARGEST_SAVED_BUFFER}
+        self._unwritten = weakref.WeakKeyDictionary[torch.UntypedStorage, list[Tensor]]()
+        for tensor in own:
+            self._unwritten.setdefault(tensor.untyped_storage(), []).append(tensor)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if operator._schema.is_mutable:
+            arguments = operator._schema.arguments
+            given = {each.name: value for each, value in zip(arguments, args, strict=False)} | (kwargs or {})
+            targets = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
+            for target in filter(_is_plain, tree_leaves(targets)):
+                for tensor in self._unwritten.pop(target.untyped_storage(), ()):
+                    self.written[tensor] = self.places[tensor].to("cpu", copy=True)
+        return operator(*args, **kwargs or {})
+
+    def restore(self) -> None:
+        for tensor, place in self.places.items():
+            if not tensor.is_set_to(place):
+                tensor.data = place
+        with torch.inference_mode():  # in which any tensor can be written
+            for tensor, values in (self.written | self._buffers).items():
+                tensor.data.copy_(values)
+
+
+@contextlib.contextmanager
+def trial(model: Module, device: torch.device) -> Iterator[Tensors]:
+    """The model and the random generators end as they were. Run the model within the mode that this gives."""
+    modules = [x for x in model.modules() if not any(map(is_lazy, x.parameters(recurse=False)))]  # which start for good
+    holders = [*modules, *(vars(each).get("config") for each in modules)]
+    spaces = list({id(each): vars(each) for each in holders if hasattr(each, "__dict__")}.values())
+    containers = [*spaces, *(x for space in spaces for x in space.values() if type(x) in _CONTAINERS)]
+    saved, tensors = list(map(copy.copy, containers)), Tensors(model)
+    token = _active.set(tensors)
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield tensors
+    finally:
+        _active.reset(token)
+        tensors.restore()
+        for container, contents in zip(containers, saved, strict=True):
+            _refill(container, contents)
+
+
+def move_for_good(tensor: Tensor, place: Tensor) -> None:
+    """No trial takes this back, or keeps the old memory."""
+    tensor.data = place
+    if (tensors := _active.get()) and tensor in tensors.places:
+        tensors.places[tensor] = tensor.data
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    container.extend(contents) if isinstance(container, list) else container.update(contents)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, Parameter) and value.layout == torch.strided and not value.is_meta
