@@ -6,15 +6,15 @@ Changing the names in their file would change every model that was built from it
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.nn import Module, functional
+from torch.nn import functional
 
 from opengemm.nn.attention import scaled_dot_product_attention
 from opengemm.nn.rotary import Rotary, rotary_for
-from opengemm.nn.subclassing import Mixin
+from opengemm.nn.subclassing import Mixin, code_of, methods_of
 
 ATTENTION, ROTARY = "attention", "rotary embeddings"
 _SDPA = "scaled_dot_product_attention"
@@ -25,16 +25,6 @@ class Rebound(Mixin):
     def members_for(cls, original: Any) -> dict[str, Any]:
         found = ((name, method, _replacements(method)) for name, method in methods_of(original))
         return {name: _eagerly(method, _rebound(method, names)) for name, method, names in found if names}
-
-
-def methods_of(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
-    bases = [base for base in kind.__mro__ if base not in Module.__mro__ and not issubclass(base, Mixin)]
-    members = {name: member for base in reversed(bases) for name, member in vars(base).items()}
-    return ((name, member) for name, member in members.items() if isinstance(member, types.FunctionType))
-
-
-def code_of(method: Callable[..., Any]) -> types.CodeType:
-    return getattr(inspect.unwrap(method), "__code__", method.__code__)
 
 
 @functools.cache

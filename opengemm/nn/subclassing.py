@@ -1,8 +1,9 @@
 """Gives a module new methods. It stays the same object, and an instance of its class, under that class's name."""
 
 import functools
+import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,6 +33,16 @@ def become(module: Any, mixin: Any) -> None:
 
 def own_class(module: Module) -> Any:
     return module._made_of[0] if isinstance(module, Mixin) else type(module)
+
+
+def methods_of(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
+    bases = [base for base in kind.__mro__ if base not in Module.__mro__ and not issubclass(base, Mixin)]
+    members = {name: member for base in reversed(bases) for name, member in vars(base).items()}
+    return ((name, member) for name, member in members.items() if isinstance(member, types.FunctionType))
+
+
+def code_of(method: Callable[..., Any]) -> types.CodeType:
+    return getattr(inspect.unwrap(method), "__code__", method.__code__)
 
 
 def like(model: Callable[..., Any], function: Any) -> Any:

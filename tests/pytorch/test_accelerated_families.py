@@ -136,3 +136,19 @@ def test_experts_with_another_activation_are_left_and_listed(quick_device, capsy
     ours, x = og.nn.accelerate(copy.deepcopy(stock)), torch.randn(1, 5, 128, device=quick_device).bfloat16()
     assert "og.moe lacks: model.layers.0.mlp.experts" in capsys.readouterr().err
     torch.testing.assert_close(ours.model.layers[0].mlp(x), stock.model.layers[0].mlp(x), rtol=0, atol=0)
+
+
+def test_attention_weights_are_given_where_only_hooks_ask_for_them(quick_device):
+    trio, ids = Trio(tiny("stablelm", attn_implementation="eager"), quick_device), tokens(1, 5, quick_device)
+    with pytest.warns(og.OpenGemmWarning, match="weights are asked for"):
+        trio.assert_agree(lambda model: torch.stack(model(ids, output_attentions=True).attentions))
+
+
+@torch.no_grad()
+def test_a_speech_model_with_no_cache_keeps_its_own_generate(quick_device, capsys):
+    encoder = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "num_attention_heads": 4}
+    model = transformers.ParakeetForCTC(transformers.ParakeetCTCConfig(encoder_config=encoder))
+    trio, features = Trio(model.bfloat16().eval(), quick_device), torch.randn(1, 40, 80, device=quick_device)
+    assert "describes no cache" in capsys.readouterr().err
+    trio.assert_agree(lambda model: model(features.to(model.dtype)).logits)
+    assert trio.ours.generate(input_features=features.bfloat16()).shape == (1, 5)

@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
@@ -13,13 +15,15 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from opengemm.nn.attention import Pattern, attend, say_left, why_left
 from opengemm.nn.hugging_face.masks import pattern_of, with_pattern
-from opengemm.nn.rebinding import ATTENTION, code_of, methods_of
+from opengemm.nn.rebinding import ATTENTION
 from opengemm.nn.report import Report
-from opengemm.nn.subclassing import own_class
+from opengemm.nn.subclassing import code_of, methods_of, own_class
 
 _OURS = {"sdpa": "opengemm_sdpa", "eager": "opengemm_eager"}
 # A model that supports one of these has told the registry all that its attention does.
 _SUPPORTS = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
+# transformers 5.0 has none.
+_COLLECTOR = getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None)
 
 
 class _Taken:
@@ -89,7 +93,7 @@ def _attention(
     else:
         pattern, tables = Pattern(), [*tables, mask[..., :keys]]
     reason = why_left(query, key, value, tables)
-    if options.get("output_attentions"):
+    if options.get("output_attentions") or (not is_sdpa and _are_weights_collected()):
         reason = "attention whose weights are asked for"
     elif pattern.bounds is not None and tables:
         pattern, tables = Pattern(), [*tables, mask]
@@ -101,6 +105,12 @@ def _attention(
     sinks = options.get("s_aux") if options.get("sinks") is None else options["sinks"]
     scale, dropout = options.get("scaling"), options.get("dropout") or 0.0
     return attend(query, key, value, pattern, tables, scale, dropout, options.get("softcap"), sinks), None
+
+
+def _are_weights_collected() -> bool:
+    """Many layers do not pass `output_attentions` on, since transformers takes the weights by hooks."""
+    collected = _COLLECTOR and (_COLLECTOR.global_var if torch.compiler.is_compiling() else _COLLECTOR.get())
+    return any("attentions" in name for name in collected or ())
 
 
 def _eager_function(kind: Any) -> Any:

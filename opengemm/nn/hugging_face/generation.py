@@ -56,7 +56,11 @@ def _why_never(model: Any) -> str | None:
         return "the model has changed it"
     if not model._can_compile_fullgraph:
         return "the model does not say that it can run on a static cache"
-    if any(type(each) not in _PLAIN_LAYERS for each in DynamicCache(config=model.config).layers):
+    try:
+        layers = DynamicCache(config=model.config).layers
+    except (AttributeError, KeyError, ValueError):  # as for speech models that decode all at once
+        return "the model's config describes no cache"
+    if any(type(each) not in _PLAIN_LAYERS for each in layers):
         return "the model caches more than keys and values"
     return None
 

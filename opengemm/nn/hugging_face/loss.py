@@ -7,10 +7,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss, ForMaskedLMLoss
 
-from opengemm.nn.rebinding import code_of
 from opengemm.nn.report import Report
 from opengemm.nn.sharding import is_dtensor
-from opengemm.nn.subclassing import own_class
+from opengemm.nn.subclassing import code_of, own_class
 from opengemm.ops.loss import cross_entropy
 
 
