@@ -16,6 +16,7 @@ from opengemm.nn.linear import LinearBase
 from opengemm.nn.mlp import FusedMlp, recipe_for
 from opengemm.nn.norm import FusedNorm, LayerNorm, RMSNorm, fused_norm_for
 from opengemm.nn.report import Report
+from opengemm.nn.settings import remember_settings
 from opengemm.nn.subclassing import become, own_class
 from opengemm.nn.swapping import ON_REQUEST, Model, Swap, become_rms_norm, obstacle, require_module
 from opengemm.spec.gpu import gpu_of
@@ -127,6 +128,7 @@ def _take_norms(report: Report) -> None:
         else:
             become(module, FusedNorm)
             vars(module).update(_fused=kernel)
+            remember_settings(module)
         plain = "RMS norm" if isinstance(module, RMSNorm) else "layer norm"
         report.take(module, f"{kind.__name__}, as a generated kernel" if isinstance(module, FusedNorm) else plain)
 
@@ -144,6 +146,7 @@ def _take_mlps(swap: Swap, report: Report) -> None:
         if not isinstance(module, FusedMlp) and "forward" not in vars(module) and (recipe := recipe_of(module)):
             become(module, FusedMlp)
             vars(module).update(_recipe=recipe)
+            remember_settings(module, recipe.inlined)
         if isinstance(module, FusedMlp):
             report.take(module, f"MLP, with {module._recipe.activation or 'a generated kernel'}")
 
@@ -154,6 +157,7 @@ def _take_residual_norms(swap: Swap, report: Report) -> None:
         if "forward" not in vars(module) and not isinstance(module, FusedMlp) and (parts := parts_of(module)):
             become(module, residual_norm.FusedResidualNorm)
             vars(module).update(_parts=parts)
+            remember_settings(module)
             report.take(module, "residual sum, within its layer norm")
 
 

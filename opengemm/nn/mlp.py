@@ -5,7 +5,7 @@ The layers are still called as modules, so their hooks, adapters, formats and sh
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from opengemm.fusion.by_rows import FusedByRows
 from opengemm.nn import probing
 from opengemm.nn.linear import LinearBase
 from opengemm.nn.roles import Layers
+from opengemm.nn.settings import has_its_settings
 from opengemm.nn.sharding import is_dtensor
 from opengemm.nn.subclassing import Mixin, has_hooks, own_class, runs_eagerly
 from opengemm.ops.activation import geglu, gelu, relu, silu, swiglu, swiglu_packed
@@ -37,6 +38,7 @@ _OPERATORS: dict[int, dict[str, tuple[Callable[..., Tensor], Callable[..., Tenso
     },
 }
 _EPILOGUES = ("gelu", "gelu_tanh", "silu", "relu")
+_LEADING_SIZES = ((1,), (3,), (2, 3), (1, 1), (2, 1, 3), (2, 4, 3), (2, 2, 2, 3))
 
 
 class Recipe(NamedTuple):
@@ -73,7 +75,8 @@ class FusedMlp(Mixin):
 
 def _still_holds(module: Module, recipe: Recipe) -> bool:
     inlined: Any = ((module._modules.get(name), kind) for name, kind in recipe.inlined.items())
-    return module.training in recipe.modes and all(type(x) is kind and not has_hooks(x) for x, kind in inlined)
+    is_wired_alike = module.training in recipe.modes and all(type(x) is k and not has_hooks(x) for x, k in inlined)
+    return is_wired_alike and has_its_settings(module)
 
 
 def _takes_epilogue(layer: Module) -> bool:
@@ -87,8 +90,19 @@ def _activated(recipe: Recipe, inputs: list[Tensor]) -> Tensor:
         return recipe.steps(*inputs)
     if recipe.activation and inputs[0].dtype == inputs[-1].dtype and inputs[0].stride(-1) == inputs[-1].stride(-1) == 1:
         return _OPERATORS[len(inputs)][recipe.activation][1](*inputs)
-    rows = recipe.fused(*(each.reshape(-1, each.shape[-1]) for each in inputs))
-    return rows.view(*inputs[0].shape[:-1], -1)
+    return _by_rows(recipe.fused, inputs)
+
+
+def _by_rows(function: Callable[..., Tensor], inputs: list[Tensor]) -> Tensor:
+    return function(*(each.reshape(-1, each.shape[-1]) for each in inputs)).view(*inputs[0].shape[:-1], -1)
+
+
+class _Unreadable(Tensor):
+    """The input of a probed module, whose values only its first layers may use."""
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise ValueError(f"{operator} reads the input")
 
 
 class _StandIn:
@@ -108,7 +122,9 @@ class Steps:
 
     def __init__(self, module: Module, width: int, firsts: tuple[str, ...], chain: tuple[str, ...]) -> None:
         self._shell, self._width, self._firsts, self._chain = probing.shell_of(module), width, firsts, chain
-        self._shell._modules = {name: x for name, x in module._modules.items() if _is_inlined(x)}
+        self._shell._modules = {
+            name: probing.shell_of(x, training=False) for name, x in module.named_children() if _is_inlined(x)
+        }
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         given = {name: _StandIn(lambda _, y=y: y) for name, y in zip(self._firsts, inputs, strict=True)}  # type: ignore[misc]
@@ -164,7 +180,8 @@ def _wiring(
 ) -> tuple[tuple[str, ...], tuple[str, ...], list[Tensor], Tensor]:
     """Runs the module on children that give random values. Returns the first layers, the chain, and the inputs and
     the result of the steps between them. Raises ValueError if values flow in any other way."""
-    x, calls = torch.full((*leading, width), torch.nan), list[tuple[str, Tensor, Tensor, Tensor]]()
+    x = Tensor._make_wrapper_subclass(_Unreadable, (*leading, width), dtype=torch.float32)
+    calls = list[tuple[str, Tensor, Tensor, Tensor]]()
 
     def call(name: str, child: Module, given: Tensor) -> Tensor:
         result = probing.spread_values(*given.shape[:-1], layers.get(child, given.shape[-1])).detach()
@@ -190,14 +207,16 @@ def _wiring(
 
 
 def _follows(module: Module, layers: Layers, width: int, steps: Steps, training: bool) -> bool:
-    """Whether it is wired alike for inputs of any rank, and draws no random number."""
-    for leading in ((3,), (2, 3), (2, 1, 3)):
+    """Whether it is wired alike and treats each row alike for inputs of any rank, and draws no random number."""
+    for leading in _LEADING_SIZES:
         state = torch.get_rng_state()
         try:
             firsts, chain, inputs, result = _wiring(module, layers, width, leading, training)
         except ValueError:
             return False
-        is_same = (firsts, chain) == (steps._firsts, steps._chain) and torch.equal(result, steps(*inputs))
-        if not is_same or not torch.equal(state, torch.get_rng_state()):
+        if (firsts, chain) != (steps._firsts, steps._chain) or not torch.equal(state, torch.get_rng_state()):
+            return False
+        wanted = _by_rows(steps, inputs)
+        if result.shape != wanted.shape or not torch.allclose(result, wanted, rtol=1e-6, atol=1e-6):
             return False
     return True

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opengemm.fusion.by_rows import FusedByRows
 from opengemm.nn import probing
+from opengemm.nn.settings import has_its_settings
 from opengemm.nn.sharding import by_local_rows, is_dtensor
 from opengemm.nn.subclassing import Mixin, runs_eagerly
 from opengemm.ops.norm import layer_norm, rms_norm
@@ -68,7 +69,7 @@ class FusedNorm(Mixin):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tensors = *args, *(each for each in self._parameters.values() if each is not None)
-        if kwargs or not runs_eagerly(*tensors) or not args[0].numel():
+        if kwargs or not runs_eagerly(*tensors) or not args[0].numel() or not has_its_settings(self):
             return super().forward(*args, **kwargs)
         x = args[0]
         return self._fused(x.contiguous().view(-1, x.shape[-1]), *tensors[1:]).view(x.shape)

@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._python_dispatch import _disable_current_modes
 
+from opengemm.fusion.arguments import flattened
 from opengemm.fusion.function import fuse
 from opengemm.fusion.refusals import FuseError
+from opengemm.fusion.specialising import Specialiser
 from opengemm.nn.subclassing import own_class
 
 Verdict = TypeVar("Verdict")
@@ -150,11 +152,13 @@ def spread_values(*shape: int) -> Tensor:
 
 
 def why_unfusable(function: Callable[..., Any], inputs: Sequence[Tensor]) -> str | None:
+    examples = tuple(torch.empty(x.shape, device="meta") for x in inputs)
     try:
-        fuse(function).kernels(*(torch.empty(x.shape, device="meta") for x in inputs), arch="sm_80")
+        fuse(function).kernels(*examples, arch="sm_80")
+        trace = Specialiser(function).traced(*flattened((examples, {})), is_for_emit=True).trace
     except FuseError as error:
         return str(error).splitlines()[0]
-    return None
+    return "code that reads a tensor which is no parameter" if trace.captured else None
 
 
 @contextlib.contextmanager
@@ -173,10 +177,13 @@ def in_isolation() -> Iterator[None]:
 
 
 def shell_of(module: Module, **attributes: Any) -> Any:
-    """A copy of the model's own class, with no hooks, which shares all but `attributes`."""
+    """A copy of the model's own class, with no hooks, which shares all but `attributes` and its lists and dicts."""
     shell = object.__new__(own_class(module))
     own = {name: value for name, value in vars(module).items() if name != "forward"}
     vars(shell).update(own, **{name: {} for name in own if name.endswith("_hooks")})
+    vars(shell).update(
+        {name: x.copy() for name, x in own.items() if type(x) in (list, dict) and name not in _NO_SETTINGS}
+    )
     vars(shell).update(attributes)
     return shell
 

@@ -11,6 +11,7 @@ from opengemm.fusion.by_rows import FusedByRows
 from opengemm.nn import probing
 from opengemm.nn.norm import LayerNorm
 from opengemm.nn.roles import Layers
+from opengemm.nn.settings import has_its_settings
 from opengemm.nn.subclassing import Mixin, has_hooks, runs_eagerly
 
 
@@ -41,7 +42,7 @@ def _still_holds(module: Module, parts: Parts) -> bool:
     kinds = {parts.norm: LayerNorm, **dict.fromkeys(parts.dropouts, torch.nn.Dropout)}
     skipped: Any = ((module._modules[name], kind) for name, kind in kinds.items())
     is_plain = all(type(x) is kind and not x.training and not has_hooks(x) for x, kind in skipped)
-    return is_plain and not torch._C._is_any_autocast_enabled()
+    return is_plain and not torch._C._is_any_autocast_enabled() and has_its_settings(module)
 
 
 @functools.cache

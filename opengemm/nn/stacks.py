@@ -10,6 +10,7 @@ from torch.nn import Module, Parameter
 from opengemm.nn.coded_moe import Stack, coded_moe
 from opengemm.nn.encoding import Encoding, Parts
 from opengemm.nn.linear import as_bytes, as_text, is_saved_as
+from opengemm.nn.settings import remember_settings, were_settings_changed
 from opengemm.nn.subclassing import Mixin, become
 from opengemm.nn.tensor import QuantizedTensor, refusal
 
@@ -33,6 +34,8 @@ class CodedExperts(Mixin):
         return self._routed(*args, **kwargs) if self._encodings else super().forward(*args, **kwargs)
 
     def _routed(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if were_settings_changed(self):
+            raise RuntimeError(f"{self._path} holds codes, and its attributes were changed; call accelerate again")
         stacks = [Stack(self._encodings[name], *self._parts(name)) for name in stack_names(self)]
         biases = [getattr(self, f"{name}_bias") if self.has_bias else None for name in stack_names(self)]
         return coded_moe(hidden_states, stacks, top_k_index, top_k_weights, biases, self._opengemm_experts._asdict())
@@ -103,6 +106,7 @@ def hold_codes(module: Any, path: str, activation: Any, name: str, encoding: Enc
     dtype = module._parameters.pop(name).dtype
     encodings = {**vars(module).get("_encodings", {}), name: encoding}
     vars(module).update(_encodings=encodings, _stack_type=dtype, _opengemm_experts=activation, _path=path)
+    remember_settings(module, module._modules)
     for key, tensor in _buffers_of(name, encoding, parts).items():
         module.register_buffer(key, tensor)
 

@@ -15,6 +15,7 @@ from opengemm.dispatch.autocast import autocast_type
 from opengemm.nn import probing
 from opengemm.nn.attention import say_left
 from opengemm.nn.report import Report
+from opengemm.nn.settings import remember_settings, were_settings_changed
 from opengemm.nn.sharding import is_dtensor
 from opengemm.nn.stacks import stack_names
 from opengemm.nn.subclassing import own_class
@@ -56,6 +57,7 @@ def take(model: Module, report: Report) -> None:
         else:
             config._experts_implementation_internal = _OURS.get(stock, stock)
             vars(module).update(_opengemm_experts=activation)
+            remember_settings(module, module._modules)
             format = next((each.format for each in vars(module).get("_encodings", {}).values()), "floats")
             report.take(module, f"experts in {format}, with {activation.activation}")
 
@@ -97,7 +99,10 @@ def _candidates(module: Module) -> Iterator[Activation]:
         yield Activation("swiglu", layout, limit, limit, scale, offset)
 
 
-def _why_left(x: Tensor, down: Tensor) -> str | None:
+def _why_left(module: Any, x: Tensor) -> str | None:
+    down = module.down_proj
+    if were_settings_changed(module):
+        return "experts whose attributes were changed after accelerate"
     if is_dtensor(x) or is_dtensor(down):
         return "experts on DTensors"
     if autocast_type(x) not in (torch.bfloat16, torch.float16) or autocast_type(down) != autocast_type(x):
@@ -107,7 +112,7 @@ def _why_left(x: Tensor, down: Tensor) -> str | None:
 
 def _experts(stock: str, module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     activation = getattr(module, "_opengemm_experts", None)  # a module that was left shares the config
-    if activation is None or (reason := _why_left(hidden_states, module.down_proj)):
+    if activation is None or (reason := _why_left(module, hidden_states)):
         if activation is not None:
             say_left(str(reason))
         function = own_class(module).forward.__wrapped__ if stock == "eager" else ALL_EXPERTS_FUNCTIONS[stock]
