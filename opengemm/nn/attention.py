@@ -18,6 +18,8 @@ IN_F32 = "attention in f32, since its kernels take bf16 or f16; convert the mode
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 _WIDEST_HEAD = 256
 _SHORTEST_TABLE = 256
+# A bias below this hides its key. A row of only such scores is too coarse in f32 to have a gradient.
+_LOWEST_BIAS = -(2.0**19)
 
 
 class Pattern(NamedTuple):
@@ -36,6 +38,8 @@ def why_left(q: Tensor, k: Tensor, v: Tensor, tables: Sequence[Tensor] = ()) -> 
         return "attention on DTensors or nested tensors"
     if not q.ndim == k.ndim == v.ndim == 4 or q.shape[0] != k.shape[0] or not q.numel():
         return "attention on tensors that are not [batch, heads, tokens, width]"
+    if k.shape[:3] != v.shape[:3] or q.shape[1] % k.shape[1]:
+        return "attention that broadcasts its queries, or its keys and values apart"
     if autocast_type(q) not in _HALF_TYPES:
         return IN_F32
     if q.shape[3] % 8 or v.shape[3] % 8 or not v.shape[3] <= q.shape[3] <= _WIDEST_HEAD:
@@ -90,7 +94,7 @@ def attend(
         flat = (each.flatten(0, 1) for each in (q, k, v))
         packed: Any = flash_attn_varlen(*flat, bounds, bounds, causal, scale, **options)  # type: ignore[call-arg, arg-type]
         return packed.unflatten(0, (batch, queries))
-    mods = _mods(tables, (batch, heads, queries, room))
+    mods = _mods(tables, (batch, heads, queries, room), is_trained)
     return flash_attn(q, k, v, causal, scale, key_mask=key_mask, **options, **mods)  # type: ignore[return-value]
 
 
@@ -102,7 +106,7 @@ def _aligned(x: Tensor) -> Tensor:
     return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
 
 
-def _mods(tables: Sequence[Tensor], shape: tuple[int, int, int, int]) -> dict[str, Any]:
+def _mods(tables: Sequence[Tensor], shape: tuple[int, int, int, int], is_trained: bool) -> dict[str, Any]:
     def whole(table: Tensor) -> Tensor:
         table = table.expand(*table.shape[:3], shape[3])
         if shape[2] == 1:  # each new size of a table is traced, and a decoder's grows with every step
@@ -115,7 +119,8 @@ def _mods(tables: Sequence[Tensor], shape: tuple[int, int, int, int]) -> dict[st
         return masks[0][b, h, query, key] & masks[-1][b, h, query, key]
 
     def biased(score: Tensor, b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return sum((each[b, h, query, key] for each in biases), score)
+        score = sum((each[b, h, query, key] for each in biases), score)
+        return torch.where(score < _LOWEST_BIAS, -torch.inf, score) if is_trained else score
 
     return {"mask_mod": is_seen if masks else None, "score_mod": biased if biases else None}
 
@@ -135,12 +140,15 @@ def scaled_dot_product_attention(
     reason = why_left(query, key, value, tables)
     if not reason and is_causal and (tables or query.shape[2] > key.shape[2]):
         reason = "causal attention with a mask too, or with more queries than keys"
+    if isinstance(scale, Tensor) or (scale is not None and scale <= 0) or dropout_p >= 1:
+        reason = "attention whose scale is no positive number, or that drops every weight"
     if reason or not runs_eagerly(query, key, value, *tables):
         say_left(reason or "attention on tensor subclasses")
         options = {"scale": scale, "enable_gqa": enable_gqa}
         return functional.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)  # type: ignore[arg-type]
     pattern = Pattern(causal=True, keys=query.shape[2]) if is_causal else Pattern()
-    return attend(query, key, value, pattern, tables, scale, dropout_p).transpose(1, 2)
+    mixed = attend(query, key, value, pattern, tables, scale, dropout_p).transpose(1, 2)
+    return mixed.contiguous() if query.is_contiguous() else mixed  # as torch's, which callers may view
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
@@ -169,7 +177,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
         q, k, v = (x.unflatten(2, (self.num_heads, -1)) for x in self._projected(query, key, value))
         q, k, v = (x.permute(0, 2, 1, 3) if self.batch_first else x.permute(1, 2, 0, 3) for x in (q, k, v))
-        is_causal = is_causal and attn_mask is not None and q.shape[2] == k.shape[2]
+        # As in torch, the hint stands for the mask only if there is no padding.
+        is_causal = is_causal and attn_mask is not None and key_padding_mask is None and q.shape[2] == k.shape[2]
         tables = [] if key_padding_mask is None else [key_padding_mask[:, None, None]]
         if attn_mask is not None and not is_causal:
             tables.append(attn_mask if attn_mask.ndim == 2 else attn_mask.unflatten(0, (-1, self.num_heads)))

@@ -3,6 +3,7 @@
 Changing the names in their file would change every model that was built from it.
 """
 
+import dis
 import functools
 import inspect
 import types
@@ -70,8 +71,13 @@ def _replacements(method: types.FunctionType) -> dict[str, Any]:
         found |= {name: ours[id(value)] for name, value in values.items() if id(value) in ours}
     # A turned tensor lies token by token. Attention kernels take that, and a `view` in hand-written attention may not.
     if _SDPA in names or "ALL_ATTENTION_FUNCTIONS" in names:
-        found |= {name: rotary for name, value in values.items() if (rotary := rotary_for(value))}
-    return found if found and _rebound(method, found) else {}
+        found |= {name: rotary for name, value in values.items() if (rotary := rotary_for(value, _SDPA in names))}
+    return found if found and _rebound(method, found) and not _sets_globals(method) else {}
+
+
+def _sets_globals(method: types.FunctionType) -> bool:
+    """A copy would set them where nobody else looks."""
+    return any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(code_of(method)))
 
 
 def _rebound(function: Any, names: Mapping[str, Any]) -> Any:

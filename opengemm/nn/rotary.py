@@ -4,28 +4,33 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opengemm.fusion.by_rows import FusedByRows
+from opengemm.fusion.watching import Watch
 from opengemm.messages import warn_once
 from opengemm.nn import probing
-from opengemm.nn.subclassing import runs_eagerly
+from opengemm.nn.subclassing import has_float_rows, runs_eagerly
 
 _TABLES = ("cos", "sin")
 
 
-def rotary_for(value: object) -> "Rotary | None":
-    """If `value` is a function that takes one or two tensors of heads, and then the tables."""
+def rotary_for(value: object, keeps_dense: bool) -> "Rotary | None":
+    """If `value` is a function that takes one or two tensors of heads, and then the tables.
+
+    With `keeps_dense`, a result is contiguous if the function's own would be, at the cost of a copy.
+    """
     if isinstance(value, torch.nn.Module):  # the `kernels` package puts such a function into a module
         held = [cell.cell_contents for cell in getattr(type(value).forward, "__closure__", None) or ()]
         value = next((each for each in held if isinstance(each, types.FunctionType)), None)
     if not isinstance(value, types.FunctionType):
         return None
     names = list(inspect.signature(value).parameters)
-    return _rotary(value) if any(sorted(names[count : count + 2]) == list(_TABLES) for count in (1, 2)) else None
+    takes_tables = any(sorted(names[count : count + 2]) == list(_TABLES) for count in (1, 2))
+    return _rotary(value, keeps_dense) if takes_tables else None
 
 
 class _ByToken:
@@ -42,12 +47,21 @@ class _ByToken:
         return [torch.cat(turned, 1)] if self._joins else turned
 
 
+class _Form(NamedTuple):
+    axis: int | None  # of the heads' tokens, or None if they have no batch
+    apart: FusedByRows
+    joined: FusedByRows
+    container: type | None  # of the function's results
+    is_dense: bool  # whether they are contiguous even for transposed heads
+
+
 class Rotary:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], keeps_dense: bool) -> None:
         self.function, names = function, list(inspect.signature(function).parameters)
+        self._keeps_dense, self._watch = keeps_dense, Watch([function])
         self._count = max(map(names.index, _TABLES)) + 1
         self._later_names = names[self._count :]
-        self._forms: dict[tuple[Any, ...], tuple[int | None, FusedByRows, FusedByRows] | None] = {}
+        self._forms: dict[tuple[Any, ...], _Form | None] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         tensors, options = (
@@ -55,13 +69,16 @@ class Rotary:
             {**dict(zip(self._later_names, args[self._count :], strict=False)), **kwargs},
         )
         is_usual = len(tensors) == self._count and all(type(x) in (int, bool, types.NoneType) for x in options.values())
-        form = self._form(tensors, options) if is_usual and runs_eagerly(*tensors) and tensors[0].numel() else None
+        form = (
+            self._form(tensors, options) if is_usual and runs_eagerly(*tensors) and has_float_rows(*tensors) else None
+        )
         if form is None:
             return self.function(*args, **kwargs)
-        axis, apart, joined = form
+        axis, apart, joined, container, is_dense = form
         heads = [x.transpose(1, 2) if axis == 2 else x for x in tensors[:-2]]
         leading = heads[0].shape[:-2]
-        if any(x.shape[:-2] != leading for x in heads) or any(x.shape[-2] != leading[-1] for x in tensors[-2:]):
+        table_sizes = leading, (*[1] * (len(leading) - 1), leading[-1])
+        if any(x.shape[:-2] != leading for x in heads) or any(x.shape[:-1] not in table_sizes for x in tensors[-2:]):
             return self.function(*args, **kwargs)
         rows = [*(x.flatten(0, -3) for x in heads), *(x.expand(*leading, -1).flatten(0, -2) for x in tensors[-2:])]
         # In a decode step each launch counts, so queries and keys share one.
@@ -70,30 +87,36 @@ class Rotary:
         else:
             turned = apart(*rows)
         results = [x.unflatten(0, leading).transpose(1, 2) if axis == 2 else x.unflatten(0, leading) for x in turned]
-        return results[0] if len(results) == 1 else tuple(results)
+        if self._keeps_dense:
+            results = [y.contiguous() if is_dense or x.is_contiguous() else y for x, y in zip(tensors, results)]  # noqa: B905
+        return container(results) if container else results[0]
 
-    def _form(self, tensors: Any, options: Mapping[str, Any]) -> tuple[int | None, FusedByRows, FusedByRows] | None:
-        """The axis of the heads' tokens, or None if they have no batch; and the kernels."""
+    def _form(self, tensors: Any, options: Mapping[str, Any]) -> _Form | None:
         sizes = tuple((x.ndim, x.shape[-1]) for x in tensors)
         key = sizes, *options.items()
+        if not self._watch.holds():  # a global that it reads has changed
+            self._forms, self._watch = {}, Watch([self.function])
         if key not in self._forms:
             self._forms[key] = None
             for axis in {4: (2, 1), 3: (None,)}.get(tensors[0].ndim, ()):
-                if self._works_by_token(sizes, options, axis):
-                    steps = (_ByToken(self.function, options, axis, joins) for joins in (False, True))
-                    self._forms[key] = axis, *(FusedByRows(each, len(tensors)) for each in steps)  # type: ignore[assignment]
+                if form := self._probed(sizes, options, axis):
+                    self._forms[key] = form
                     break
             else:
                 warn_once(f"{self.function.__name__} is left to torch, as it does not turn each token by itself")
         return self._forms[key]
 
-    def _works_by_token(self, sizes: Any, options: Mapping[str, Any], axis: int | None) -> bool:
+    def _probed(self, sizes: Any, options: Mapping[str, Any], axis: int | None) -> _Form | None:
+        """None unless it works token by token, with the tokens along that axis."""
         leading, by_token = (6,) if axis is None else (2, 3), _ByToken(self.function, options, axis, joins=False)
 
-        def as_called(*rows: Tensor) -> Tensor:
+        def called(*rows: Tensor) -> Any:
             tensors = [x.unflatten(0, leading) for x in rows]
             heads = [x.transpose(1, 2) if axis == 2 else x for x in tensors[:-2]]
-            turned = _listed(self.function(*heads, *tensors[-2:], **options))
+            return self.function(*heads, *tensors[-2:], **options)
+
+        def as_called(*rows: Tensor) -> Tensor:
+            turned = _listed(called(*rows))
             return torch.cat([(x.transpose(1, 2) if axis == 2 else x).reshape(6, -1) for x in turned], 1)
 
         def flat(*rows: Tensor) -> Tensor:
@@ -103,7 +126,14 @@ class Rotary:
             rows = [probing.spread_values(6, *[5] * (place < len(sizes) - 2), x[1]) for place, x in enumerate(sizes)]
             has_ranks = [rank for rank, _ in sizes] == [x.ndim + len(leading) - 1 for x in rows]
             is_alike = has_ranks and probing.agree(as_called, flat, rows) and probing.works_by_rows(flat, rows)
-            return is_alike and len(by_token(*rows)) == len(rows) - 2 and not probing.why_unfusable(by_token, rows)
+            if not is_alike or len(by_token(*(x.clone() for x in rows))) != len(rows) - 2:
+                return None
+            results = called(*(x.clone() for x in rows))
+            container = None if isinstance(results, Tensor) else type(results)
+            if container not in (None, tuple, list) or probing.why_unfusable(by_token, rows):
+                return None
+        apart, joined = (FusedByRows(_ByToken(self.function, options, axis, x), len(rows)) for x in (False, True))
+        return _Form(axis, apart, joined, container, all(each.is_contiguous() for each in _listed(results)))
 
 
 _rotary = functools.cache(Rotary)

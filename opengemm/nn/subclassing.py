@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.modules import module as torchs_module
 
+from opengemm.ops.declared.types import FLOAT_DTYPES
+
 
 class Mixin(Module):
     """Comes before a model's own class."""
@@ -66,6 +68,11 @@ def runs_eagerly(*tensors: object) -> bool:
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return False
     return all(type(each) is Tensor or type(each) is Parameter for each in tensors)
+
+
+def has_float_rows(*tensors: Tensor) -> bool:
+    """Whether each has elements, along at least one axis, and of a type that generated kernels take."""
+    return all(each.ndim and each.numel() and each.dtype in FLOAT_DTYPES for each in tensors)
 
 
 @functools.cache

@@ -20,6 +20,7 @@ NARROWER_VALUES = {"value_dim": "head_dim"}
 SINKS = Input("sinks", "heads", FLOATS, optional=True)
 _LARGEST_LENGTH = 2**30  # kernels count rows in 32 bits
 _SIMULATED_FLOPS = 2**28
+_LOWEST_SCORE = torch.finfo(torch.float32).min * math.log(2)  # kernels take scores to base 2, and lower ones overflow
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -79,6 +80,7 @@ def capped(v: Values, scores: Tensor) -> Tensor:
 
 def weights_of(scores: Tensor, seen: Tensor, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """The softmax over what is seen, which is zeros if nothing is; and the log-sum-exp. Each row may have a sink."""
+    seen = seen & ~(scores < _LOWEST_SCORE)
     masked = scores.masked_fill(~seen, -torch.inf)
     lse = masked.logsumexp(-1) if sinks is None else masked.logsumexp(-1).logaddexp(sinks)
     return torch.where(seen, (masked - lse[..., None]).exp(), 0), lse
