@@ -52,7 +52,7 @@ def way_for(tensors: Sequence[Any]) -> str:
     """
     if (
         is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
+        or (_len_torch_dispatch_stack() and not _no_mode_needs_our_calls())
         or (_python_dispatch._is_in_torch_dispatch_mode and _len_torch_dispatch_stack_pre_dispatch())
         or (_is_torch_function_mode_enabled() and not _only_sets_the_default_device())
         or _are_functorch_transforms_active()
@@ -71,6 +71,10 @@ def way_for(tensors: Sequence[Any]) -> str:
         elif isinstance(tensor, Tensor):
             return DISPATCHER
     return way
+
+
+def _no_mode_needs_our_calls() -> bool:
+    return all(getattr(mode, "ignores_opengemm", False) for mode in _python_dispatch._get_current_dispatch_mode_stack())
 
 
 def _only_sets_the_default_device() -> bool:

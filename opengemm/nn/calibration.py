@@ -46,7 +46,7 @@ def calibrate(model: Module, layers: Collection[Module], format: str | None) -> 
             for layer in inside:
                 layer.register_forward_pre_hook(record, with_kwargs=True)
             try:
-                with torch.no_grad(), tensors:
+                with torch.no_grad(), tensors.watched():
                     reader(**inputs)
             except Exception as error:  # it may need other inputs too, or memory that only the codes will free
                 if missed := inside - sums.keys():

@@ -34,18 +34,15 @@ def rehearse(
     If it `packs`, one scene has several sequences in a row, as training's collators make them.
     """
     failures, given = [], 0
-    with rehearsing(is_blank) as rehearsal, trial(model, device) as saving_tensors, _quietly():
+    with rehearsing(is_blank) as rehearsal, trial(model, device) as tensors, _quietly():
         for module in model.modules():
             vars(module).update({name: type(vars(module)[name])() for name in _HOOKS})
         for is_trained in (False, True)[: 1 + training]:
             for module in model.modules():
                 module.training = is_trained
-            for place, scene in enumerate(_scenes(model, device, is_trained, packs)):
+            for scene in _scenes(model, device, is_trained, packs):
                 try:
-                    with torch.set_grad_enabled(is_trained):
-                        if place == 0:  # to see which tensors it writes. Under a mode it needs other kernels
-                            with rehearsing(is_blank), saving_tensors:
-                                scene()
+                    with torch.set_grad_enabled(is_trained), tensors.watched():
                         _differentiate(model, scene())
                 except Exception as error:  # the model may need inputs that only its user can make
                     failures.append(f"{type(error).__name__}: {error}".splitlines()[0])
