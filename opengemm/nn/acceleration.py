@@ -16,7 +16,7 @@ from opengemm.nn.linear import LinearBase
 from opengemm.nn.mlp import FusedMlp, recipe_for
 from opengemm.nn.norm import FusedNorm, LayerNorm, RMSNorm, fused_norm_for
 from opengemm.nn.report import Report
-from opengemm.nn.settings import remember_settings
+from opengemm.nn.settings import remember_settings, were_settings_changed
 from opengemm.nn.subclassing import become, own_class
 from opengemm.nn.swapping import ON_REQUEST, Model, Swap, become_rms_norm, obstacle, require_module
 from opengemm.spec.gpu import gpu_of
@@ -118,9 +118,9 @@ def _take_norms(report: Report) -> None:
             continue
         if kind is torch.nn.LayerNorm and module.weight is not None and module.weight.ndim == 1:
             module.__class__ = LayerNorm
-        elif isinstance(module, RMSNorm | LayerNorm | FusedNorm):
+        elif isinstance(module, RMSNorm | LayerNorm) or _is_taken(module, FusedNorm):
             pass
-        elif result_type := result_type_of(module):
+        elif not isinstance(module, FusedNorm) and (result_type := result_type_of(module)):
             become_rms_norm(module, result_type)  # type: ignore[arg-type]
         elif isinstance(kernel := kernel_of(module), str):
             report.left[module] = kernel
@@ -133,6 +133,10 @@ def _take_norms(report: Report) -> None:
         report.take(module, f"{kind.__name__}, as a generated kernel" if isinstance(module, FusedNorm) else plain)
 
 
+def _is_taken(module: Module, mixin: type) -> bool:
+    return isinstance(module, mixin) and not were_settings_changed(module)
+
+
 def _is_obstructed(module: Module, report: Report) -> bool:
     if reason := obstacle(module) or ("forward" in vars(module) and "modules whose forward was replaced"):
         report.left[module] = reason
@@ -143,11 +147,11 @@ def _take_mlps(swap: Swap, report: Report) -> None:
     adapted = {x: swap.layers[base] for x in report.names if (base := x._modules.get("base_layer")) in swap.layers}
     recipe_of = probing.once_for_each_kind(lambda module: recipe_for(module, swap.layers | adapted))
     for module in report.names:
-        if not isinstance(module, FusedMlp) and "forward" not in vars(module) and (recipe := recipe_of(module)):
+        if not _is_taken(module, FusedMlp) and "forward" not in vars(module) and (recipe := recipe_of(module)):
             become(module, FusedMlp)
             vars(module).update(_recipe=recipe)
             remember_settings(module, recipe.inlined)
-        if isinstance(module, FusedMlp):
+        if isinstance(module, FusedMlp) and not were_settings_changed(module):
             report.take(module, f"MLP, with {module._recipe.activation or 'a generated kernel'}")
 
 

@@ -10,7 +10,7 @@ from opengemm.fusion.by_rows import FusedByRows
 from opengemm.nn import probing
 from opengemm.nn.settings import has_its_settings
 from opengemm.nn.sharding import by_local_rows, is_dtensor
-from opengemm.nn.subclassing import Mixin, runs_eagerly
+from opengemm.nn.subclassing import Mixin, has_float_rows, runs_eagerly
 from opengemm.ops.norm import layer_norm, rms_norm
 
 _PROBED_WIDTH = 64  # of a norm that has no parameter to tell it
@@ -33,6 +33,11 @@ class RMSNorm(torch.nn.RMSNorm):
         if len(shape) != 1:
             raise ValueError(f"normalized_shape is {shape}, but og.nn.RMSNorm works along one dimension")
         super().__init__(shape, eps, elementwise_affine, device, dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "variance_epsilon":  # as the class of a swapped norm may have called it
+            self.eps = value
+        super().__setattr__(name, value)
 
     def forward(self, x: Tensor) -> Tensor:
         if type(x) is not Tensor and is_dtensor(x):
@@ -69,7 +74,7 @@ class FusedNorm(Mixin):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         tensors = *args, *(each for each in self._parameters.values() if each is not None)
-        if kwargs or not runs_eagerly(*tensors) or not args[0].numel() or not has_its_settings(self):
+        if kwargs or not runs_eagerly(*tensors) or not has_float_rows(args[0]) or not has_its_settings(self):
             return super().forward(*args, **kwargs)
         x = args[0]
         return self._fused(x.contiguous().view(-1, x.shape[-1]), *tensors[1:]).view(x.shape)
@@ -93,7 +98,7 @@ def fused_norm_for(module: torch.nn.Module) -> FusedByRows | str:
     if not probing.is_bare(module) or any(each.ndim != 1 for each in module.parameters()):
         return f"{name} {reason}"
     sizes = [*map(len, module.parameters()), *getattr(module, "normalized_shape", ())[-1:]]
-    if not probing.treats_rows_alike(module, width := max(sizes, default=_PROBED_WIDTH)):
+    if not probing.treats_rows_alike(module, width := max((x for x in sizes if x > 1), default=_PROBED_WIDTH)):
         return f"{name} {reason}"
     steps = _OwnSteps(module)
     return probing.why_unfusable(steps, [torch.empty(3, width), *module.parameters()]) or FusedByRows(steps, 1)

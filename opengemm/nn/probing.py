@@ -16,6 +16,7 @@ from opengemm.fusion.arguments import flattened
 from opengemm.fusion.function import fuse
 from opengemm.fusion.refusals import FuseError
 from opengemm.fusion.specialising import Specialiser
+from opengemm.fusion.watching import Watch
 from opengemm.nn.subclassing import own_class
 
 Verdict = TypeVar("Verdict")
@@ -30,6 +31,7 @@ _RESULT_TYPES = {
     (torch.float32, torch.bfloat16): "weight",
     (torch.float32, torch.float32): "wider",
 }
+_MAGNITUDES = (1e-3, 0.5, 1, 2, 3, 5, 7, 10, 30, 1e2, 1e3, 1e5, 1e30, 1e200)
 _seeds = itertools.cycle(range(1009))  # so that neighbouring draws differ
 
 
@@ -91,7 +93,7 @@ def rms_norm_result_type(module: Module) -> str | None:
         return None
     with torch.autocast("cpu", enabled=False):
         types = result_type(torch.bfloat16, torch.float32), result_type(torch.float32, torch.bfloat16)
-    return _RESULT_TYPES.get(types)
+        return _RESULT_TYPES.get(types) if result_type(torch.bfloat16, torch.bfloat16) == torch.bfloat16 else None
 
 
 def is_transposed_linear(module: Module) -> bool:
@@ -144,6 +146,15 @@ def agree(first: Callable[..., Tensor], second: Callable[..., Tensor], inputs: S
         return False
 
 
+def are_one_activation(first: Callable[..., Tensor], second: Callable[..., Tensor], inputs: Sequence[Tensor]) -> bool:
+    """They `agree`, also where a clamp or a guard against NaN would act, which random values may miss."""
+    if not agree(first, second, inputs):
+        return False
+    ladder = torch.tensor([*_MAGNITUDES, *(-each for each in _MAGNITUDES), torch.nan], dtype=torch.float64)
+    results = [function(*(ladder[:, None].repeat(1, x.shape[-1]) for x in inputs)) for function in (first, second)]
+    return torch.allclose(results[0], results[1], rtol=1e-6, atol=1e-6, equal_nan=True)
+
+
 def spread_values(*shape: int) -> Tensor:
     """From a tenth to some hundreds, which would meet a clamp."""
     generator = torch.Generator().manual_seed(next(_seeds))
@@ -192,29 +203,40 @@ def run(module: Module, x: Tensor, **attributes: Any) -> Any:
     return shell_of(module, **attributes).forward(x)
 
 
+def run_purely(shell: Any, *inputs: Tensor) -> Any:
+    """Raises ValueError if the forward changes anything, as by keeping a value or counting, which no kernel would."""
+    watch, state = Watch([shell]), torch.get_rng_state()
+    result = shell.forward(*inputs)
+    if changed := watch.after_trace() or (not torch.equal(state, torch.get_rng_state()) and "torch's generator"):
+        raise ValueError(f"{type(shell).__name__} changes {changed}")
+    return result
+
+
 def _parameter_shapes(module: Module) -> dict[str, torch.Size]:
     """Empty unless the module is bare."""
     return {name: parameter.shape for name, parameter in module.named_parameters()} if is_bare(module) else {}
 
 
 def _computes(module: Module, formula: Callable[..., Tensor], width: int, row_sizes: tuple[float, ...]) -> bool:
-    """In training and in evaluation, with the same gradients, and without drawing a random number."""
+    """In training and in evaluation, with the same gradients, and with no side effect."""
     with in_isolation():
         random = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
         parameters = {name: random(shape).requires_grad_() for name, shape in _parameter_shapes(module).items()}
-        sizes, state = torch.tensor(row_sizes, dtype=torch.float32)[:, None], torch.get_rng_state()
+        sizes = torch.tensor(row_sizes, dtype=torch.float32)[:, None].repeat(1, width)
+        sizes[0, 0] *= 2 * width**0.5  # an outlier, which a clamp on the result would meet
         try:
             for leading, training in itertools.product(_LEADING_SIZES, (True, False)):
                 x = ((1 + random(*leading, width)) * sizes).requires_grad_()  # off centre, unlike a layer norm's
                 wanted = formula(x, **parameters)
-                got = run(module, x, training=training, _parameters={**module._parameters, **parameters})
+                shell = shell_of(module, training=training, _parameters={**module._parameters, **parameters})
+                got = run_purely(shell, x) if leading == _LEADING_SIZES[0] else shell.forward(x)
                 inputs, upstream = (x, *parameters.values()), random(wanted.shape)
                 sides = ([y, *torch.autograd.grad(y, inputs, upstream)] for y in (got, wanted))
                 if not all(map(_are_close, *sides)):
                     return False
         except Exception:  # it takes other inputs, or runs only on a GPU
             return False
-        return torch.equal(state, torch.get_rng_state())
+        return True
 
 
 def _are_close(got: Tensor, wanted: Tensor) -> bool:

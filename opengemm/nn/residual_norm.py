@@ -64,10 +64,10 @@ def parts_of(module: Module, layers: Layers) -> Parts | None:
         return None
     # Stand-ins that tell their order apart.
     given: Any = {linears[0]: torch.sin, norms[0]: torch.atan, **dict.fromkeys(dropouts, torch.clone)}
-    shell = probing.shell_of(module, training=False, _modules=given)
+    own = functools.partial(probing.run_purely, probing.shell_of(module, training=False, _modules=given))
     with probing.in_isolation():
         for leading in ((3,), (2, 3)):
             inputs = [probing.spread_values(*leading, layers[children[linears[0]]]) for _ in range(2)]
-            if not probing.agree(shell.forward, lambda x, residual: (x.sin() + residual).atan(), inputs):
+            if not probing.agree(own, lambda x, residual: (x.sin() + residual).atan(), inputs):
                 return None
     return Parts(linears[0], norms[0], tuple(dropouts))

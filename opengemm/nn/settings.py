@@ -1,18 +1,21 @@
 """The numbers and switches that a module's code reads. A kernel that was made from that code has them built in."""
 
+import enum
 import functools
 import inspect
+import numbers
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from opengemm.messages import warn_once
-from opengemm.nn.subclassing import code_of, methods_of, own_class
+from opengemm.nn.subclassing import methods_of, own_class
 
-_PLAIN = (bool, int, float, str, types.NoneType)
+_PLAIN = (numbers.Number, str, enum.Enum, types.NoneType, torch.dtype)
+_DEEPEST = 3  # objects within objects
 _TORCHS_OWN = frozenset(vars(Module()))
 _NOT_RUN = ("__init__", "extra_repr", "reset_parameters")
 
@@ -31,43 +34,52 @@ def has_its_settings(module: Module) -> bool:
 
 
 def were_settings_changed(module: Module) -> bool:
-    if torch.compiler.is_compiling():  # which cannot follow this
-        return False
     children, remembered = module._opengemm_settings  # type: ignore[misc]
     return _settings(module, children) != remembered
+
+
+# As torch.compiler.assume_constant_result would, whose import is slow. The compiler calls it once, while tracing.
+were_settings_changed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _settings(module: Module, children: Iterable[str]) -> list[object]:
     found: list[object] = []
     for each in (module, *map(module._modules.get, children)):
-        names, globals_read = _names_in(own_class(each))  # type: ignore[arg-type]
+        names, shared = _names_in(own_class(each))  # type: ignore[arg-type]
         own = vars(each) if each is not None else {}
         found += [(name, _told(own[name], names)) for name in names if name in own]
-        found += [_told(space[name], names) for space, name in globals_read]
+        found += [_told(space.get(name), names) for space, name in shared]
+    found += [child is None for child in module._modules.values()]
     return found
 
 
-def _told(value: Any, names: tuple[str, ...]) -> object:
+def _told(value: Any, names: tuple[str, ...], depth: int = _DEEPEST) -> object:
     """As plain values, which stay equal through copying and pickling. An object gives its attributes in `names`."""
     if isinstance(value, _PLAIN):
         return value
     if isinstance(value, tuple | list | dict):
-        return [_told(each, names) for each in (value.items() if isinstance(value, dict) else value)]
+        return [_told(each, names, depth) for each in (value.items() if isinstance(value, dict) else value)]
+    if isinstance(value, functools.partial):
+        return _told([value.func, value.args, value.keywords], names, depth)
     if callable(value):
         return getattr(value, "__qualname__", type(value).__qualname__)
     own = getattr(value, "__dict__", {})
-    return [(name, _told(own[name], ())) for name in names if name in own]
+    return [(name, _told(own[name], names, depth - 1)) for name in names if depth and name in own]
 
 
 @functools.cache
-def _names_in(kind: type) -> tuple[tuple[str, ...], list[tuple[dict[str, Any], str]]]:
-    """All that its methods use, and those of them that are global data."""
-    names, globals_read = set[str](), []
-    for method in (inspect.unwrap(method) for name, method in methods_of(kind) if name not in _NOT_RUN):
-        used, space = sorted({*_used_by(code_of(method))} - _TORCHS_OWN), getattr(method, "__globals__", {})
-        globals_read += [(space, name) for name in used if name in space and _is_data(space[name])]
-        names.update(used)
-    return tuple(sorted(names)), globals_read
+def _names_in(kind: type) -> tuple[tuple[str, ...], list[tuple[Mapping[str, Any], str]]]:
+    """All that its methods and properties use, and where those are that name data of its file or its class."""
+    names, shared = set[str](), list[tuple[Mapping[str, Any], str]]()
+    classes = [vars(base) for base in kind.__mro__ if base not in Module.__mro__]
+    getters = [each.fget for space in classes for each in space.values() if isinstance(each, property) and each.fget]
+    methods: list[Any] = [method for name, method in methods_of(kind) if name not in _NOT_RUN]
+    for method in map(inspect.unwrap, methods + getters):
+        if isinstance(method, types.FunctionType):
+            used, spaces = sorted({*_used_by(method.__code__)} - _TORCHS_OWN), (method.__globals__, *classes)
+            shared += [(space, name) for space in spaces for name in used if name in space and _is_data(space[name])]
+            names.update(used)
+    return tuple(sorted(names)), shared
 
 
 def _used_by(code: types.CodeType) -> Iterator[str]:
@@ -80,4 +92,4 @@ def _used_by(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_data(value: object) -> bool:
-    return not callable(value) and not isinstance(value, types.ModuleType)
+    return not callable(value) and not isinstance(value, types.ModuleType | property)

@@ -84,7 +84,9 @@ def _activation_of(module: Any) -> Activation | None:
     shell = probing.shell_of(module)
     with probing.in_isolation():
         own, inputs = shell._apply_gate if module.has_gate else shell.act_fn, [probing.spread_values(4, 256)]
-        return next((each for each in _candidates(module) if probing.agree(own, each.formula, inputs)), None)
+        return next(
+            (each for each in _candidates(module) if probing.are_one_activation(own, each.formula, inputs)), None
+        )
 
 
 def _candidates(module: Module) -> Iterator[Activation]:
