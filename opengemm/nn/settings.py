@@ -22,8 +22,9 @@ _NOT_RUN = ("__init__", "extra_repr", "reset_parameters")
 
 def remember_settings(module: Module, children: Iterable[str] = ()) -> None:
     """Its own, and those of the `children` whose code the kernel has too."""
-    children = tuple(children)
-    vars(module).update(_opengemm_settings=(children, _settings(module, children)))
+    children, own = tuple(children), vars(module)
+    constants = [(name, own[name]) for name in _names_in(own_class(module))[0] if type(own.get(name)) in (int, float)]
+    own.update(_opengemm_settings=(children, _settings(module, children), constants))
 
 
 def has_its_settings(module: Module) -> bool:
@@ -34,12 +35,10 @@ def has_its_settings(module: Module) -> bool:
 
 
 def were_settings_changed(module: Module) -> bool:
-    children, remembered = module._opengemm_settings  # type: ignore[misc]
+    children, remembered, constants = module._opengemm_settings  # type: ignore[misc]
+    if torch.compiler.is_compiling():  # which can follow only this much
+        return any(getattr(module, name) != value for name, value in constants)
     return _settings(module, children) != remembered
-
-
-# As torch.compiler.assume_constant_result would, whose import is slow. The compiler calls it once, while tracing.
-were_settings_changed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _settings(module: Module, children: Iterable[str]) -> list[object]:

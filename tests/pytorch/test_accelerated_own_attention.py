@@ -37,7 +37,7 @@ CALLS_FOR_TORCH = {
     "one head of queries": lambda attend, x: attend(x[:, :1], x, x),
     "one head of values": lambda attend, x: attend(x, x, x[:, :1]),
     "one row of values": lambda attend, x: attend(x, x, x[:1]),
-    "no scale": lambda attend, x: attend(x, x, x, scale=0.0),
+    "a tensor as scale": lambda attend, x: attend(x, x, x, scale=torch.tensor(0.3)),
 }
 
 

@@ -239,3 +239,13 @@ def test_quantised_experts_refuse_a_changed_constant_until_they_are_taken_again(
     with pytest.raises(RuntimeError, match="call accelerate again"):
         model(ids)
     assert not torch.equal(og.nn.accelerate(model, "int4")(ids).logits, before)
+
+
+def test_compiled_experts_follow_a_changed_constant(quick_device):
+    trio = Trio(tiny("gpt_oss", num_hidden_layers=1), quick_device)
+    experts = [model.model.layers[0].mlp.experts for model in (trio.stock, trio.ours)]
+    given = noise(quick_device, 3).repeat(1, 2), tokens(3, 2, quick_device) % 4, noise(quick_device, 3)[:, :2]
+    for each in experts:
+        each.alpha = 0.25
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(experts[1], backend="eager")(*given), experts[0](*given))
