@@ -71,6 +71,13 @@ def kernels(
     return Kernels(each for place, bodies in cuts for body in bodies for each in _described(body, place > 0))
 
 
+def checked_trace(specialiser: Specialiser, args: Sequence[Any], arch: str) -> Traced:
+    """Raises FuseError unless kernels can be made of it."""
+    traced, gpu = _traced(specialiser, args, {}, arch, gradient=False)
+    _cuts(traced, gpu, gradient=False)
+    return traced
+
+
 def _cuts(traced: Traced, gpu: Gpu, gradient: bool) -> list[list[Body]]:
     passes = partition(traced.trace.graph, len(traced.trace.differentiable), len(traced.trace.differentiated))
     return [cut_of(graph, gpu.arch).kernels for graph in (passes.forward, passes.backward)[: 1 + gradient]]

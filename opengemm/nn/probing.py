@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.utils._python_dispatch import _disable_current_modes
 
-from opengemm.fusion.arguments import flattened
-from opengemm.fusion.function import fuse
+from opengemm.fusion.exporting import checked_trace
 from opengemm.fusion.refusals import FuseError
 from opengemm.fusion.specialising import Specialiser
 from opengemm.fusion.watching import Watch
@@ -165,8 +164,7 @@ def spread_values(*shape: int) -> Tensor:
 def why_unfusable(function: Callable[..., Any], inputs: Sequence[Tensor]) -> str | None:
     examples = tuple(torch.empty(x.shape, device="meta") for x in inputs)
     try:
-        fuse(function).kernels(*examples, arch="sm_80")
-        trace = Specialiser(function).traced(*flattened((examples, {})), is_for_emit=True).trace
+        trace = checked_trace(Specialiser(function), examples, "sm_80").trace
     except FuseError as error:
         return str(error).splitlines()[0]
     return "code that reads a tensor which is no parameter" if trace.captured else None
