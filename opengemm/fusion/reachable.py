@@ -39,7 +39,7 @@ Named = Iterator[tuple[str, object]]
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
+def names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
     """The globals that it loads, the modules that it imports, and all words that may name an attribute."""
     steps = list(dis.get_instructions(code))
     loaded = {step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME")}
@@ -49,7 +49,7 @@ def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str], fro
         if step.opname == "IMPORT_NAME"
     }
     words = {*code.co_names, *(each for each in code.co_consts if isinstance(each, str))}
-    for inner in (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)):
+    for inner in (names_in(each) for each in code.co_consts if isinstance(each, types.CodeType)):
         loaded, imported, words = loaded | inner[0], imported | inner[1], words | inner[2]
     return frozenset(loaded), frozenset(imported), frozenset(words)
 
@@ -178,7 +178,7 @@ class Reachable:
             yield name, contents(cell)
         if is_library_file(code.co_filename):
             return
-        loaded, imported, words = _names_in(code)
+        loaded, imported, words = names_in(code)
         self._words |= words
         self.readers.append((function.__name__, lambda: (id(function.__code__), id(function.__defaults__))))
         yield from (("default", each) for each in (code, function.__defaults__, function.__kwdefaults__))

@@ -3,7 +3,7 @@
 import glob
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch.nn import Module
@@ -21,6 +21,8 @@ from opengemm.nn.subclassing import become, own_class
 from opengemm.nn.swapping import ON_REQUEST, Model, Swap, become_rms_norm, obstacle, require_module
 from opengemm.spec.gpu import gpu_of
 from opengemm.tuning import ahead
+
+Taken = TypeVar("Taken", bound=Module)
 
 _NO_KERNEL = "modules that have no kernel of ours"
 
@@ -133,7 +135,7 @@ def _take_norms(report: Report) -> None:
         report.take(module, f"{kind.__name__}, as a generated kernel" if isinstance(module, FusedNorm) else plain)
 
 
-def _is_taken(module: Module, mixin: type) -> bool:
+def _is_taken(module: Module, mixin: type[Taken]) -> TypeGuard[Taken]:
     return isinstance(module, mixin) and not were_settings_changed(module)
 
 
@@ -151,7 +153,7 @@ def _take_mlps(swap: Swap, report: Report) -> None:
             become(module, FusedMlp)
             vars(module).update(_recipe=recipe)
             remember_settings(module, recipe.inlined)
-        if isinstance(module, FusedMlp) and not were_settings_changed(module):
+        if _is_taken(module, FusedMlp):
             report.take(module, f"MLP, with {module._recipe.activation or 'a generated kernel'}")
 
 

@@ -44,11 +44,9 @@ _EPILOGUES = ("gelu", "gelu_tanh", "silu", "relu")
 class Recipe(NamedTuple):
     """How such a module's forward goes."""
 
-    firsts: tuple[str, ...]  # the linear layers that take its input; of two, the gate comes first
-    steps: Steps  # what it makes of their results
+    steps: Steps  # with its wiring. Of two first layers, the gate comes first
     activation: str | None  # our operator for those steps
     fused: FusedByRows  # or else their generated kernel
-    chain: tuple[str, ...]  # the children that follow, one after another
     inlined: dict[str, type]  # the children that are part of the steps
     modes: tuple[bool, ...]  # the values of `training` for which all this holds
 
@@ -62,13 +60,13 @@ class FusedMlp(Mixin):
         is_eager = runs_eagerly(x) or (is_dtensor(x) and runs_eagerly())  # its layers may give local tensors
         if others or not is_eager or not _still_holds(self, recipe):
             return super().forward(*args, **kwargs)
-        firsts: list[Any] = [children[name] for name in recipe.firsts]
+        firsts: list[Any] = [children[name] for name in recipe.steps.wiring.firsts]
         if recipe.activation in _EPILOGUES and _takes_epilogue(firsts[0]):
             weight = firsts[0].weight
             x = linear(x, weight.T if firsts[0]._is_transposed else weight, firsts[0].bias, recipe.activation)
         else:
             x = _activated(recipe, [layer(x) for layer in firsts])
-        for name in recipe.chain:
+        for name in recipe.steps.wiring.chain:
             x = children[name](x)  # type: ignore[misc]
         return x
 
@@ -117,7 +115,7 @@ def recipe_for(module: Module, layers: Layers) -> Recipe | None:
         return None
     steps = Steps(module, Wiring(firsts[::order], chain))
     inlined = {name: type(child) for name, child in inlined_children(module)}
-    return Recipe(firsts[::order], steps, activation, FusedByRows(steps, len(firsts)), chain, inlined, modes)
+    return Recipe(steps, activation, FusedByRows(steps, len(firsts)), inlined, modes)
 
 
 def _does_nothing(steps: Steps, inputs: list[Tensor]) -> bool:

@@ -105,7 +105,8 @@ def _on_each_part(model: Module, device: torch.device, is_trained: bool) -> Iter
             and sharded.isdisjoint(module.modules())
             and first_of_kind(module) is module
         ):
-            first: Any = module.get_submodule(module._recipe.firsts[0]) if isinstance(module, FusedMlp) else module
+            path = module._recipe.steps.wiring.firsts[0] if isinstance(module, FusedMlp) else ""
+            first: Any = module.get_submodule(path)
             if (weight := getattr(first, "weight", None)) is not None:
                 width = weight.shape[0 if getattr(first, "_is_transposed", False) else -1]
                 for rows in (1, 2):

@@ -5,12 +5,13 @@ import functools
 import inspect
 import numbers
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch.nn import Module
 
+from opengemm.fusion.reachable import names_in
 from opengemm.messages import warn_once
 from opengemm.nn.subclassing import methods_of, own_class
 
@@ -23,7 +24,7 @@ _NOT_RUN = ("__init__", "extra_repr", "reset_parameters")
 def remember_settings(module: Module, children: Iterable[str] = ()) -> None:
     """Its own, and those of the `children` whose code the kernel has too."""
     children, own = tuple(children), vars(module)
-    constants = [(name, own[name]) for name in _names_in(own_class(module))[0] if type(own.get(name)) in (int, float)]
+    constants = [(name, own[name]) for name in _read_by(own_class(module))[0] if type(own.get(name)) in (int, float)]
     own.update(_opengemm_settings=(children, _settings(module, children), constants))
 
 
@@ -44,7 +45,7 @@ def were_settings_changed(module: Module) -> bool:
 def _settings(module: Module, children: Iterable[str]) -> list[object]:
     found: list[object] = []
     for each in (module, *map(module._modules.get, children)):
-        names, shared = _names_in(own_class(each))  # type: ignore[arg-type]
+        names, shared = _read_by(own_class(each))  # type: ignore[arg-type]
         own = vars(each) if each is not None else {}
         found += [(name, _told(own[name], names)) for name in names if name in own]
         found += [_told(space.get(name), names) for space, name in shared]
@@ -67,7 +68,7 @@ def _told(value: Any, names: tuple[str, ...], depth: int = _DEEPEST) -> object:
 
 
 @functools.cache
-def _names_in(kind: type) -> tuple[tuple[str, ...], list[tuple[Mapping[str, Any], str]]]:
+def _read_by(kind: type) -> tuple[tuple[str, ...], list[tuple[Mapping[str, Any], str]]]:
     """All that its methods and properties use, and where those are that name data of its file or its class."""
     names, shared = set[str](), list[tuple[Mapping[str, Any], str]]()
     classes = [vars(base) for base in kind.__mro__ if base not in Module.__mro__]
@@ -75,19 +76,11 @@ def _names_in(kind: type) -> tuple[tuple[str, ...], list[tuple[Mapping[str, Any]
     methods: list[Any] = [method for name, method in methods_of(kind) if name not in _NOT_RUN]
     for method in map(inspect.unwrap, methods + getters):
         if isinstance(method, types.FunctionType):
-            used, spaces = sorted({*_used_by(method.__code__)} - _TORCHS_OWN), (method.__globals__, *classes)
+            _, _, words = names_in(method.__code__)
+            used, spaces = sorted(words - _TORCHS_OWN), (method.__globals__, *classes)
             shared += [(space, name) for space in spaces for name in used if name in space and _is_data(space[name])]
             names.update(used)
     return tuple(sorted(names)), shared
-
-
-def _used_by(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _used_by(constant)
-        elif isinstance(constant, str) and constant.isidentifier():  # for getattr
-            yield constant
 
 
 def _is_data(value: object) -> bool:

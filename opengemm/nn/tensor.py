@@ -173,9 +173,13 @@ class QuantizedTensor(Tensor):
         return QuantizedTensor(parts, encoding, dtype, layer, None if offset is None else (size, strides, offset))
 
 
-def _written(operator: Any, arguments: Any, named: dict[str, Any]) -> Iterator[QuantizedTensor]:
+def written_by(operator: Any, arguments: Any, named: dict[str, Any]) -> Iterator[Any]:
     for place, argument in enumerate(operator._schema.arguments):
         # Collectives do not declare what they write.
         if operator.namespace == "c10d" or (argument.alias_info and argument.alias_info.is_write):
             value = arguments[place] if place < len(arguments) else named.get(argument.name)
-            yield from (each for each in tree_leaves(value) if isinstance(each, QuantizedTensor))
+            yield from tree_leaves(value)
+
+
+def _written(operator: Any, arguments: Any, named: dict[str, Any]) -> Iterator[QuantizedTensor]:
+    return (each for each in written_by(operator, arguments, named) if isinstance(each, QuantizedTensor))

@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from opengemm.nn.tensor import written_by
 
 _LARGEST_SAVED_BUFFER = 2**20
 _CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, set)
@@ -50,10 +51,7 @@ class Tensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if hasattr(operator, "_schema") and operator._schema.is_mutable:
-            arguments = operator._schema.arguments
-            given = {each.name: value for each, value in zip(arguments, args, strict=False)} | (kwargs or {})
-            targets = [given.get(each.name) for each in arguments if each.alias_info and each.alias_info.is_write]
-            for target in filter(_is_writable, tree_leaves(targets)):
+            for target in filter(_is_writable, written_by(operator, args, kwargs or {})):
                 for tensor in self._unwritten.pop(target.untyped_storage(), ()):
                     self.written[tensor] = self.places[tensor].to("cpu", copy=True)
         return operator(*args, **kwargs or {})

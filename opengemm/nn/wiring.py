@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from opengemm.fusion.function import autocast_state
 from opengemm.nn import probing
 from opengemm.nn.roles import Layers
 from opengemm.nn.subclassing import own_class
@@ -102,8 +103,7 @@ def _as_served() -> Iterator[None]:
 
 
 def _context() -> object:
-    autocasts = [(torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)) for device in _DEVICES]
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocasts
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast_state()
 
 
 class _Call(NamedTuple):
